@@ -1,0 +1,44 @@
+"""Derivatives of a log-density, from ``torch.func``. They define WPO for every family."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchrl_wpo.geometry.shapes import Tensors
+
+LogProb = Callable[[Tensors, Tensor], Tensor]
+
+
+def _per_sample(params: Tensors, actions: Tensor) -> Tensors:
+    # With a copy of the parameters for each sample, one backward pass keeps the samples apart.
+    return tuple(p.detach().expand(actions.shape[0], *p.shape).clone() for p in params)
+
+
+def action_score(log_prob: LogProb, params: Tensors, actions: Tensor) -> Tensor:
+    """``∇ₐ log π(a)``, shaped like ``actions``."""
+    return torch.func.grad(lambda a: log_prob(params, a).sum())(actions)
+
+
+def parameter_score(log_prob: LogProb, params: Tensors, actions: Tensor) -> Tensors:
+    """``∇φ log π(a)`` for each sample: ``[samples, *p.shape]`` for each ``p`` in ``params``."""
+    return torch.func.grad(lambda p: log_prob(p, actions).sum())(_per_sample(params, actions))
+
+
+def cross_term(log_prob: LogProb, params: Tensors, actions: Tensor, velocity: Tensor) -> Tensors:
+    """``∇φ∇ₐ log π(a) · v`` for each sample (Pfau et al., 2025).
+
+    Args:
+        log_prob: maps parameters and actions to log-densities, and broadcasts over samples.
+        params: the distribution's parameters φ, each ``[*states, ...]``.
+        actions: ``[samples, *states, *action]``, held constant.
+        velocity: shaped like ``actions``, held constant.
+
+    Returns:
+        ``[samples, *p.shape]`` for each ``p`` in ``params``.
+    """
+
+    def rate(p: Tensors) -> Tensor:
+        return (action_score(log_prob, p, actions) * velocity).sum()
+
+    return torch.func.grad(rate)(_per_sample(params, actions))

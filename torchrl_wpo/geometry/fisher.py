@@ -1,0 +1,71 @@
+"""Per-state Fisher matrices of the families that are not a single Gaussian."""
+
+import torch
+from torch import Tensor
+
+from torchrl_wpo.geometry.shapes import Tensors
+
+
+def sampled_solve(scores: Tensor, vectors: Tensor, damping: float) -> Tensor:
+    """``(F + damping·I)⁻¹ x``, where ``F`` is the mean outer product of ``scores``.
+
+    The solve is in float64: a narrow policy's scores are large enough for float32 to round
+    the damping away, and ``F`` alone is singular when parameters are redundant, as logits are.
+
+    Args:
+        scores: ``[fisher_samples, *states, P]``.
+        vectors: ``[samples, *states, P]``.
+        damping: added to the diagonal.
+    """
+    columns = scores.double().movedim(0, -1)
+    identity = torch.eye(scores.shape[-1], dtype=columns.dtype, device=columns.device)
+    fisher = columns @ columns.mT / scores.shape[0] + damping * identity
+    factor = torch.linalg.cholesky_ex(fisher).L  # the plain cholesky syncs the host
+    half = torch.linalg.solve_triangular(factor, vectors.double().movedim(0, -1), upper=False)
+    solution = torch.linalg.solve_triangular(factor.mT, half, upper=True)
+    return solution.movedim(-1, 0).to(vectors.dtype)
+
+
+def sampled_product(scores: Tensor, vector: Tensor) -> Tensor:
+    """``F x`` for the ``F`` of :func:`sampled_solve`, and ``x`` of shape ``[*states, P]``."""
+    return (scores * (scores * vector).sum(-1, keepdim=True)).mean(0)
+
+
+def categorical_product(probs: Tensor, vector: Tensor) -> Tensor:
+    """``(diag p − ppᵀ) x``: the Fisher matrix of logits, applied to ``x``."""
+    return probs * (vector - (probs * vector).sum(-1, keepdim=True))
+
+
+def beta_solve(params: Tensors, vectors: Tensors) -> Tensors:
+    """``F⁻¹ x`` for Beta(α, β). In float64, as the determinant cancels at large α and β."""
+    alpha, beta = (p.double() for p in params)
+    x, y = vectors
+    joint = torch.polygamma(1, alpha + beta)
+    first, second = torch.polygamma(1, alpha) - joint, torch.polygamma(1, beta) - joint
+    determinant = first * second - joint**2
+    return (
+        ((second * x + joint * y) / determinant).to(x.dtype),
+        ((first * y + joint * x) / determinant).to(y.dtype),
+    )
+
+
+def mixture_block_solve(params: Tensors, vectors: Tensors, damping: float) -> Tensors:
+    """``F⁻¹ x`` with the Fisher matrix of the pair (component, action) of a Gaussian mixture.
+
+    That matrix is each component's own, times its weight, so the solve is elementwise. It is
+    close to the mixture's when the components are far apart. ``damping`` joins the weights.
+
+    Args:
+        params: logits ``[*states, K]``, then means and scales ``[*states, K, d]``.
+        vectors: the same shapes, after a leading dimension of samples.
+        damping: keeps the step of a component with almost no weight finite.
+    """
+    logits, _, scale = params
+    weight = logits.softmax(-1) + damping
+    logit_step = vectors[0] / weight
+    variance = scale.square() / weight.unsqueeze(-1)
+    return (
+        logit_step - logit_step.mean(-1, keepdim=True),
+        variance * vectors[1],
+        variance * vectors[2] / 2,
+    )

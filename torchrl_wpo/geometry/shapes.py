@@ -1,0 +1,33 @@
+"""Moving between per-state, per-coordinate and flat views of tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Tensors = tuple[Tensor, ...]
+
+
+def sum_to(x: Tensor, ndim: int) -> Tensor:
+    """Sum over every dimension after the first ``ndim``."""
+    return x.flatten(ndim).sum(-1) if x.ndim > ndim else x
+
+
+def align(weight: Tensor, like: Tensor) -> Tensor:
+    """Append unit dimensions to ``weight`` until it broadcasts against ``like``."""
+    return weight.reshape(weight.shape + (1,) * (like.ndim - weight.ndim))
+
+
+def pack(parts: Sequence[Tensor], ndim: int) -> Tensor:
+    """Join tensors into one vector for each index of their first ``ndim`` dimensions."""
+    return torch.cat([part.reshape(*part.shape[:ndim], -1) for part in parts], -1)
+
+
+def unpack(packed: Tensor, like: Sequence[Tensor], ndim: int) -> Tensors:
+    """Invert ``pack(like, ndim)``. ``packed`` may have further leading dimensions."""
+    shapes = [part.shape[ndim:] for part in like]
+    pieces = packed.split([shape.numel() for shape in shapes], -1)
+    return tuple(
+        piece.reshape(packed.shape[:-1] + shape)
+        for piece, shape in zip(pieces, shapes, strict=True)
+    )

@@ -1,0 +1,36 @@
+"""The fixed map from a latent sample to a bounded action."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+class Squash:
+    """``a = centre + radius · tanh(u)``, elementwise, onto ``[low, high]``."""
+
+    def __init__(self, low: Tensor | float, high: Tensor | float) -> None:
+        self.centre = (high + low) / 2
+        self.radius = (high - low) / 2
+
+    def __call__(self, latent: Tensor) -> Tensor:
+        return self.centre + self.radius * latent.tanh()
+
+    def inverse(self, action: Tensor) -> Tensor:
+        """``u`` for a stored action. Saturation loses it, so keep ``u`` wherever it is known."""
+        limit = 1 - torch.finfo(action.dtype).resolution
+        return ((action - self.centre) / self.radius).clamp(-limit, limit).atanh()
+
+    def log_slope(self, latent: Tensor) -> Tensor:
+        """``log da/du``, accurate where tanh has saturated."""
+        log_radius = self.radius.log() if isinstance(self.radius, Tensor) else math.log(self.radius)
+        return log_radius + 2 * (math.log(2) - latent - F.softplus(-2 * latent))
+
+    def slope(self, latent: Tensor) -> Tensor:
+        """``da/du``."""
+        return self.log_slope(latent).exp()
+
+    def log_slope_gradient(self, latent: Tensor) -> Tensor:
+        """``d(log da/du)/du``."""
+        return -2 * latent.tanh()

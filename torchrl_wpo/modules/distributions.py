@@ -1,0 +1,146 @@
+"""Distributions for the Cholesky and mixture heads."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, MultivariateNormal, constraints
+
+from torchrl_wpo.geometry.squash import Squash
+
+
+def standard_log_prob(noise: Tensor) -> Tensor:
+    """The standard normal log-density, elementwise."""
+    return -0.5 * (noise.square() + math.log(2 * math.pi))
+
+
+class GaussianMixture(Distribution):
+    """A mixture of diagonal Gaussians. It has no ``rsample``, and WPO needs none.
+
+    Args:
+        logits: ``[*batch, K]``.
+        loc: ``[*batch, K, d]``.
+        scale: ``[*batch, K, d]``.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    support = constraints.real_vector
+
+    def __init__(self, logits: Tensor, loc: Tensor, scale: Tensor) -> None:
+        self.logits, self.loc, self.scale = logits, loc, scale
+        super().__init__(logits.shape[:-1], loc.shape[-1:], validate_args=False)
+
+    def _component(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and scale of the component with the highest score."""
+        index = torch.arange(scores.shape[-1], device=scores.device)
+        chosen = (scores.argmax(-1, keepdim=True) == index).unsqueeze(-1)
+        return (self.loc * chosen).sum(-2), (self.scale * chosen).sum(-2)
+
+    def sample_component(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """Draw components, and return their means and scales."""
+        # The Gumbel-max trick: torch.multinomial checks its input on the host.
+        uniform = torch.rand_like(self.logits.expand(*sample_shape, *self.logits.shape))
+        return self._component(self.logits - (-uniform.log()).log())
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        loc, scale = self.sample_component(sample_shape)
+        return loc + scale * torch.randn_like(loc)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        noise = (value.unsqueeze(-2) - self.loc) / self.scale
+        components = (standard_log_prob(noise) - self.scale.log()).sum(-1)
+        return (components + self.logits.log_softmax(-1)).logsumexp(-1)
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.logits.softmax(-1).unsqueeze(-1) * self.loc).sum(-2)
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        """The heaviest component's mean. The mixture's own may lie between two good actions."""
+        return self._component(self.logits)[0]
+
+
+class Squashed(Distribution):
+    """``base_dist`` passed through tanh and scaled to ``[low, high]``."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    support = constraints.real_vector
+
+    def __init__(
+        self, base_dist: Any, like: Tensor, low: Tensor | float, high: Tensor | float
+    ) -> None:
+        self.base_dist = base_dist
+        self.squash = Squash(*(x.to(like) if isinstance(x, Tensor) else x for x in (low, high)))
+        super().__init__(base_dist.batch_shape, base_dist.event_shape, validate_args=False)
+
+    def _log_prob(self, latent: Tensor) -> Tensor:
+        return self.base_dist.log_prob(latent) - self.squash.log_slope(latent).sum(-1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._log_prob(self.squash.inverse(value))
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.squash(self.base_dist.sample(sample_shape))
+
+    def sample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """A sample, scored before the squash, which stays accurate when tanh saturates."""
+        latent = self.base_dist.sample(sample_shape)
+        return self.squash(latent), self._log_prob(latent)
+
+
+class TanhMultivariateNormal(Squashed):
+    """A full-covariance Gaussian squashed onto ``[low, high]``, for :class:`CholeskyHead`.
+
+    Args:
+        loc: ``[*batch, d]``.
+        scale_tril: ``[*batch, d, d]``, lower triangular with a positive diagonal.
+        low: the lower bound, a number or ``[d]``.
+        high: the upper bound.
+    """
+
+    has_rsample = True
+
+    def __init__(
+        self,
+        loc: Tensor,
+        scale_tril: Tensor,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+    ) -> None:
+        base = MultivariateNormal(loc, scale_tril=scale_tril, validate_args=False)
+        super().__init__(base, loc, low, high)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.squash(self.base_dist.rsample(sample_shape))
+
+    def rsample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """Like :meth:`sample_and_log_prob`, reparameterised. ``SACLoss`` calls this."""
+        latent = self.base_dist.rsample(sample_shape)
+        return self.squash(latent), self._log_prob(latent)
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.squash(self.base_dist.loc)
+
+
+class TanhGaussianMixture(Squashed):
+    """A :class:`GaussianMixture` squashed onto ``[low, high]``, for :class:`MixtureHead`."""
+
+    def __init__(
+        self,
+        logits: Tensor,
+        loc: Tensor,
+        scale: Tensor,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+    ) -> None:
+        super().__init__(GaussianMixture(logits, loc, scale), loc, low, high)
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.squash(self.base_dist.deterministic_sample)

@@ -1,0 +1,1 @@
+"""Policy families: what the losses know about each kind of distribution."""

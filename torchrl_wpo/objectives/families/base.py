@@ -1,0 +1,133 @@
+"""What the losses need from a policy family."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrl_wpo.geometry import cross_term as derivatives
+from torchrl_wpo.geometry.shapes import Tensors, sum_to
+from torchrl_wpo.geometry.squash import Squash
+
+
+class Draw(NamedTuple):
+    """Samples from before the squash, ``[samples, *states, ...]``, with no gradient."""
+
+    latent: Tensor
+    log_prob: Tensor
+    noise: Tensor | None = None
+    paired: bool = False
+    """Whether the second half mirrors the first."""
+
+
+def standard_noise(like: Tensor, count: int, antithetic: bool) -> Tensor:
+    """``count`` standard normal tensors shaped like ``like``, in ±ε pairs if asked."""
+    shape = (count // 2 if antithetic else count, *like.shape)
+    noise = torch.randn(shape, dtype=like.dtype, device=like.device)
+    return torch.cat([noise, -noise]) if antithetic else noise
+
+
+class Family(ABC):
+    """A policy's distributions over a batch of states, as ``NPGLoss`` sees them.
+
+    Log-densities and divergences may keep trailing dimensions of independent coordinates.
+    Methods that take ``ndim``, the number of state dimensions, sum over those.
+
+    Attributes:
+        params: the parameters φ, each ``[*states, ...]``, attached to the actor's graph.
+    """
+
+    params: Tensors
+
+    @property
+    def frozen(self) -> Tensors:
+        return tuple(p.detach() for p in self.params)
+
+    @abstractmethod
+    def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
+        """The log-probability of one action in each state."""
+
+    @abstractmethod
+    def fisher_product(self, vectors: Tensors) -> Tensors:
+        """``Fφ x`` in each state."""
+
+    @abstractmethod
+    def kl(self, params: Tensors) -> Tensor:
+        """The KL divergence from this policy, held constant, to the one with ``params``."""
+
+    @abstractmethod
+    def entropy(self, origin: "Family", count: int, ndim: int) -> Tensor:
+        """The entropy. If it is estimated, that is from ``count`` draws that ``origin`` keeps."""
+
+
+class ContinuousFamily(Family):
+    """A family with a density: a latent distribution, then an optional fixed squash."""
+
+    squash: Squash | None
+    reweights = True
+    """Whether :meth:`follow` keeps the samples and reweights them, or moves them."""
+
+    def __init__(self, params: Tensors, squash: Squash | None) -> None:
+        self.params = params
+        self.squash = squash
+        self._kept: Draw | None = None
+
+    @abstractmethod
+    def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
+        """The latent log-density, differentiable in both arguments."""
+
+    @abstractmethod
+    def draw(self, count: int, antithetic: bool = False) -> Draw:
+        """Fresh samples, in ±ε pairs where the family allows."""
+
+    @abstractmethod
+    def step(self, draw: Draw, velocity: Tensor) -> Tensors:
+        """``Fφ⁻¹`` times the cross term, for each sample."""
+
+    @abstractmethod
+    def natural_score(self, draw: Draw) -> Tensors:
+        """``Fφ⁻¹ ∇φ log π``, for each sample."""
+
+    def cross_term(self, draw: Draw, velocity: Tensor) -> Tensors:
+        return derivatives.cross_term(self.log_prob, self.frozen, draw.latent, velocity)
+
+    def score(self, draw: Draw) -> Tensors:
+        return derivatives.parameter_score(self.log_prob, self.frozen, draw.latent)
+
+    def latent_score(self, draw: Draw) -> Tensor:
+        """``∇ᵤ`` of the latent log-density."""
+        return derivatives.action_score(self.log_prob, self.frozen, draw.latent)
+
+    def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
+        """Carry another policy's draw over to this one: its samples and their log-density."""
+        return draw.latent, self.log_prob(self.params, draw.latent)
+
+    def action(self, latent: Tensor) -> Tensor:
+        return latent if self.squash is None else self.squash(latent)
+
+    def action_log_prob(self, latent: Tensor, log_prob: Tensor, ndim: int) -> Tensor:
+        """The log-density of the actions, ``[samples, *states]``, from the latent one."""
+        log_prob = sum_to(log_prob, ndim + 1)
+        if self.squash is None:
+            return log_prob
+        return log_prob - sum_to(self.squash.log_slope(latent), ndim + 1)
+
+    def action_log_prob_gradient(self, draw: Draw) -> Tensor:
+        """``∇ᵤ`` of the action's log-density."""
+        score = self.latent_score(draw)
+        return score if self.squash is None else score - self.squash.log_slope_gradient(draw.latent)
+
+    def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
+        latent = (action if self.squash is None else self.squash.inverse(action)).unsqueeze(0)
+        return self.action_log_prob(latent, self.log_prob(self.params, latent), ndim)[0]
+
+    def entropy(self, origin: Family, count: int, ndim: int) -> Tensor:
+        assert isinstance(origin, ContinuousFamily)
+        if origin._kept is None:
+            origin._kept = origin.draw(count)
+        latent, log_prob = self.follow(origin._kept)
+        surprise = -self.action_log_prob(latent, log_prob, ndim)
+        if self.reweights:
+            surprise = surprise * sum_to(log_prob - origin._kept.log_prob, ndim + 1).exp()
+        return surprise.mean(0)

@@ -1,0 +1,152 @@
+"""Finding the family of a ``ProbabilisticActor``."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
+from torch import Tensor
+from torch import distributions as D
+from torchrl.modules import Delta, IndependentNormal, TanhDelta, TanhNormal, TruncatedNormal
+
+from torchrl_wpo.geometry.squash import Squash
+from torchrl_wpo.modules.distributions import GaussianMixture, Squashed
+from torchrl_wpo.objectives.families.base import Family
+from torchrl_wpo.objectives.families.categorical import CategoricalFamily
+from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian, FullGaussian
+from torchrl_wpo.objectives.families.general import (
+    BetaFamily,
+    Estimation,
+    GeneralFamily,
+    MixtureFamily,
+)
+
+_CATEGORICAL = (D.Categorical, D.OneHotCategorical)
+_DISCRETE = (*_CATEGORICAL, D.Bernoulli, D.Binomial, D.Geometric, D.Multinomial, D.Poisson)
+_HARD_EDGED = (D.Exponential, D.HalfCauchy, D.HalfNormal, D.Pareto, D.Uniform, TruncatedNormal)
+_DETERMINISTIC = (Delta, TanhDelta)
+
+
+def check_transportable(kind: type) -> None:
+    """Refuse a class of distribution for which WPO's step does not hold."""
+    if issubclass(kind, _DISCRETE):
+        raise TypeError(
+            f"{kind.__name__} is discrete, and WPO needs a gradient in the action: use NPGLoss."
+        )
+    if issubclass(kind, _HARD_EDGED):
+        raise TypeError(
+            f"{kind.__name__} has density at the edge of its support, where WPO's derivation "
+            "needs none. For bounded actions, use TanhNormal or Beta."
+        )
+
+
+class FamilyReader:
+    """Runs an actor, and presents its distribution as a :class:`Family`.
+
+    Args:
+        actor: a ``ProbabilisticActor``.
+        estimation: how to treat a Fisher matrix that has no closed form.
+        transport: refuse the distributions that WPO cannot move.
+    """
+
+    def __init__(self, actor: Any, estimation: Estimation, *, transport: bool) -> None:
+        heads = [m for m in actor.modules() if isinstance(m, ProbabilisticTensorDictModule)]
+        if not heads:
+            raise TypeError(f"actor_network must be a ProbabilisticActor, got {type(actor)}.")
+        self._actor, self._head = actor, heads[-1]
+        self._estimation, self._transport = estimation, transport
+        kind = self._head.distribution_class
+        if len(heads) > 1 or kind is CompositeDistribution:
+            raise TypeError("Composite actions are not supported: join them into one tensor.")
+        if isinstance(kind, type):
+            if issubclass(kind, _DETERMINISTIC):
+                raise TypeError(f"{kind.__name__} is deterministic. The policy needs a density.")
+            if transport:
+                check_transportable(kind)
+        names = [key if isinstance(key, str) else key[-1] for key in self._head.dist_keys]
+        self._keys = dict(zip(names, self._head.in_keys, strict=True))
+
+    def __call__(self, tensordict: TensorDictBase) -> Family:
+        """The policy in the states of ``tensordict``, to which the actor writes its outputs."""
+        outputs = self._actor.get_dist_params(tensordict)
+        inputs = {}
+        for name, key in self._keys.items():
+            value = outputs.get(key, None)
+            if value is None:
+                raise KeyError(f"The actor's distribution reads {key!r}, which nothing wrote.")
+            # Networks may run in half precision. The geometry does not.
+            inputs[name] = value.float() if value.dtype in (torch.bfloat16, torch.half) else value
+        with torch.autocast(value.device.type, enabled=False):
+            return self._family(inputs, tensordict.ndim)
+
+    def _family(self, inputs: dict[str, Tensor], ndim: int) -> Family:
+        kind, options = self._head.distribution_class, dict(self._head.distribution_kwargs.items())
+        plain = sorted(inputs) == ["loc", "scale"] and not options.get("tanh_loc", False)
+        if kind is TanhNormal and plain:
+            # Building a TanhNormal copies its bounds to the device and checks them on the host.
+            loc, scale = torch.broadcast_tensors(inputs["loc"], inputs["scale"])
+            squash = _squash(options.get("low", -1.0), options.get("high", 1.0), loc)
+            return DiagonalGaussian((loc, scale), squash)
+
+        dist = kind(**inputs, **options)
+        names = [name for name, value in inputs.items() if value.is_floating_point()]
+        latent, maybe_squash = _peel(dist, inputs[names[0]])
+        core = _core(latent)
+        if self._transport:
+            check_transportable(type(core))
+        if isinstance(core, _CATEGORICAL):
+            return CategoricalFamily(core)
+        # A closed form holds only in its own parameters: a log-scale, say, takes another step.
+        if type(core) is D.Normal and all(name in ("loc", "scale") for name in names):
+            return DiagonalGaussian((core.loc, core.scale), maybe_squash)
+        if type(core) is D.MultivariateNormal and all(n in ("loc", "scale_tril") for n in names):
+            factor = inputs["scale_tril"].tril() if "scale_tril" in inputs else core.scale_tril
+            factor = factor.expand(*core.loc.shape, core.loc.shape[-1])
+            return FullGaussian((core.loc, factor), maybe_squash)
+        shared = (maybe_squash, ndim, self._estimation)
+        if type(core) is D.Beta and sorted(names) == ["concentration0", "concentration1"]:
+            return BetaFamily(D.Beta, (core.concentration1, core.concentration0), *shared)
+        if type(core) is GaussianMixture and sorted(names) == ["loc", "logits", "scale"]:
+            return MixtureFamily(GaussianMixture, (core.logits, core.loc, core.scale), *shared)
+
+        def build(*params: Tensor) -> Any:
+            rebuilt = kind(**{**inputs, **dict(zip(names, params, strict=True))}, **options)
+            return rebuilt if maybe_squash is None else _peel(rebuilt, params[0])[0]
+
+        return GeneralFamily(build, tuple(inputs[name] for name in names), *shared)
+
+
+def _squash(low: Any, high: Any, like: Tensor) -> Squash:
+    low, high = (
+        x if isinstance(x, int | float) else torch.as_tensor(x).to(like, non_blocking=like.is_cuda)
+        for x in (low, high)
+    )
+    return Squash(low, high)
+
+
+def _core(dist: Any) -> Any:
+    """The distribution inside wrappers that only declare coordinates independent."""
+    while type(dist) in (D.Independent, IndependentNormal):
+        dist = dist.base_dist
+    return dist
+
+
+def _peel(dist: Any, like: Tensor) -> tuple[Any, Squash | None]:
+    """Split a distribution into its latent part and a final tanh with fixed bounds, if any."""
+    if isinstance(dist, Squashed):
+        return dist.base_dist, dist.squash
+    if isinstance(dist, TanhNormal):
+        return dist.base_dist, _squash(dist.low, dist.high, like)
+    inner = _core(dist)
+    if not isinstance(inner, D.TransformedDistribution):
+        return dist, None
+    parts = [part for t in inner.transforms for part in getattr(t, "parts", [t])]
+    centre, radius = 0.0, 1.0
+    if len(parts) > 1 and isinstance(parts[-1], D.AffineTransform):
+        affine = parts.pop()
+        centre, radius = affine.loc, affine.scale
+    learned = any(isinstance(x, Tensor) and x.requires_grad for x in (centre, radius))
+    if learned or not parts or not isinstance(parts.pop(), D.TanhTransform):
+        return dist, None
+    latent = D.TransformedDistribution(inner.base_dist, parts) if parts else inner.base_dist
+    return latent, _squash(centre - radius, centre + radius, like)

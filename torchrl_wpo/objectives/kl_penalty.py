@@ -1,0 +1,51 @@
+"""Penalties on the KL divergence from a target policy (Pfau et al., 2025)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from torchrl_wpo.geometry.shapes import sum_to
+from torchrl_wpo.objectives.families.base import Family
+from torchrl_wpo.objectives.families.gaussian import Gaussian
+
+
+class KLWeight(nn.Module):
+    """A fixed weight or, given a bound, a dual variable that starts from ``weight`` (or 1)."""
+
+    log_weight: Tensor
+
+    def __init__(self, weight: float, bound: float | None) -> None:
+        super().__init__()
+        self.weight, self.bound = weight, bound
+        if bound is not None:
+            self.log_weight = nn.Parameter(torch.tensor(math.log(weight or 1.0)))
+
+    def forward(self, kl: Tensor) -> tuple[Tensor, Tensor]:
+        """The actor's penalty, and the dual variable's loss."""
+        if self.bound is None:
+            return self.weight * kl, torch.zeros_like(kl)
+        weight = self.log_weight.exp()
+        return weight.detach() * kl, weight * (self.bound - kl.detach())
+
+
+class KLPenalty(nn.Module):
+    """Weighs a Gaussian's change of mean and its change of scale apart."""
+
+    def __init__(self, mean: KLWeight, scale: KLWeight) -> None:
+        super().__init__()
+        self.mean, self.scale = mean, scale
+
+    def forward(
+        self, policy: Family, target: Family, ndim: int
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The actor's penalty, the duals' loss and both divergences, in each state."""
+        if not isinstance(policy, Gaussian):
+            raise TypeError("The KL penalties need a Gaussian policy, plain or squashed.")
+        (loc, scale), (target_loc, target_scale) = policy.params, target.frozen
+        kl_mean = sum_to(target.kl((loc, target_scale)), ndim)
+        kl_scale = sum_to(target.kl((target_loc, scale)), ndim)
+        mean_penalty, mean_dual = self.mean(kl_mean)
+        scale_penalty, scale_dual = self.scale(kl_scale)
+        divergences = {"kl_mean": kl_mean.detach(), "kl_scale": kl_scale.detach()}
+        return mean_penalty + scale_penalty, mean_dual + scale_dual, divergences

@@ -1,0 +1,197 @@
+"""The critic's side of WPO."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import expand_as_right
+from torch import Tensor, nn
+from torchrl.objectives import SACLoss
+
+from torchrl_wpo._checks import check_choice, check_count
+from torchrl_wpo.objectives.critic_objective import CriticObjective
+from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw
+from torchrl_wpo.objectives.families.general import Estimation
+from torchrl_wpo.objectives.families.reader import FamilyReader
+from torchrl_wpo.objectives.utils import Steady, require_keys, require_shape
+
+
+class SoftCriticLoss(SACLoss):
+    """``SACLoss`` with the critic options that :class:`WPOLoss` documents.
+
+    Its actor's term is SAC's, so it is also the baseline that differs from WPO in that alone.
+    """
+
+    def __init__(
+        self,
+        actor_network: Any,
+        qvalue_network: Any,
+        *,
+        entropy_bonus: bool = True,
+        ensemble: str = "min",
+        bootstrap: str = "mean",
+        bootstrap_samples: int = 1,
+        joint_batch: bool = False,
+        critic_objective: CriticObjective | None = None,
+        estimation: Estimation = Estimation(1, 0.0),  # noqa: B008
+        **sac: Any,
+    ) -> None:
+        check_choice("ensemble", ensemble, "min", "mean")
+        check_choice("bootstrap", bootstrap, "mean", "max")
+        check_choice("reduction", sac.get("reduction"), None, "mean", "sum", "none")
+        check_count(bootstrap_samples=bootstrap_samples)
+        reader = FamilyReader(actor_network, estimation, transport=True)
+        if not entropy_bonus:
+            sac["target_entropy"] = 0.0
+        super().__init__(actor_network, qvalue_network, **sac)
+        self._reader = reader
+        self.entropy_bonus = entropy_bonus
+        self.ensemble = ensemble
+        self.bootstrap = bootstrap
+        self.bootstrap_samples = bootstrap_samples
+        self.joint_batch = joint_batch
+        self.critic_objective = critic_objective or CriticObjective(self.loss_function)
+        self._critic_buffer_keys = [
+            key
+            for key, value in self.qvalue_network_params.items(True, True)
+            if self.delay_qvalue and not isinstance(value, nn.Parameter)
+        ]
+        # SACLoss makes these two at the first call, where they would break a compiled graph.
+        self._default_value_estimator()
+        spec = self._action_spec if self._action_spec is not None else getattr(actor_network, "spec", None)
+        if self._target_entropy != "auto" or (spec is not None and not _is_blank(spec)):
+            _ = self.target_entropy
+
+    @property
+    def _alpha(self) -> Tensor:
+        return super()._alpha if self.entropy_bonus else torch.zeros_like(self.log_alpha)
+
+    def _alpha_loss(self, log_prob: Tensor) -> Tensor:
+        if self.entropy_bonus:
+            return super()._alpha_loss(log_prob)
+        return self.log_alpha * torch.zeros_like(log_prob)  # still takes backward()
+
+    def _reduce(self, loss: Tensor, tensordict: TensorDictBase, reduction: str | None = None) -> Tensor:
+        weights = self._maybe_get_priority_weight(tensordict)
+        return self._reduce_loss(loss, tensordict, reduction=reduction, weights=weights)
+
+    def _policy(self, tensordict: TensorDictBase, params: TensorDictBase) -> ContinuousFamily:
+        with params.to_module(self.actor_network, preserve_module_state=False):
+            return self._reader(tensordict)  # type: ignore[return-value]
+
+    def _pair(self, states: TensorDictBase, actions: Tensor) -> TensorDictBase:
+        """The critic's input for ``[samples, *states, ...]`` actions.
+
+        Samples join the first batch dimension: layers such as ``Conv2d`` take no further one.
+        """
+        keys = [key for key in self.qvalue_network.in_keys if key != self.tensor_keys.action]
+        states = states.select(*keys, strict=False)
+        if states.ndim == 0:
+            states = states.unsqueeze(0)
+        else:
+            actions = actions.flatten(0, 1)
+        count = actions.shape[0] // states.shape[0]
+        if count > 1:
+            states = states.expand(count, *states.shape).reshape(-1, *states.shape[1:])
+        return states.set(self.tensor_keys.action, actions)
+
+    def _predict(self, pairs: TensorDictBase, params: TensorDictBase, batch: torch.Size) -> Tensor:
+        """Every critic's output, ``[critics, samples, *states, features]``."""
+        key = self.tensor_keys.state_action_value
+        output = self._vmap_qnetworkN0(pairs, params).get(key, None)
+        if output is None:
+            raise KeyError(f"The critic wrote no {key!r}: see set_keys(state_action_value=...).")
+        if output.ndim == pairs.ndim + 1:
+            output = output.unsqueeze(-1)
+        output = output.to(torch.promote_types(output.dtype, torch.float32))
+        return output.unflatten(1, (-1, batch[0])) if batch else output
+
+    def _ensemble_value(self, prediction: Tensor) -> Tensor:
+        value = self.critic_objective.value(prediction)
+        return value.amin(0) if self.ensemble == "min" else value.mean(0)
+
+    def _frozen_value(self, states: TensorDictBase, actions: Tensor) -> Tensor:
+        """Q, ``[samples, *states]``, with a gradient in the actions alone."""
+        with Steady(self.qvalue_network):
+            prediction = self._predict(
+                self._pair(states, actions), self._cached_detached_qvalue_params, states.shape
+            )
+        return self._ensemble_value(prediction)
+
+    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        states = tensordict.copy()
+        policy = self._policy(states, self.actor_network_params)
+        latent, log_prob = policy.follow(policy.draw(1))
+        value = self._frozen_value(states, policy.action(latent))[0]
+        log_prob = policy.action_log_prob(latent, log_prob, value.ndim)[0]
+        loss = self._reduce(self._alpha * log_prob - value, tensordict)
+        return loss, {"log_prob": log_prob.detach()}
+
+    def _next_states(self, tensordict: TensorDictBase) -> TensorDictBase:
+        states = tensordict.get("next").copy()
+        if self.skip_done_states:
+            # What follows a termination may be invalid. Its value is multiplied by zero, so any
+            # valid state can stand in, which spares the host sync of indexing by a mask.
+            ended = states.get(self.tensor_keys.terminated, states.get(self.tensor_keys.done))
+            for key in (*self.actor_network.in_keys, *self.qvalue_network.in_keys):
+                before, after = tensordict.get(key, None), states.get(key, None)
+                if before is not None and after is not None:
+                    mask = expand_as_right(ended.squeeze(-1), after)
+                    states.set(key, torch.where(mask, before, after))
+        return states
+
+    @torch.no_grad()
+    def _next_draw(self, states: TensorDictBase) -> tuple[ContinuousFamily, Draw]:
+        policy = self._policy(states, self.actor_network_params)
+        with torch.autocast(policy.params[0].device.type, enabled=False):
+            return policy, policy.draw(self.bootstrap_samples)
+
+    @torch.no_grad()
+    def _predict_target(self, pairs: TensorDictBase, batch: torch.Size) -> Tensor:
+        params = self.target_qvalue_network_params
+        for key in self._critic_buffer_keys:  # target updaters skip normalisation statistics
+            params.get(key).copy_(self.qvalue_network_params.get(key))
+        return self._predict(pairs, params, batch)
+
+    def qvalue_v2_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The critics' loss against the value estimator's target, and the largest TD error."""
+        keys, batch = self.tensor_keys, tensordict.shape
+        require_keys(tensordict, (keys.action, ("next", keys.reward), ("next", keys.done)))
+        next_states = self._next_states(tensordict)
+        policy, draw = self._next_draw(next_states)
+        action = tensordict.get(keys.action)
+        require_shape(keys.action, action, draw.latent.shape[1:])
+        pairs = self._pair(tensordict, action.unsqueeze(0))
+        next_pairs = self._pair(next_states, policy.action(draw.latent))
+
+        if self.joint_batch:
+            pairs = torch.cat([pairs, next_pairs])
+            prediction = self._predict(pairs, self.qvalue_network_params, batch)
+            joint = self._predict_target(pairs, batch) if self.delay_qvalue else prediction
+            next_prediction = joint[:, 1:].detach()
+        else:
+            next_prediction = self._predict_target(next_pairs, batch)
+            prediction = self._predict(pairs, self.qvalue_network_params, batch)
+        prediction = prediction[:, 0]
+
+        with torch.no_grad():
+            value = self._ensemble_value(next_prediction)
+            value = value.mean(0) if self.bootstrap == "mean" else value.amax(0)
+            if self.entropy_bonus:
+                log_prob = policy.action_log_prob(draw.latent, draw.log_prob, value.ndim)
+                value = value - self._alpha * log_prob.mean(0)
+            value = value.unsqueeze(-1)
+            for key in (("next", keys.reward), ("next", keys.done)):
+                require_shape(key, tensordict.get(key), value.shape)
+            transitions = tensordict.clone(False)
+            transitions.set(("next", self.value_estimator.tensor_keys.value), value)
+            target = self.value_estimator.value_estimate(transitions).squeeze(-1)
+            target = target.to(prediction.dtype).expand(prediction.shape[:-1])
+            td_error = (self.critic_objective.value(prediction) - target).abs().amax(0)
+        loss = self.critic_objective(prediction, target).sum(0)
+        return self._reduce(loss, tensordict), {"td_error": td_error}
+
+
+def _is_blank(spec: Any) -> bool:
+    """Whether this is the placeholder spec of an actor that was given none."""
+    return hasattr(spec, "values") and all(leaf is None for leaf in spec.values(True, True))
