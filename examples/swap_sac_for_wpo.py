@@ -1,7 +1,7 @@
 """An ordinary TorchRL SAC loop, in which the loss's class is the only thing that changes.
 
-    python examples/swap_sac_for_wpo.py --loss wpo
-    python examples/swap_sac_for_wpo.py --loss sac
+python examples/swap_sac_for_wpo.py --loss wpo
+python examples/swap_sac_for_wpo.py --loss sac
 """
 
 import argparse
@@ -49,7 +49,12 @@ updater = SoftUpdate(loss, tau=0.005)
 optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3, fused=True)
 replay = ReplayBuffer(storage=LazyTensorStorage(args.frames), batch_size=256)
 collector = Collector(
-    env, actor, frames_per_batch=100, total_frames=args.frames, init_random_frames=1_000
+    env,
+    actor,
+    frames_per_batch=100,
+    total_frames=args.frames,
+    init_random_frames=1_000,
+    auto_register_policy_transforms=False,
 )
 
 

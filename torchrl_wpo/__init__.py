@@ -1,6 +1,6 @@
 """Wasserstein Policy Optimization and natural policy gradients for TorchRL."""
 
-from torchrl_wpo.objectives import WPOLoss
+from torchrl_wpo.objectives import NPGLoss, WPOLoss
 
 __version__ = "0.1.0"
-__all__ = ["WPOLoss"]
+__all__ = ["NPGLoss", "WPOLoss"]

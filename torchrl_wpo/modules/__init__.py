@@ -6,11 +6,15 @@ from torchrl_wpo.modules.distributions import (
     TanhMultivariateNormal,
 )
 from torchrl_wpo.modules.heads import CholeskyHead, MixtureHead
+from torchrl_wpo.modules.log_linear import FourierFeatures, LogLinearPolicy, OneHotFeatures
 
 __all__ = [
     "CholeskyHead",
+    "FourierFeatures",
     "GaussianMixture",
+    "LogLinearPolicy",
     "MixtureHead",
+    "OneHotFeatures",
     "TanhGaussianMixture",
     "TanhMultivariateNormal",
 ]

@@ -1,4 +1,4 @@
-"""Distributions for the Cholesky and mixture heads."""
+"""Distributions for the heads."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch import distributions as D
 from torch.distributions import Distribution, MultivariateNormal, constraints
 
 from torchrl_wpo.geometry.squash import Squash
@@ -93,27 +94,10 @@ class Squashed(Distribution):
         return self.squash(latent), self._log_prob(latent)
 
 
-class TanhMultivariateNormal(Squashed):
-    """A full-covariance Gaussian squashed onto ``[low, high]``, for :class:`CholeskyHead`.
-
-    Args:
-        loc: ``[*batch, d]``.
-        scale_tril: ``[*batch, d, d]``, lower triangular with a positive diagonal.
-        low: the lower bound, a number or ``[d]``.
-        high: the upper bound.
-    """
+class SquashedGaussian(Squashed):
+    """A squashed Gaussian, which can be reparameterised."""
 
     has_rsample = True
-
-    def __init__(
-        self,
-        loc: Tensor,
-        scale_tril: Tensor,
-        low: Tensor | float = -1.0,
-        high: Tensor | float = 1.0,
-    ) -> None:
-        base = MultivariateNormal(loc, scale_tril=scale_tril, validate_args=False)
-        super().__init__(base, loc, low, high)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.squash(self.base_dist.rsample(sample_shape))
@@ -125,7 +109,36 @@ class TanhMultivariateNormal(Squashed):
 
     @property
     def deterministic_sample(self) -> Tensor:
-        return self.squash(self.base_dist.loc)
+        return self.squash(self.base_dist.mean)
+
+
+class TanhDiagonalNormal(SquashedGaussian):
+    """``TanhNormal`` on ``[-1, 1]``, without the checks that slow it and stop ``torch.export``."""
+
+    def __init__(self, loc: Tensor, scale: Tensor) -> None:
+        base = D.Independent(D.Normal(loc, scale, validate_args=False), 1, validate_args=False)
+        super().__init__(base, loc, -1.0, 1.0)
+
+
+class TanhMultivariateNormal(SquashedGaussian):
+    """A full-covariance Gaussian squashed onto ``[low, high]``, for :class:`CholeskyHead`.
+
+    Args:
+        loc: ``[*batch, d]``.
+        scale_tril: ``[*batch, d, d]``, lower triangular with a positive diagonal.
+        low: the lower bound, a number or ``[d]``.
+        high: the upper bound.
+    """
+
+    def __init__(
+        self,
+        loc: Tensor,
+        scale_tril: Tensor,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+    ) -> None:
+        base = MultivariateNormal(loc, scale_tril=scale_tril, validate_args=False)
+        super().__init__(base, loc, low, high)
 
 
 class TanhGaussianMixture(Squashed):

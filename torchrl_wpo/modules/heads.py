@@ -99,6 +99,7 @@ class MixtureHead(Head):
     def __init__(self, action_dim: int, *, num_components: int = 4) -> None:
         check_count(action_dim=action_dim, num_components=num_components)
         super().__init__(num_components, *[num_components * action_dim] * 2)
+        self.num_components = num_components
         self._shape = (num_components, action_dim)
 
     def forward(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:

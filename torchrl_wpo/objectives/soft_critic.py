@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import expand_as_right
 from torch import Tensor, nn
+from torchrl.data import Composite
 from torchrl.objectives import SACLoss
 
 from torchrl_wpo._checks import check_choice, check_count
@@ -58,20 +59,37 @@ class SoftCriticLoss(SACLoss):
         ]
         # SACLoss makes these two at the first call, where they would break a compiled graph.
         self._default_value_estimator()
-        spec = self._action_spec if self._action_spec is not None else getattr(actor_network, "spec", None)
-        if self._target_entropy != "auto" or (spec is not None and not _is_blank(spec)):
+        self._settle_target_entropy()
+
+    def _settle_target_entropy(self) -> None:
+        """Work it out now, if the spec has the action under the present key."""
+        spec = self._action_spec
+        spec = getattr(self.actor_network, "spec", None) if spec is None else spec
+        if isinstance(spec, Composite):
+            spec = spec.get(self.tensor_keys.action, None)
+        if spec is not None or self._target_entropy != "auto":
             _ = self.target_entropy
+
+    def set_keys(self, **keys: NestedKey) -> None:
+        super().set_keys(**keys)
+        if "entropy_bonus" in vars(self):  # not while SACLoss is still being built
+            self._settle_target_entropy()
 
     @property
     def _alpha(self) -> Tensor:
-        return super()._alpha if self.entropy_bonus else torch.zeros_like(self.log_alpha)
+        log_alpha = self.log_alpha.detach()
+        if self.min_log_alpha is not None or self.max_log_alpha is not None:
+            log_alpha.clamp_(self.min_log_alpha, self.max_log_alpha)
+        return log_alpha.exp() * self.entropy_bonus
 
     def _alpha_loss(self, log_prob: Tensor) -> Tensor:
         if self.entropy_bonus:
             return super()._alpha_loss(log_prob)
         return self.log_alpha * torch.zeros_like(log_prob)  # still takes backward()
 
-    def _reduce(self, loss: Tensor, tensordict: TensorDictBase, reduction: str | None = None) -> Tensor:
+    def _reduce(
+        self, loss: Tensor, tensordict: TensorDictBase, reduction: str | None = None
+    ) -> Tensor:
         weights = self._maybe_get_priority_weight(tensordict)
         return self._reduce_loss(loss, tensordict, reduction=reduction, weights=weights)
 
@@ -153,6 +171,10 @@ class SoftCriticLoss(SACLoss):
             params.get(key).copy_(self.qvalue_network_params.get(key))
         return self._predict(pairs, params, batch)
 
+    def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
+        """``loss_qvalue`` alone, for further steps of the critics."""
+        return self.qvalue_v2_loss(tensordict)[0]
+
     def qvalue_v2_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss against the value estimator's target, and the largest TD error."""
         keys, batch = self.tensor_keys, tensordict.shape
@@ -190,8 +212,3 @@ class SoftCriticLoss(SACLoss):
             td_error = (self.critic_objective.value(prediction) - target).abs().amax(0)
         loss = self.critic_objective(prediction, target).sum(0)
         return self._reduce(loss, tensordict), {"td_error": td_error}
-
-
-def _is_blank(spec: Any) -> bool:
-    """Whether this is the placeholder spec of an actor that was given none."""
-    return hasattr(spec, "values") and all(leaf is None for leaf in spec.values(True, True))

@@ -27,7 +27,9 @@ def require_shape(key: NestedKey, value: Tensor, shape: tuple[int, ...]) -> None
 def state_weight(loss: Any, tensordict: TensorDictBase, like: Tensor) -> Tensor:
     """Each state's share of the batch, after masks and priority weights. The shares sum to 1."""
     priority = loss._maybe_get_priority_weight(tensordict)
-    weight = loss._reduce_loss(torch.ones_like(like), tensordict, reduction="none", weights=priority)
+    weight = loss._reduce_loss(
+        torch.ones_like(like), tensordict, reduction="none", weights=priority
+    )
     return (weight / weight.sum().clamp_min(torch.finfo(like.dtype).tiny)).to(like.dtype)
 
 
@@ -43,7 +45,9 @@ class Steady:
     """
 
     def __init__(self, network: nn.Module) -> None:
-        self._modules = [m for m in network.modules() if m.training and not isinstance(m, nn.RNNBase)]
+        self._modules = [
+            m for m in network.modules() if m.training and not isinstance(m, nn.RNNBase)
+        ]
 
     def __enter__(self) -> None:
         for module in self._modules:

@@ -148,7 +148,9 @@ class WPOLoss(SoftCriticLoss):
         if antithetic and num_samples % 2:
             raise ValueError(f"antithetic pairs need an even num_samples, got {num_samples}.")
         if fisher == "parameters" and reduction == "none":
-            raise ValueError("fisher='parameters' couples the states, so reduction cannot be 'none'.")
+            raise ValueError(
+                "fisher='parameters' couples the states, so reduction cannot be 'none'."
+            )
         penalised = any((kl_mean_weight, kl_scale_weight, kl_mean_bound, kl_scale_bound))
         super().__init__(
             actor_network,

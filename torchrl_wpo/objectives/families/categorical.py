@@ -16,7 +16,9 @@ class CategoricalFamily(Family):
     def __init__(self, dist: Any) -> None:
         self._dist = dist
         # Masked actions have logits of −∞, which would make 0·∞ in the sums below.
-        self.params = (dist.logits.clamp_min(torch.finfo(dist.logits.dtype).min / 4).log_softmax(-1),)
+        self.params = (
+            dist.logits.clamp_min(torch.finfo(dist.logits.dtype).min / 4).log_softmax(-1),
+        )
         self._probs = self.frozen[0].exp()
 
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:

@@ -35,7 +35,9 @@ class Gaussian(ContinuousFamily):
 
     def _place(self, params: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
         loc, scale = params
-        return loc + self._colour(scale, noise), standard_log_prob(noise) - self._log_diagonal(scale)
+        return loc + self._colour(scale, noise), standard_log_prob(noise) - self._log_diagonal(
+            scale
+        )
 
     def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
         loc, scale = params

@@ -1,0 +1,80 @@
+"""Run a suite of benchmarks/suites.yaml, and add its results to benchmarks/results/SUITE.jsonl.
+
+    python benchmarks/learning.py pendulum
+
+Stop it at any time: the next call skips finished runs, and resumes the others.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+HERE = Path(__file__).parent
+
+
+def read_results(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def train(job: dict[str, Any], folder: Path, threads: int) -> dict[str, Any]:
+    overrides = [*job["overrides"].split(), f"env.name={job['env']}", f"seed={job['seed']}"]
+    resumed = any(folder.glob("checkpoints/*.torchrl"))
+    place = f"resume={folder}" if resumed else f"hydra.run.dir={folder}"
+    start = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-m", "torchrl_wpo.train", *overrides, place, "progress=false"],
+        env={**os.environ, "OMP_NUM_THREADS": str(threads)},
+        stdout=subprocess.DEVNULL,
+        check=True,
+    )
+    rows = (folder / "metrics/scalars/eval/return.csv").read_text().splitlines()
+    return {
+        **job,
+        **json.loads((folder / "result.json").read_text()),
+        "command_seconds": None if resumed else round(time.perf_counter() - start, 1),
+        "curve": {row.split(",")[0]: round(float(row.split(",")[1]), 2) for row in rows},
+    }
+
+
+def main() -> None:
+    suites = yaml.safe_load((HERE / "suites.yaml").read_bytes())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=suites)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--threads", type=int, default=1, help="for each run")
+    parser.add_argument("--runs", type=Path, default=Path("outputs/benchmarks"))
+    parser.add_argument("--results", type=Path, default=HERE / "results")
+    args = parser.parse_args()
+    results = args.results / f"{args.suite}.jsonl"
+    args.results.mkdir(parents=True, exist_ok=True)
+
+    def run(job: dict[str, Any]) -> None:
+        if any(job.items() <= done.items() for done in read_results(results)):
+            return
+        name = f"{job['label']}-{job['env']}-{job['seed']}".replace("/", "-").replace(" ", "-")
+        record = train(job, args.runs / args.suite / name, args.threads)
+        with results.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+        print(f"{name}: {record['eval_return']:.1f} in {record['seconds']:.0f} s", flush=True)
+
+    suite = suites[args.suite]
+    jobs = [
+        {"label": label, "env": env, "seed": seed, "overrides": arm["overrides"]}
+        for seed in range(suite["seeds"])
+        for label, arm in suite["arms"].items()
+        for env in arm["envs"]
+    ]
+    with ThreadPoolExecutor(args.jobs) as pool:
+        list(pool.map(run, jobs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+# Each suite trains every arm on each of its environments, with seeds from 0.
+pendulum:
+  seeds: 5
+  arms:
+    default: {envs: [Pendulum-v1], overrides: ""}
+
+families_pendulum:
+  seeds: 3
+  arms:
+    cholesky: {envs: [Pendulum-v1], overrides: policy=cholesky}
+    mixture: {envs: [Pendulum-v1], overrides: policy=mixture}
+
+families:
+  seeds: 3
+  arms:
+    diagonal: {envs: [HalfCheetah-v4], overrides: total_frames=50000}
+    cholesky: {envs: [HalfCheetah-v4], overrides: total_frames=50000 policy=cholesky}
+    mixture: {envs: [HalfCheetah-v4], overrides: total_frames=50000 policy=mixture}
+
+cartpole:
+  seeds: 5
+  arms:
+    trpo: {envs: [CartPole-v1], overrides: algo=trpo total_frames=40000}
+    log_linear_npg: {envs: [CartPole-v1], overrides: algo=log_linear_npg}
+
+exact:
+  seeds: 1
+  arms:
+    q_npg:
+      envs: [FrozenLake8x8-v1, Taxi-v4, CliffWalking-v1]
+      overrides: algo=q_npg algo.exact=true
+
+frozen_lake:
+  seeds: 5
+  arms:
+    q_npg: {envs: [FrozenLake-v1], overrides: algo=q_npg total_frames=2000000}
+
+trpo:
+  seeds: 3
+  arms:
+    trpo:
+      envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4]
+      overrides: algo=trpo total_frames=1000000 eval.interval=50000
+    npg: {envs: [HalfCheetah-v4], overrides: algo=npg total_frames=1000000 eval.interval=50000}

@@ -1,0 +1,27 @@
+# @package _global_
+defaults:
+  - _on_policy
+  - _self_
+
+# Each wpo.if gives the value for an exact run, and then the one for a sampled run.
+total_frames: ${wpo.if:${algo.exact},300,200000}
+log_interval: ${wpo.if:${algo.exact},5,1000}
+eval:
+  interval: ${wpo.if:${algo.exact},1000,null}
+env:
+  name: FrozenLake-v1
+algo:
+  name: log_linear_npg
+  exact: false # evaluate the policy from the MDP's table; frames then count iterations
+  sampler: visited # every step, with GAE; or paper: one unbiased sample from each environment
+  step_size: ${wpo.if:${algo.exact},100,0.3}
+  schedule: ${wpo.if:${algo.exact},geometric,constant}
+  critic_steps: 20
+  features:
+    name: auto # one_hot, fourier, or the import path of f(observation_size, num_actions)
+    size: 128 # of the Fourier features
+    bandwidth: 2 # of theirs, in standard deviations of the observations
+  loss: # keywords of NPGLoss
+    max_kl: null
+    ridge: ${wpo.if:${algo.exact},0,1.0e-3}
+    entropy_coeff: 0

@@ -1,0 +1,10 @@
+# @package _global_
+# The step is sized by KL, with no search. For a fixed step, set loss.max_kl=null and step_size.
+defaults:
+  - trpo
+  - _self_
+
+algo:
+  name: npg
+  line_search:
+    enabled: false

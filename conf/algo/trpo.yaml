@@ -1,0 +1,23 @@
+# @package _global_
+defaults:
+  - _on_policy
+  - _self_
+
+algo:
+  name: trpo
+  actor_hidden: [64, 64]
+  critic_steps: 20
+  step_size: 1 # multiplies the loss's step
+  schedule: constant # or geometric: the step size grows by 1/gamma in each update
+  line_search:
+    enabled: true
+    shrink: 0.8
+    trials: 10
+  loss: # keywords of NPGLoss
+    max_kl: 0.01
+    damping: 0.1
+    cg_iterations: 10
+    fisher_fraction: 1
+    fisher_samples: 16
+    entropy_coeff: 0
+    normalize_advantage: true

@@ -1,0 +1,27 @@
+# @package _global_
+defaults:
+  - sac
+  - _self_
+
+algo:
+  name: wpo
+  loss:
+    num_samples: 1
+    antithetic: false
+    control_variate: false
+    velocity: identity # cube_root, power, radial, or the import path of a function
+    velocity_exponent: 0.3333333333333333
+    transport: latent
+    fisher: distribution
+    fisher_samples: 128
+    damping: 1.0e-3
+    cg_iterations: 10
+    kl_mean_weight: 0
+    kl_scale_weight: 0
+    kl_mean_bound: null
+    kl_scale_bound: null
+  step_size: 0.1 # the first that the line search tries
+  line_search: # moves the actor in place of Adam; needs loss.fisher=parameters
+    enabled: false
+    shrink: 0.5
+    trials: 10

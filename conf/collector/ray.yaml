@@ -1,0 +1,6 @@
+name: ray
+workers: 2
+cpus_per_worker: 1
+ray_init: # keywords of ray.init
+  address: null # null starts Ray on this machine
+  include_dashboard: false

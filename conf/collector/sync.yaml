@@ -1,0 +1,2 @@
+name: sync
+workers: 2

@@ -1,0 +1,45 @@
+defaults:
+  - _self_
+  - algo: wpo
+  - policy: auto
+  - logger: csv
+  - collector: local
+  - override hydra/job_logging: none
+
+total_frames: ??? # environment steps, repeats included, rounded up to a batch; each algo sets one
+seed: 0
+device: auto # cuda if there is one, else cpu
+resume: null # a run's folder
+progress: true # show the progress bar
+log_interval: 1000 # frames between two rows of metrics
+
+env:
+  name: Pendulum-v1 # a Gymnasium id, MODULE:ID, or dm_control/DOMAIN-TASK
+  factory: null # the import path of a callable that makes a gymnasium.Env or an EnvBase
+  kwargs: {} # add one with +env.kwargs.NAME=VALUE
+  action_repeat: 1
+  num_envs: ??? # in each worker; each algo sets it
+
+update: # auto, true or false; for the algos that step with Adam
+  compile: auto # wpo and sac, from 20,000 updates, if there is a compiler
+  cuda_graph: auto # wpo and sac, on CUDA
+  bfloat16: auto # wpo and sac, on a CPU that has the instructions
+
+eval:
+  interval: null # frames; null is a tenth of total_frames
+  episodes: 10
+  max_steps: 10000 # ends the episodes of an environment that has no time limit
+  seed: 1000000 # apart from the run's, so that every run meets the same episodes
+
+checkpoint:
+  interval: 50000 # frames; a run also saves at its start, at its end and on a signal
+  keep: 3
+
+hydra:
+  output_subdir: null # Hydra would overwrite an existing run's files before we can refuse
+  run:
+    dir: ${wpo.if:${resume},.,outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  help:
+    header: Train a policy with WPO, NPG, TRPO or a baseline.

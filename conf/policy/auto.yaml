@@ -1,0 +1,1 @@
+name: auto # categorical for discrete actions, else gaussian

@@ -1,0 +1,2 @@
+name: cholesky
+max_condition: 100 # of the Cholesky factor

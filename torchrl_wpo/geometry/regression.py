@@ -1,0 +1,51 @@
+"""Compatible function approximation."""
+
+import torch
+from torch import Tensor
+
+from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
+
+_MAX_ITERATIONS = 1000
+
+
+def compatible_fit(
+    features: Tensor, mix: Tensor, target: Tensor, weight: Tensor, ridge: float
+) -> tuple[Tensor, Tensor]:
+    """``argmin_w Σ weight · (wᵀx − target)² + ridge·‖w‖²``, where ``x = Σₐ mixₐ φ(s, a)``.
+
+    NPG's ``mix`` is the action's indicator less the policy, which centres the features. Q-NPG's
+    is the indicator. The solve is in float64, and never forms the features of every pair.
+
+    Args:
+        features: ``φ(s, a)``, ``[N, A, K]``, or ``[N, K]`` if each action has its own weights.
+        mix: ``[N, A]``.
+        target: ``[N]``.
+        weight: ``[N]``, summing to 1.
+        ridge: 0 leaves ``w`` at zero for a feature that never occurs.
+
+    Returns:
+        ``w``, ``[K]`` or ``[K, A]``, and the weighted mean of the squared residuals.
+    """
+    features, mix, target, weight = (x.double() for x in (features, mix, target, weight))
+    joint = features.ndim == 3
+    if joint:
+        features, mix = (mix.unsqueeze(-1) * features).sum(1), mix.new_ones(len(mix), 1)
+
+    def predict(w: Tensor) -> Tensor:
+        return (features @ w.view(-1, mix.shape[1]) * mix).sum(-1)
+
+    def pull(values: Tensor) -> Tensor:
+        return (features.mT @ (mix * (weight * values).unsqueeze(-1))).flatten()
+
+    # States' weights span many orders of magnitude. Scaled by the diagonal, rare states are
+    # fitted as well as common ones, and a tabular Q-NPG takes one iteration.
+    diagonal = (features.square().mT @ (mix.square() * weight.unsqueeze(-1))).flatten() + ridge
+    seen = diagonal > diagonal.max() * torch.finfo(diagonal.dtype).eps
+    w = conjugate_gradient(
+        lambda x: pull(predict(x)) + ridge * x,
+        pull(target),
+        min(4 * len(diagonal), _MAX_ITERATIONS),
+        preconditioner=torch.where(seen, 1 / diagonal, 0.0),
+        stop_early=True,
+    )
+    return w if joint else w.view(-1, mix.shape[1]), weight @ (predict(w) - target).square()

@@ -1,0 +1,95 @@
+"""The trainer's networks."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """``BatchNorm1d`` in plain operations. Under ``vmap``, torch's own refuses bfloat16."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.to(self.weight.dtype)
+        mean, variance = self.running_mean, self.running_var
+        if self.training:
+            mean = x.mean(0)
+            variance = (x - mean).square().mean(0)
+            for running, new in ((self.running_mean, mean), (self.running_var, variance)):
+                running.add_(new.detach() - running, alpha=0.01)
+        gain = self.weight * (variance + self.eps).rsqrt()
+        return torch.addcmul(self.bias - gain * mean, gain, x).to(input.dtype)
+
+
+class Mlp(nn.Module):
+    """A perceptron over its joined inputs, whose last layer stays in float32 under autocast.
+
+    In bfloat16, a value near 100 would be rounded to the nearest half.
+
+    Args:
+        sizes: the widths of the input, the hidden layers and the output.
+        activation: the class of the activation.
+        normalization: ``"none"``, ``"layer"`` or ``"batch"``, before each activation.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], activation: type[nn.Module], normalization: str = "none"
+    ) -> None:
+        super().__init__()
+        self.hidden = nn.Sequential()
+        for before, after in pairwise(sizes[:-1]):
+            self.hidden.append(nn.Linear(before, after, bias=normalization != "batch"))
+            if normalization == "layer":
+                self.hidden.append(nn.LayerNorm(after))
+            elif normalization == "batch":
+                self.hidden.append(BatchNorm(after))
+            self.hidden.append(activation())
+        self.output = nn.Linear(sizes[-2], sizes[-1])
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        features = self.hidden(torch.cat(inputs, -1) if len(inputs) > 1 else inputs[0])
+        with torch.autocast(features.device.type, enabled=False):
+            return self.output(features.to(self.output.weight.dtype))
+
+
+@torch.no_grad()
+def project_rows(weights: Sequence[Tensor]) -> None:
+    """Give each row unit norm. Before a normalisation, that fixes the effective learning rate."""
+    for weight in weights:
+        F.normalize(weight, dim=-1, out=weight)
+
+
+class Normalizer(nn.Module):
+    """Standardises features by the moments of all that :meth:`update` has been given."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(size, dtype=torch.float64))
+
+    @property
+    def scale(self) -> Tensor:
+        return (self.variance + 1e-8).sqrt().float()
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A feature that has hardly moved so far must not swamp the others when it does.
+        return ((x - self.mean.float()) / self.scale).clamp(-10, 10)
+
+    @torch.no_grad()
+    def update(self, x: Tensor) -> None:
+        x = x.reshape(-1, len(self.mean)).double()
+        variance, mean = torch.var_mean(x, 0, correction=0)
+        self.count += len(x)
+        share, shift = len(x) / self.count, mean - self.mean
+        self.variance.lerp_(variance + (1 - share) * shift.square(), share)
+        self.mean.lerp_(mean, share)

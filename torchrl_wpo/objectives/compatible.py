@@ -1,0 +1,46 @@
+"""``NPGLoss``'s step for a log-linear policy, by regression."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import Tensor
+
+from torchrl_wpo.geometry.regression import compatible_fit
+from torchrl_wpo.modules.log_linear import LogLinearPolicy
+from torchrl_wpo.objectives.families.base import Family
+
+
+class CompatibleRegression:
+    """Fits a target on the features of the actor's :class:`LogLinearPolicy`.
+
+    Args:
+        actor: a categorical ``ProbabilisticActor``, in which only that policy has weights.
+        centred: centre the features, as NPG does and Q-NPG does not.
+        ridge: the weight of the penalty on the solution's squared norm.
+    """
+
+    def __init__(self, actor: Any, *, centred: bool, ridge: float) -> None:
+        wrappers = (m for m in actor.modules() if isinstance(m, TensorDictModule))
+        found = [m for m in wrappers if isinstance(m.module, LogLinearPolicy)]
+        if len(found) != 1 or sum(p.requires_grad for p in actor.parameters()) != 1:
+            raise TypeError(
+                "regression needs an actor with one TensorDictModule(LogLinearPolicy(...)), "
+                "and no other trainable weights."
+            )
+        self._wrapper = found[0]
+        self._centred, self._ridge = centred, ridge
+
+    def __call__(
+        self, states: TensorDictBase, policy: Family, action: Tensor, target: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The flat solution and its mean squared error. The actor has run on ``states``."""
+        features = self._wrapper.module.features(*(states.get(k) for k in self._wrapper.in_keys))
+        probs = policy.frozen[0].exp()
+        if action.shape != probs.shape:
+            action = action.unsqueeze(-1) == torch.arange(probs.shape[-1], device=probs.device)
+        mix = action.to(probs.dtype) - probs if self._centred else action
+        rows = [x.reshape(-1, *x.shape[states.ndim :]) for x in (features, mix, target, weight)]
+        step, error = compatible_fit(rows[0], rows[1], rows[2], rows[3], self._ridge)
+        return step.flatten().to(self._wrapper.module.weight.dtype), error

@@ -1,0 +1,91 @@
+"""Making a batch of environments from the config."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from tensordict import TensorDictBase
+from torchrl.envs import DMControlEnv, EnvBase, GymWrapper, SerialEnv, Transform
+
+from torchrl_wpo.trainers import config
+from torchrl_wpo.trainers.errors import RunError, locate, require_extra
+
+_DM_CONTROL = "dm_control/"
+
+
+class ActionRepeat(Transform):
+    """Repeats each action and sums the rewards. ``FrameSkipTransform`` would step past the end."""
+
+    def __init__(self, repeat: int) -> None:
+        super().__init__()
+        self.repeat = repeat
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        env, reward = self.parent, next_tensordict["reward"].clone()
+        for _ in range(self.repeat - 1):
+            if next_tensordict["done"].any():
+                break
+            state = tensordict.copy().update(next_tensordict.exclude("reward"))
+            next_tensordict = env.step(state)["next"]
+            reward += next_tensordict["reward"]
+        return next_tensordict.set("reward", reward)
+
+
+def make_base_env(cfg: config.Env, **kwargs: Any) -> gym.Env | EnvBase:
+    """One environment, as its own library makes it."""
+    kwargs = {**cfg.kwargs, **kwargs}
+    try:
+        if cfg.factory is not None:
+            env = locate("env.factory", cfg.factory)(**kwargs)
+            if not isinstance(env, gym.Env | EnvBase):
+                raise RunError(
+                    f"env.factory must return a gymnasium.Env or an EnvBase: got {env!r}."
+                )
+            return env
+        if cfg.name.startswith(_DM_CONTROL):
+            require_extra("dm_control", "dm_control", cfg.name)
+            domain, _, task = cfg.name.removeprefix(_DM_CONTROL).partition("-")
+            return DMControlEnv(domain, task, **kwargs)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*is out of date")
+            # The checker only warns, and slows every step.
+            return gym.make(cfg.name, **{"disable_env_checker": True, **kwargs})
+    except gym.error.DependencyNotInstalled as error:
+        if "mujoco" in str(error).lower():
+            require_extra("mujoco", "mujoco", cfg.name)
+        raise RunError(f"{cfg.name} needs a package that is missing. {error}") from error
+    except (gym.error.Error, ImportError, OSError, TypeError, ValueError) as error:
+        cause = str(error).partition(" was raised from")[0]
+        raise RunError(f"Cannot make env.name={cfg.name} with {kwargs}: {cause}") from error
+
+
+def make_env(cfg: config.Env, count: int, **kwargs: Any) -> EnvBase:
+    """``count`` copies of the environment, as a batch with one dimension."""
+    first = make_base_env(cfg, **kwargs)
+    if isinstance(first, EnvBase) and first.batch_size:
+        if first.ndim > 1 or cfg.action_repeat > 1:
+            raise RunError(
+                "An EnvBase with its own batch needs one dimension, and no action_repeat."
+            )
+        return first
+    copies = [first, *(make_base_env(cfg, **kwargs) for _ in range(count - 1))]
+    if isinstance(first, gym.Env):
+        if any(
+            getattr(space, "start", 0)
+            for space in (first.action_space, first.observation_space)
+            if isinstance(space, gym.spaces.Discrete)
+        ):
+            raise RunError(f"{cfg.name} has a Discrete space that does not start at 0: shift it.")
+        if cfg.action_repeat == 1:  # a vector environment has a third of SerialEnv's overhead
+            makers: Any = [partial(lambda env: env, env) for env in copies]
+            vector = gym.vector.SyncVectorEnv(
+                makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED
+            )
+            return GymWrapper(vector, categorical_action_encoding=True)
+        copies = [GymWrapper(env, categorical_action_encoding=True) for env in copies]
+    return SerialEnv(count, [partial(_repeated, env, cfg.action_repeat) for env in copies])
+
+
+def _repeated(env: EnvBase, repeat: int) -> EnvBase:
+    return env if repeat == 1 else env.append_transform(ActionRepeat(repeat))

@@ -1,0 +1,132 @@
+"""Learning from replay: ``algo=wpo`` and ``algo=sac``."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl.data import MultiStep
+from torchrl.objectives import SoftUpdate
+from torchrl.trainers import Trainer
+
+from torchrl_wpo.modules.networks import Mlp, project_rows
+from torchrl_wpo.objectives import WPOLoss
+from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
+from torchrl_wpo.trainers import config
+from torchrl_wpo.trainers.agent import Agent
+from torchrl_wpo.trainers.errors import RunError, locate
+from torchrl_wpo.trainers.learner import Learner, mean_of
+from torchrl_wpo.trainers.line_search import LineSearchStepper
+from torchrl_wpo.trainers.replay import Replay
+from torchrl_wpo.trainers.update import UpdateStepper, bfloat16_pays, compiling_pays
+
+_UPDATES_PER_DRAW = 25
+
+
+class OffPolicyLearner(Learner):
+    """Stores n-step transitions with raw observations, and normalises them as they are drawn."""
+
+    def __init__(self, cfg: config.Config, agent: Agent, device: torch.device) -> None:
+        assert isinstance(cfg.algo, config.Wpo | config.Sac)
+        self._algo, self._repeat = cfg.algo, cfg.env.action_repeat
+        row_bytes = 4 * (2 * agent.observations.size + agent.actions.size + 1) + 10
+        self.replay = Replay(cfg.algo.replay_size, row_bytes, device)
+        self.loss = _make_loss(cfg, agent, device)
+        self.update = _make_stepper(cfg, self.loss, device)
+        self._n_step = MultiStep(cfg.algo.gamma, cfg.algo.n_steps)
+        self._n_step.done_keys = ("done",)  # or "terminated" would stay that of the first step
+        super().__init__(agent, device, loss=self.loss, update=self.update, replay=self.replay)
+
+    def store(self, batch: TensorDictBase) -> None:
+        rows = self.transitions(batch)
+        self.agent.observe(rows.get("observation"))
+        keys = [*rows.keys(True, True), "steps_to_next_obs"]
+        self.replay.extend(self._n_step(rows).select(*keys).reshape(-1))
+
+    def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
+        self.store(sub_batch)
+        algo = self._algo
+        steps = (trainer.collected_frames - algo.warmup_frames) / self._repeat
+        before, after = (
+            int(max(n, 0) * algo.updates_per_step) for n in (steps - sub_batch.numel(), steps)
+        )
+        outputs = []
+        for start in range(before, after, _UPDATES_PER_DRAW):  # one large draw is cheaper
+            count = min(_UPDATES_PER_DRAW, after - start)
+            rows = self.normalized(self.replay.sample(count * algo.batch_size))
+            outputs += [self.update(rows) for rows in rows.reshape(count, -1).unbind(0)]
+        return mean_of(outputs)
+
+
+def _make_loss(cfg: config.Config, agent: Agent, device: torch.device) -> Any:
+    algo, actions = cfg.algo, agent.actions.size
+    assert isinstance(algo, config.Wpo | config.Sac)
+    options = algo.loss.model_dump()
+    sizes = [agent.observations.size + actions, *algo.critic_hidden, 1]
+    critics = [
+        TensorDictModule(
+            Mlp(sizes, nn.ReLU, algo.critic_normalization),
+            ["observation", "action"],
+            ["state_action_value"],
+        ).to(device)
+        for _ in range(algo.loss.num_qvalue_nets)
+    ]
+    if (
+        options["target_entropy"] == "auto"
+    ):  # −1 for each dimension of [−1, 1], and Beta has half that
+        options["target_entropy"] = -actions * (1 + math.log(2) * (cfg.policy.name == "beta"))
+    options["joint_batch"] = algo.critic_normalization == "batch"
+    if isinstance(algo, config.Sac):
+        if cfg.policy.name not in ("auto", "gaussian", "cholesky"):
+            raise RunError(
+                f"algo=sac needs a Gaussian, and policy={cfg.policy.name} is none: use algo=wpo."
+            )
+        loss = SoftCriticLoss(agent.actor(), critics, **options)
+    else:
+        if "." in algo.loss.velocity:
+            options["velocity"] = locate("algo.loss.velocity", algo.loss.velocity)
+        loss = WPOLoss(agent.actor(), critics, block_fisher=cfg.policy.block_fisher, **options)
+        if loss.kl_penalty is not None and cfg.policy.name in ("mixture", "beta"):
+            raise RunError(
+                f"The KL penalties need a Gaussian, and policy={cfg.policy.name} is none."
+            )
+    loss.make_value_estimator(gamma=algo.gamma)
+    return loss
+
+
+def _make_stepper(cfg: config.Config, loss: Any, device: torch.device) -> Any:
+    algo = cfg.algo
+    assert isinstance(algo, config.Wpo | config.Sac)
+    targets = SoftUpdate(loss, tau=algo.tau)
+    if isinstance(algo, config.Wpo) and algo.line_search.enabled:
+        if algo.loss.fisher != "parameters":
+            raise RunError("algo.line_search.enabled=true needs algo.loss.fisher=parameters.")
+        return LineSearchStepper(
+            loss,
+            optimizer=partial(torch.optim.Adam, lr=algo.lr),
+            step_size=algo.step_size,
+            shrink=algo.line_search.shrink,
+            trials=algo.line_search.trials,
+            target_updater=targets,
+        )
+    after_step: list[Callable[[], None]] = [targets.step]
+    if algo.critic_normalization == "batch":
+        hidden = loss.qvalue_network_params["module", "hidden"].values(True, True)
+        after_step.insert(
+            0, partial(project_rows, [weight for weight in hidden if weight.ndim == 3])
+        )
+    updates = (
+        (cfg.total_frames - algo.warmup_frames) / cfg.env.action_repeat * algo.updates_per_step
+    )
+    ours = cfg.policy.name != "custom"  # a user's own family may sync the host or break the graph
+    automatic = {
+        "compile": ours and compiling_pays(device, updates),
+        "cuda_graph": ours and device.type == "cuda",
+        "bfloat16": bfloat16_pays(device),
+    }
+    switches = {name: automatic[name] if value == "auto" else value for name, value in cfg.update}
+    return UpdateStepper(loss, lr=algo.lr, after_step=after_step, **switches)

@@ -1,0 +1,95 @@
+"""The stepper that takes one optimiser step, as fast as the machine allows."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import CudaGraphModule
+from torchrl.objectives import LossModule
+from torchrl.trainers import OptimizationStepper, Trainer
+
+# Compiling takes about a minute on a CPU, which this many updates win back.
+_UPDATES_WORTH_COMPILING = 20_000
+
+
+class UpdateStepper(OptimizationStepper):
+    """One whole update: the loss, its gradient, Adam, and whatever follows the step.
+
+    Args:
+        loss: every output whose name starts with ``loss`` is minimised.
+        lr: Adam's rate.
+        after_step: called last, to move targets or project weights. It must not sync the host.
+        max_grad_norm: clips the gradient.
+        compile: compile the loss and its backward pass, as one graph.
+        cuda_graph: capture the whole update. Batches must then keep their shape.
+        bfloat16: run the networks under autocast. The losses keep their geometry in float32.
+    """
+
+    def __init__(
+        self,
+        loss: LossModule,
+        *,
+        lr: float,
+        after_step: Sequence[Callable[[], None]] = (),
+        max_grad_norm: float | None = None,
+        compile: bool = False,
+        cuda_graph: bool = False,
+        bfloat16: bool = False,
+    ) -> None:
+        self.loss = loss
+        self._weights = [p for p in loss.parameters() if p.requires_grad]
+        self._device = self._weights[0].device
+        self._capturable = cuda_graph
+        self.optimizer = torch.optim.Adam(self._weights, lr, fused=True, capturable=cuda_graph)
+        self._after_step = after_step
+        self._max_grad_norm = max_grad_norm
+        self._bfloat16 = bfloat16
+        self._forward = torch.compile(self._total, fullgraph=True) if compile else self._total
+        self._run = self._update
+        if cuda_graph:
+            self._run = CudaGraphModule(
+                self._update, warmup=5, in_keys=[], out_keys=[], device=self._device
+            )
+
+    def _total(self, batch: TensorDictBase) -> tuple[Any, TensorDictBase]:
+        # A captured graph cannot hold autocast's cache of weights.
+        with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, cache_enabled=False):
+            out = self.loss(batch)
+        return sum(value for key, value in out.items() if key.startswith("loss")), out.detach()
+
+    def _update(self, batch: TensorDictBase) -> TensorDictBase:
+        total, out = self._forward(batch.copy())
+        self.optimizer.zero_grad()
+        total.backward()
+        if self._max_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm)
+        self.optimizer.step()
+        for action in self._after_step:
+            action()
+        return out
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        return self._run(batch)
+
+    def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
+        return self(sub_batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for group in state_dict["optimizer"]["param_groups"]:  # the device may have changed
+            group["capturable"] = self._capturable
+        self.optimizer.load_state_dict(state_dict["optimizer"])
+
+
+def compiling_pays(device: torch.device, updates: float) -> bool:
+    compiler = "gcc" if device.type == "cuda" else "g++"
+    return updates >= _UPDATES_WORTH_COMPILING and shutil.which(compiler) is not None
+
+
+def bfloat16_pays(device: torch.device) -> bool:
+    """On a GPU, networks this small are bound by launches and not by arithmetic."""
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
