@@ -8,6 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
+class Relu(nn.Module):
+    """ReLU. Compiled for a CPU, torch's own spends a third of an update on its boolean masks."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and x.is_cpu:
+            return (x + x.abs()) / 2
+        return x.relu()
+
+
 class BatchNorm(nn.BatchNorm1d):
     """``BatchNorm1d`` in plain operations. Under ``vmap``, torch's own refuses bfloat16."""
 

@@ -116,7 +116,14 @@ class SoftCriticLoss(SACLoss):
     def _predict(self, pairs: TensorDictBase, params: TensorDictBase, batch: torch.Size) -> Tensor:
         """Every critic's output, ``[critics, samples, *states, features]``."""
         key = self.tensor_keys.state_action_value
-        output = self._vmap_qnetworkN0(pairs, params).get(key, None)
+        if self.deactivate_vmap:  # TorchRL's stand-in for vmap recompiles at every call
+            outputs = []
+            for member in params.unbind(0):
+                with member.to_module(self.qvalue_network, preserve_module_state=False):
+                    outputs.append(self.qvalue_network(pairs.copy()).select(key, strict=False))
+            output = torch.stack(outputs).get(key, None)
+        else:
+            output = self._vmap_qnetworkN0(pairs, params).get(key, None)
         if output is None:
             raise KeyError(f"The critic wrote no {key!r}: see set_keys(state_action_value=...).")
         if output.ndim == pairs.ndim + 1:

@@ -13,7 +13,7 @@ from torchrl.data import MultiStep
 from torchrl.objectives import SoftUpdate
 from torchrl.trainers import Trainer
 
-from torchrl_wpo.modules.networks import Mlp, project_rows
+from torchrl_wpo.modules.networks import Mlp, Relu, project_rows
 from torchrl_wpo.objectives import WPOLoss
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.trainers import config
@@ -69,7 +69,7 @@ def _make_loss(cfg: config.Config, agent: Agent, device: torch.device) -> Any:
     sizes = [agent.observations.size + actions, *algo.critic_hidden, 1]
     critics = [
         TensorDictModule(
-            Mlp(sizes, nn.ReLU, algo.critic_normalization),
+            Mlp(sizes, Relu, algo.critic_normalization),
             ["observation", "action"],
             ["state_action_value"],
         ).to(device)

@@ -10,7 +10,7 @@ from torch import distributions as D
 from torchrl_wpo import modules
 from torchrl_wpo.modules import heads
 from torchrl_wpo.modules.distributions import TanhDiagonalNormal
-from torchrl_wpo.modules.networks import Mlp
+from torchrl_wpo.modules.networks import Mlp, Relu
 from torchrl_wpo.trainers import config
 from torchrl_wpo.trainers.agent import Agent
 from torchrl_wpo.trainers.errors import RunError, locate
@@ -41,7 +41,7 @@ def make_agent(cfg: config.Config, env: Any) -> Agent:
 
     head, parameters, distribution = _family(cfg.policy, actions, off_policy)
     sizes = [observations.size, *algo.actor_hidden, head.in_features]
-    body = Mlp(sizes, nn.ReLU if off_policy else nn.Tanh)
+    body = Mlp(sizes, Relu if off_policy else nn.Tanh)
     with torch.no_grad():
         if not off_policy:
             orthogonal_init(body)

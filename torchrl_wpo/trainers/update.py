@@ -2,6 +2,8 @@
 
 import shutil
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -46,7 +48,7 @@ class UpdateStepper(OptimizationStepper):
         self._after_step = after_step
         self._max_grad_norm = max_grad_norm
         self._bfloat16 = bfloat16
-        self._forward = torch.compile(self._total, fullgraph=True) if compile else self._total
+        self._forward = _compiled(self._total) if compile else self._total
         self._run = self._update
         if cuda_graph:
             self._run = CudaGraphModule(
@@ -83,6 +85,23 @@ class UpdateStepper(OptimizationStepper):
         for group in state_dict["optimizer"]["param_groups"]:  # the device may have changed
             group["capturable"] = self._capturable
         self.optimizer.load_state_dict(state_dict["optimizer"])
+
+
+def _compiled(method: Any) -> Any:
+    """``method`` as one graph, which is checked against the batch's tensors and nothing else.
+
+    The loss never changes, and checking all of TorchRL's objects would take 1 ms in each call.
+    """
+
+    def keep(guards: Sequence[Any]) -> list[bool]:
+        return [g.guard_type == "TENSOR_MATCH" and g.name.startswith("batch") for g in guards]
+
+    # Graphs are cached by code object. With a copy, another loss (in a sweep, say) gets its own.
+    function = FunctionType(method.__code__.replace(), method.__globals__)
+    compiled = torch.compile(
+        function, fullgraph=True, dynamic=False, options={"guard_filter_fn": keep}
+    )
+    return partial(compiled, method.__self__)
 
 
 def compiling_pays(device: torch.device, updates: float) -> bool:
