@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -41,7 +42,7 @@ class _OwnConfigs(SearchPathPlugin):
 def _as_text(argument: str, sweep: bool) -> str:
     """Quote a name or a path, in which Hydra would read ``1.10`` as a number and refuse ``é``."""
     match = _TEXT_OVERRIDE.fullmatch(argument)
-    if match is None or match[2] == "null":
+    if match is None or re.fullmatch(r".*?=null|(video|export)=(?i:true|false)", argument):
         return argument
     values = match[2].split(",") if sweep and not match[1].startswith("hydra") else [match[2]]
     escaped = (
@@ -74,6 +75,7 @@ def plain(cfg: DictConfig) -> Any:
 def show_warnings() -> None:
     """Print the package's warnings, and silence TorchRL's notes about its own workings."""
     logging.getLogger("torchrl").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", "Using lock_|`torch._prims_common.check`")  # from compiling
     logger = logging.getLogger("torchrl_wpo")
     logger.handlers, logger.propagate, logger.disabled = [logging.StreamHandler()], False, False
 

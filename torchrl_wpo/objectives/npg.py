@@ -15,7 +15,7 @@ from torchrl_wpo._checks import check_choice, check_count, check_non_negative, c
 from torchrl_wpo.geometry.shapes import Tensors, pack, sum_to
 from torchrl_wpo.geometry.weight_space import WeightSpace, size_to_kl
 from torchrl_wpo.objectives.compatible import CompatibleRegression
-from torchrl_wpo.objectives.families.base import Family
+from torchrl_wpo.objectives.families.base import Draw, Family
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.utils import (
@@ -168,17 +168,18 @@ class NPGLoss(PPOLoss):
         states = batch.copy()
         with torch.no_grad():
             policy = self._policy(states)
+            draw = self._entropy_draw(policy)
             if self._fit is None:
 
                 def gain(weights: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
                     moved = actor.call(weights, lambda: self._reader(batch.copy()))
-                    return self._gain(moved, policy, batch, signal, weight)
+                    return self._gain(moved, draw, batch, signal, weight)
 
                 gradient, report = torch.func.grad(gain, has_aux=True)(actor.values)
                 space = self._weight_space(actor, policy, batch, weight)
                 step = space.solve(pack(gradient, 0), self.damping, self.cg_iterations)
             else:
-                report = self._gain(policy, policy, batch, signal, weight)[1]
+                report = self._gain(policy, draw, batch, signal, weight)[1]
                 action = batch.get(self.tensor_keys.action)
                 if self.entropy_bonus:
                     log_prob = policy.stored_log_prob(action, batch.ndim).clamp_min(-_MAX_LOG_RATIO)
@@ -211,6 +212,9 @@ class NPGLoss(PPOLoss):
         actor = self.actor_network
         with self.actor_network_params.to_module(actor, preserve_module_state=False), Steady(actor):
             return self._reader(states)
+
+    def _entropy_draw(self, policy: Family) -> Draw | None:
+        return policy.entropy_draw(self.samples_mc_entropy) if self.entropy_bonus else None
 
     @property
     def _signal_key(self) -> NestedKey:
@@ -249,7 +253,12 @@ class NPGLoss(PPOLoss):
         return signal, weight
 
     def _gain(
-        self, policy: Family, origin: Family, batch: TensorDictBase, signal: Tensor, weight: Tensor
+        self,
+        policy: Family,
+        draw: Draw | None,
+        batch: TensorDictBase,
+        signal: Tensor,
+        weight: Tensor,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The objective whose gradient is ``g``, and its parts."""
         keys = self.tensor_keys
@@ -263,7 +272,7 @@ class NPGLoss(PPOLoss):
             gain = gain.minimum(ratio.clamp(1 - self.clip_epsilon, 1 + self.clip_epsilon) * signal)
         report = {"objective": gain.detach(), "kl_approx": -(weight * log_ratio.detach()).sum()}
         if self.entropy_bonus:
-            entropy = policy.entropy(origin, self.samples_mc_entropy, batch.ndim)
+            entropy = policy.entropy(draw, batch.ndim)
             gain = gain + self.entropy_coeff * entropy
             report["entropy"] = entropy.detach()
         return (weight * gain).sum(), report
@@ -296,11 +305,12 @@ class NPGLoss(PPOLoss):
         batch = self._with_targets(tensordict)
         signal, weight = self._signal(batch)
         with torch.no_grad():
-            origin: Any = self._policy(batch.copy())
+            origin = self._policy(batch.copy())
+            draw = self._entropy_draw(origin)
 
         def objective() -> Tensor:
             policy = self._policy(batch.copy())
-            gain = self._gain(policy, origin, batch, signal, weight)[0]
+            gain = self._gain(policy, draw, batch, signal, weight)[0]
             if self.max_kl is None:
                 return gain
             kl = (weight * sum_to(origin.kl(policy.frozen), batch.ndim)).sum()

@@ -63,6 +63,7 @@ class ActorWeights:
 
     def __init__(self, actor: nn.Module, params: TensorDictBase) -> None:
         self._actor, self._params = actor, params
+        self._recurrent = any(isinstance(module, nn.RNNBase) for module in actor.modules())
         self.trainable: list[Tensor] = []
         self._slots: list[tuple[NestedKey, int]] = []
         for key, value in params.items(True, True):
@@ -83,7 +84,14 @@ class ActorWeights:
         for key, slot in self._slots:
             params.set(key, weights[slot])
         with params.to_module(self._actor, preserve_module_state=False), Steady(self._actor):
-            return function()
+            if not self._recurrent:
+                return function()
+            # The libraries' fused recurrent kernels cannot be differentiated twice.
+            with (
+                torch.backends.cudnn.flags(enabled=False),
+                torch.backends.mkldnn.flags(enabled=False),
+            ):
+                return function()
 
     def surrogate(self, step: Tensor) -> Tensor:
         """A scalar whose gradient in the weights is ``−step``."""

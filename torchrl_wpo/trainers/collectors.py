@@ -22,6 +22,28 @@ def has_own_sampler(algo: config.Algo) -> bool:
     return isinstance(algo, config.LogLinear) and (algo.exact or algo.sampler == "paper")
 
 
+def check_collector(cfg: config.Config, env: Any, mdp: FiniteMDP | None) -> None:
+    """Refuse what :func:`make_collector` cannot build. ``env`` is as its own library makes it."""
+    algo = cfg.algo
+    if cfg.collector.name == "ray":
+        require_extra("ray", "ray", "collector=ray")
+    if not (isinstance(algo, config.LogLinear) and has_own_sampler(algo)):
+        return
+    if cfg.collector.name != "local" or cfg.env.action_repeat > 1 or algo.gamma == 1:
+        raise RunError(
+            "algo.exact=true and algo.sampler=paper need collector=local, env.action_repeat=1 "
+            "and algo.gamma below 1."
+        )
+    if algo.exact and mdp is None:
+        raise RunError(
+            f"algo.exact=true needs a table of transitions, and {cfg.env.name} publishes none: "
+            "try env.name=FrozenLake-v1."
+        )
+    space = env.observation_space if isinstance(env, gym.Env) else None
+    if not isinstance(space, gym.spaces.Box | gym.spaces.Discrete):
+        raise RunError("algo.sampler=paper needs a Gymnasium environment with one observation.")
+
+
 def make_collector(cfg: config.Config, agent: Agent, mdp: FiniteMDP | None, seed: int) -> Any:
     """An endless collector. Its ``update_policy_weights_()`` sends ``agent``'s weights on."""
     if has_own_sampler(cfg.algo):
@@ -47,7 +69,6 @@ def make_collector(cfg: config.Config, agent: Agent, mdp: FiniteMDP | None, seed
         return MultiSyncCollector(envs, policy, trust_policy=True, cat_results=0, **options)
     if kind == "async":
         return MultiAsyncCollector(envs, policy, trust_policy=True, **options)
-    require_extra("ray", "ray", "collector=ray")
     from torchrl.collectors.distributed import RayCollector
 
     return RayCollector(
@@ -74,22 +95,10 @@ def _seeded_env(cfg: config.Env, seed: int) -> EnvBase:
 def _make_sampler(cfg: config.Config, agent: Agent, mdp: FiniteMDP | None, seed: int) -> Any:
     algo = cfg.algo
     assert isinstance(algo, config.LogLinear)
-    if cfg.collector.name != "local" or cfg.env.action_repeat > 1 or algo.gamma == 1:
-        raise RunError(
-            "algo.exact=true and algo.sampler=paper need collector=local, env.action_repeat=1 "
-            "and algo.gamma below 1."
-        )
     if algo.exact:
-        if mdp is None:
-            raise RunError(
-                f"algo.exact=true needs a table of transitions, and {cfg.env.name} publishes none: "
-                "try env.name=FrozenLake-v1."
-            )
+        assert mdp is not None
         return ExactSampler(mdp, agent)
     envs: list[Any] = [make_base_env(cfg.env) for _ in range(cfg.env.num_envs)]
-    space = envs[0].observation_space if isinstance(envs[0], gym.Env) else None
-    if not isinstance(space, gym.spaces.Box | gym.spaces.Discrete):
-        raise RunError("algo.sampler=paper needs a Gymnasium environment with one observation.")
     for index, env in enumerate(envs):
         env.reset(seed=seed + index)
     return PaperSampler(envs, agent, algo.gamma, advantage=algo.name != "q_npg")

@@ -6,6 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from torchrl_wpo.trainers.errors import RunError
 
+MAX_EVAL_ENVS = 10
+
 
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):

@@ -11,7 +11,7 @@ from torchrl.envs import DMControlEnv, EnvBase, GymWrapper, SerialEnv, Transform
 from torchrl_wpo.trainers import config
 from torchrl_wpo.trainers.errors import RunError, locate, require_extra
 
-_DM_CONTROL = "dm_control/"
+DM_CONTROL = "dm_control/"
 
 
 class ActionRepeat(Transform):
@@ -43,9 +43,9 @@ def make_base_env(cfg: config.Env, **kwargs: Any) -> gym.Env | EnvBase:
                     f"env.factory must return a gymnasium.Env or an EnvBase: got {env!r}."
                 )
             return env
-        if cfg.name.startswith(_DM_CONTROL):
+        if cfg.name.startswith(DM_CONTROL):
             require_extra("dm_control", "dm_control", cfg.name)
-            domain, _, task = cfg.name.removeprefix(_DM_CONTROL).partition("-")
+            domain, _, task = cfg.name.removeprefix(DM_CONTROL).partition("-")
             return DMControlEnv(domain, task, **kwargs)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")
@@ -71,12 +71,7 @@ def make_env(cfg: config.Env, count: int, **kwargs: Any) -> EnvBase:
         return first
     copies = [first, *(make_base_env(cfg, **kwargs) for _ in range(count - 1))]
     if isinstance(first, gym.Env):
-        if any(
-            getattr(space, "start", 0)
-            for space in (first.action_space, first.observation_space)
-            if isinstance(space, gym.spaces.Discrete)
-        ):
-            raise RunError(f"{cfg.name} has a Discrete space that does not start at 0: shift it.")
+        _check_spaces(first)
         if cfg.action_repeat == 1:  # a vector environment has a third of SerialEnv's overhead
             makers: Any = [partial(lambda env: env, env) for env in copies]
             vector = gym.vector.SyncVectorEnv(
@@ -89,3 +84,15 @@ def make_env(cfg: config.Env, count: int, **kwargs: Any) -> EnvBase:
 
 def _repeated(env: EnvBase, repeat: int) -> EnvBase:
     return env if repeat == 1 else env.append_transform(ActionRepeat(repeat))
+
+
+def _check_spaces(env: gym.Env) -> None:
+    actions = env.action_space
+    if not isinstance(actions, gym.spaces.Box | gym.spaces.Discrete):
+        raise RunError(
+            f"Composite actions, such as this {type(actions).__name__}, are not supported: "
+            "wrap them as one Box or Discrete."
+        )
+    for space in (actions, env.observation_space):
+        if isinstance(space, gym.spaces.Discrete) and space.start:
+            raise RunError(f"{space} must start at 0: shift it with a wrapper.")

@@ -1,12 +1,14 @@
 """Sending metrics to the run's CSV files, and to TensorBoard or Weights & Biases."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from torchrl.record.loggers import CSVLogger, TensorboardLogger, WandbLogger
 
 from torchrl_wpo.trainers import config
 from torchrl_wpo.trainers.errors import RunError, require_extra
+from torchrl_wpo.trainers.progress import Progress
 from torchrl_wpo.trainers.run_folder import RunFolder, write_whole
 
 
@@ -42,6 +44,14 @@ def open_wandb(cfg: config.Config, folder: RunFolder, run_id: str) -> WandbLogge
         )
     except wandb.Error as error:
         raise RunError(f"W&B could not start: {error}") from error
+
+
+def send_video(cfg: config.Config, folder: RunFolder, progress: Progress, path: Path) -> None:
+    import wandb
+
+    run = open_wandb(cfg, folder, progress.run_id).experiment
+    run.log({"frames": progress.frames, "eval/video": wandb.Video(str(path), format="mp4")})
+    run.finish()
 
 
 class Loggers:

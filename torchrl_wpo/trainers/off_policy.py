@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
-from torch import nn
 from torchrl.data import MultiStep
 from torchrl.objectives import SoftUpdate
 from torchrl.trainers import Trainer

@@ -5,21 +5,18 @@ import logging
 import random
 import signal
 import time
-import uuid
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import filelock
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.checkpoint import GlobalRNGState
 from torchrl.trainers import Trainer
 from tqdm import tqdm
 
 from torchrl_wpo.trainers import config, finite
-from torchrl_wpo.trainers.collectors import has_own_sampler, make_collector
+from torchrl_wpo.trainers.collectors import check_collector, has_own_sampler, make_collector
 from torchrl_wpo.trainers.curves import save_curves
 from torchrl_wpo.trainers.envs import make_base_env, make_env
 from torchrl_wpo.trainers.errors import RunError
@@ -30,34 +27,11 @@ from torchrl_wpo.trainers.metrics import Metrics
 from torchrl_wpo.trainers.off_policy import OffPolicyLearner
 from torchrl_wpo.trainers.on_policy import CriticFreeLearner, OnPolicyLearner
 from torchrl_wpo.trainers.policies import make_agent
+from torchrl_wpo.trainers.progress import Progress, RandomState
 from torchrl_wpo.trainers.run_folder import RunFolder
 from torchrl_wpo.trainers.samplers import policy_table
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class Progress:
-    """A run's counters, and its id in W&B."""
-
-    frames: int = 0
-    seconds: float = 0.0
-    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self).update(state_dict)
-
-
-class _RandomState(GlobalRNGState):
-    """Lets a run move to a machine with fewer GPUs, which TorchRL's refuses."""
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if len(state_dict.get("torch_cuda", ())) > torch.cuda.device_count():
-            del state_dict["torch_cuda"]
-        super().load_state_dict(state_dict)
 
 
 class Stopped(Exception):
@@ -89,15 +63,16 @@ class Run:
         self._clock = time.perf_counter()
         device = find_device(cfg)
         check_logger(cfg.logger)
-        self._eval_env = make_env(cfg.env, cfg.eval.episodes)
-        self._mdp = None
-        if cfg.env.action_repeat == 1:
-            self._mdp = FiniteMDP.from_env(make_base_env(cfg.env), cfg.algo.gamma)
+        self._eval_env = make_env(cfg.env, min(cfg.eval.episodes, config.MAX_EVAL_ENVS))
+        base_env = make_base_env(cfg.env)
+        self._mdp = FiniteMDP.from_env(base_env, cfg.algo.gamma) if cfg.env.action_repeat == 1 else None
         random.seed(cfg.seed)
         np.random.seed(cfg.seed % 2**32)
         torch.manual_seed(cfg.seed)
         # Acting is quicker on the CPU, and workers read this copy while the learner moves its own.
         self.acting = make_agent(cfg, self._eval_env)
+        check_collector(cfg, base_env, self._mdp)
+        base_env.close()
         self.agent = copy.deepcopy(self.acting).to(device)
         kind: Any = CriticFreeLearner if has_own_sampler(cfg.algo) else OnPolicyLearner
         if isinstance(cfg.algo, config.OffPolicy):
@@ -110,7 +85,7 @@ class Run:
             "agent": self.agent,
             "learner": self.learner,
             "progress": self.progress,
-            "rng": _RandomState(),
+            "rng": RandomState(),
         }
         self._metrics = Metrics()
         self._learning = False

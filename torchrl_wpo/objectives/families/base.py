@@ -56,9 +56,13 @@ class Family(ABC):
     def kl(self, params: Tensors) -> Tensor:
         """The KL divergence from this policy, held constant, to the one with ``params``."""
 
+    def entropy_draw(self, count: int) -> Draw | None:
+        """The samples from which :meth:`entropy` is estimated, if it has no closed form."""
+        return None
+
     @abstractmethod
-    def entropy(self, origin: "Family", count: int, ndim: int) -> Tensor:
-        """The entropy. If it is estimated, that is from ``count`` draws that ``origin`` keeps."""
+    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
+        """The entropy. ``draw`` may come from this policy before its weights moved."""
 
 
 class ContinuousFamily(Family):
@@ -71,7 +75,6 @@ class ContinuousFamily(Family):
     def __init__(self, params: Tensors, squash: Squash | None) -> None:
         self.params = params
         self.squash = squash
-        self._kept: Draw | None = None
 
     @abstractmethod
     def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
@@ -122,12 +125,13 @@ class ContinuousFamily(Family):
         latent = (action if self.squash is None else self.squash.inverse(action)).unsqueeze(0)
         return self.action_log_prob(latent, self.log_prob(self.params, latent), ndim)[0]
 
-    def entropy(self, origin: Family, count: int, ndim: int) -> Tensor:
-        assert isinstance(origin, ContinuousFamily)
-        if origin._kept is None:
-            origin._kept = origin.draw(count)
-        latent, log_prob = self.follow(origin._kept)
+    def entropy_draw(self, count: int) -> Draw | None:
+        return self.draw(count)
+
+    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
+        assert draw is not None
+        latent, log_prob = self.follow(draw)
         surprise = -self.action_log_prob(latent, log_prob, ndim)
         if self.reweights:
-            surprise = surprise * sum_to(log_prob - origin._kept.log_prob, ndim + 1).exp()
+            surprise = surprise * sum_to(log_prob - draw.log_prob, ndim + 1).exp()
         return surprise.mean(0)

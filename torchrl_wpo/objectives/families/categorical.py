@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchrl_wpo.geometry.fisher import categorical_product
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
-from torchrl_wpo.objectives.families.base import Family
+from torchrl_wpo.objectives.families.base import Draw, Family
 
 
 class CategoricalFamily(Family):
@@ -30,6 +30,6 @@ class CategoricalFamily(Family):
     def kl(self, params: Tensors) -> Tensor:
         return self._probs * (self.frozen[0] - params[0])
 
-    def entropy(self, origin: Family, count: int, ndim: int) -> Tensor:
+    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
         log_probs = self.params[0]
         return -sum_to(log_probs.exp() * torch.where(self._probs > 0, log_probs, 0.0), ndim)

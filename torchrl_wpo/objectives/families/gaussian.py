@@ -54,9 +54,9 @@ class Gaussian(ContinuousFamily):
     def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
         return self._place(self.params, _noise(draw))
 
-    def entropy(self, origin: Family, count: int, ndim: int) -> Tensor:
+    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
         if self.squash is not None:
-            return super().entropy(origin, count, ndim)
+            return super().entropy(draw, ndim)
         return sum_to(self._log_diagonal(self.params[1]) + math.log(2 * math.pi * math.e) / 2, ndim)
 
     def kl(self, params: Tensors) -> Tensor:

@@ -1,0 +1,18 @@
+defaults:
+  - _self_
+  - override hydra/job_logging: none
+
+run: null # a run's folder
+episodes: null # null is the run's own eval.episodes
+seed: null # null is the run's own eval.seed
+video: false # true writes video.mp4 in the run's folder, or give a path
+export: false # true writes policy.pt2 in the run's folder, or give a path
+wandb: null # send the video to the run in W&B; null does so if the run logged there
+trust: false # import the modules that the run's config names
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  help:
+    header: Evaluate, film or export a trained policy.

@@ -1,0 +1,123 @@
+"""What is refused before training, and what stops it."""
+
+import subprocess
+import sys
+
+import pytest
+from commands import CLOCK, TINY, TINY_ON_POLICY, call, refusal, reopened, resume, run
+
+from torchrl_wpo import train
+from torchrl_wpo.trainers import errors
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ("env.name=Pendulm-v1", "Did you mean: `Pendulum`"),
+        ("env.name=Pendulum-v9", "v9"),
+        ("env.factory=nowhere.make", "env.factory=nowhere.make"),
+        ("+env.kwargs.gravity=1", "gravity"),
+        ("env.kwargs.g=1", "+env.kwargs"),
+        ("total_frame=5", "total_frame is not a config key"),
+        ("algo.gama=0.9", "algo.gama is not a config key"),
+        ("+algo.loss.sample=2", "algo.loss.sample is not a config key"),
+        ("algo=wop", "wpo"),
+        ("total_frames", "total_frames"),
+        ("total_frames=-5", "total_frames=-5"),
+        ("total_frames=many", "total_frames='many'"),
+        ("total_frames=1.5", "total_frames=1.5"),
+        ("total_frames=true", "total_frames=True"),
+        ("algo.batch_size=0", "algo.batch_size=0"),
+        ("algo.actor_hidden=[8,-1]", "algo.actor_hidden"),
+        ("algo.gamma=1.5", "algo.gamma=1.5"),
+        ("algo.lr=nan", "algo.lr"),
+        ("algo.loss.velocity=cubic", "velocity"),
+        ("algo.loss.antithetic=true", "even num_samples"),
+        ("algo.replay_size=1e13", "memory"),
+        ("device=cuda:99", "device=cuda:99"),
+        ("device=cpu update.cuda_graph=true", "CUDA"),
+        ("env.name=CartPole-v1", "algo=trpo"),
+        ("algo=trpo env.name=CartPole-v1 policy=cholesky", "policy=auto"),
+        ("algo=q_npg env.name=Pendulum-v1", "discrete"),
+        ("algo=q_npg env.name=CartPole-v1 algo.exact=true", "table"),
+        ("algo=sac policy=mixture", "Gaussian"),
+        (f"{CLOCK} +env.kwargs.actions=composite", "Composite"),
+        (f"algo=trpo {CLOCK} +env.kwargs.actions=several", "MultiDiscrete"),
+        ("resume=nowhere", "no checkpoint"),
+    ],
+)
+def test_refused_by_name_with_nothing_left_behind(overrides, named, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert named in refusal(call, train, *overrides.split())
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_refusal_is_one_line_and_a_failing_status(tmp_path):
+    command = [sys.executable, "-m", "torchrl_wpo.train", "env.name=Pendulm-v1"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
+
+
+@pytest.mark.parametrize(
+    ("override", "extra"),
+    [
+        ("env.name=dm_control/cheetah-run", "dm_control"),
+        ("collector=ray", "ray"),
+        ("logger=tensorboard", "tensorboard"),
+    ],
+)
+def test_a_missing_extra(override, extra, tmp_path, monkeypatch):
+    monkeypatch.setattr(errors, "find_spec", lambda name: None)
+    assert f"[{extra}]" in refusal(run, tmp_path, *TINY, override)
+
+
+def test_online_wandb_without_a_login(tmp_path, monkeypatch):
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "absent"))
+    monkeypatch.setattr("wandb.init", pytest.fail)  # should the check break, nothing goes online
+    assert "wandb login" in refusal(run, tmp_path, "logger=wandb")
+
+
+def test_broken_yaml(tmp_path):
+    (tmp_path / "mine.yaml").write_text("seed: [1\n")
+    assert "mine.yaml" in refusal(call, train, "--config-path", tmp_path, "--config-name", "mine")
+
+
+def test_an_existing_run_is_left_as_it_was(tmp_path):
+    run(tmp_path, *TINY)
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert "resume=" in refusal(run, tmp_path, *TINY, "seed=1")
+    assert "cannot change" in refusal(resume, tmp_path, "algo.gamma=0.5")
+    assert files == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert resume(tmp_path, "total_frames=400")["frames"] == 400
+
+
+@pytest.mark.parametrize(
+    ("fault", "base", "message"),
+    [
+        (
+            "observation",
+            TINY,
+            "The observation 'observation' is not finite (NaN or infinity) at frame 237.",
+        ),
+        (
+            "observation",
+            ["algo=trpo", "+env.kwargs.actions=discrete", *TINY_ON_POLICY],
+            "observation' is not finite (NaN or infinity) at frame 237.",
+        ),
+        ("reward", TINY, "The reward is not finite (NaN or infinity) at frame 237."),
+        ("loss", [*TINY, "algo.batch_size=256"], "is not finite (NaN or infinity) at frame 300."),
+    ],
+)
+def test_a_nan_stops_the_run_and_reaches_no_checkpoint(fault, base, message, tmp_path):
+    faulty = [
+        CLOCK,
+        f"+env.kwargs.fault={fault}",
+        "+env.kwargs.fault_step=60",
+        "checkpoint.interval=100",
+    ]
+    stopped = refusal(run, tmp_path, *base, *faulty)
+    assert message in stopped
+    assert fault in stopped
+    assert reopened(tmp_path).progress.frames == 200

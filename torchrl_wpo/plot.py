@@ -1,0 +1,74 @@
+"""Plot runs together: a panel for each environment, and a curve for each config over its seeds."""
+
+import argparse
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from torchrl_wpo.trainers.curves import Curve, save_curves
+from torchrl_wpo.trainers.errors import RunError
+from torchrl_wpo.trainers.run_folder import RunFolder
+
+_LEARNING_KEYS = {"algo", "policy", "env", "collector"}
+
+
+def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    flat = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        flat |= _flat(value, f"{name}.") if isinstance(value, dict) else {name: str(value)}
+    return flat
+
+
+def _label(settings: dict[str, str], rivals: list[dict[str, str]]) -> str:
+    """The algorithm, and the settings that tell it from other runs of that algorithm."""
+    rivals = [rival for rival in rivals if rival["algo.name"] == settings["algo.name"]]
+    apart = [
+        f"{key.removesuffix('.name')}={value}"
+        for key, value in settings.items()
+        if any(
+            rival.get(key, None if key.startswith("env.") else value) != value for rival in rivals
+        )
+    ]
+    return " ".join([settings["algo.name"], *apart])
+
+
+def group_runs(paths: list[Path], metric: str) -> dict[str, dict[str, list[Curve]]]:
+    """The curves of the runs in or below ``paths``, by environment and label."""
+    found = {
+        scalars.parents[1].resolve() for path in paths for scalars in path.rglob("metrics/scalars")
+    }
+    runs = defaultdict(list)
+    for folder in map(RunFolder, sorted(found)):
+        if curve := folder.read_metric(metric):
+            cfg = folder.read_config()
+            settings = _flat(cfg.model_dump(include=_LEARNING_KEYS))
+            runs[cfg.env.factory or cfg.env.name].append((settings, curve))
+    panels: dict[str, dict[str, list[Curve]]] = {env: defaultdict(list) for env in runs}
+    for env, members in runs.items():
+        for settings, curve in members:
+            panels[env][_label(settings, [rival for rival, _ in members])].append(curve)
+    return panels
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, help="folders of runs, or folders above them")
+    parser.add_argument("--metric", default="eval/return", help="default: %(default)s")
+    parser.add_argument("--output", type=Path, default="curves.png", help="default: %(default)s")
+    args = parser.parse_args()
+    try:
+        if absent := [path for path in args.runs if not path.is_dir()]:
+            raise RunError(f"{absent[0]} is not a folder.")
+        panels = group_runs(args.runs, args.metric)
+        if not panels:
+            raise RunError(f"No run there has logged {args.metric}: see a run's metrics/scalars.")
+        save_curves(args.output, panels, "frames", args.metric)
+    except (RunError, OSError, ValueError) as error:
+        sys.exit(f"Error: {error}")
+    print(args.output)
+
+
+if __name__ == "__main__":
+    main()

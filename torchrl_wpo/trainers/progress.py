@@ -1,0 +1,32 @@
+"""The state of a run that belongs to no network."""
+
+import uuid
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torchrl.checkpoint import GlobalRNGState
+
+
+@dataclass
+class Progress:
+    """A run's counters, and its id in W&B."""
+
+    frames: int = 0
+    seconds: float = 0.0
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
+
+
+class RandomState(GlobalRNGState):
+    """Lets a run move to a machine with fewer GPUs, which TorchRL's refuses."""
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if len(state_dict.get("torch_cuda", ())) > torch.cuda.device_count():
+            del state_dict["torch_cuda"]
+        super().load_state_dict(state_dict)
