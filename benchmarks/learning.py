@@ -73,7 +73,9 @@ def main() -> None:
         for env in arm["envs"]
     ]
     with ThreadPoolExecutor(args.jobs) as pool:
-        list(pool.map(run, jobs))
+        runs = [pool.submit(run, job) for job in jobs]
+    for done in runs:  # a failure is raised only now, so that it stops no other run
+        done.result()
 
 
 if __name__ == "__main__":

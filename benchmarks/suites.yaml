@@ -5,7 +5,7 @@ pendulum:
     default: {envs: [Pendulum-v1], overrides: ""}
 
 families_pendulum:
-  seeds: 3
+  seeds: 2
   arms:
     cholesky: {envs: [Pendulum-v1], overrides: policy=cholesky}
     mixture: {envs: [Pendulum-v1], overrides: policy=mixture}

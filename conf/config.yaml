@@ -21,7 +21,7 @@ env:
   num_envs: ??? # in each worker; each algo sets it
 
 update: # auto, true or false; for the algos that step with Adam
-  compile: auto # wpo and sac, from 20,000 updates, if there is a compiler
+  compile: auto # wpo and sac, from 10,000 updates, if there is a compiler
   cuda_graph: auto # wpo and sac, on CUDA
   bfloat16: auto # wpo and sac, on a CPU that has the instructions
 

@@ -103,7 +103,7 @@ def run_command(task: Callable[[DictConfig], Any], config_name: str) -> None:
     def job(cfg: DictConfig) -> Any:
         try:
             return task(cfg)
-        except (RunError, OmegaConfBaseException) as error:
+        except (RunError, OmegaConfBaseException, OSError) as error:
             if sweep:  # the other jobs go on
                 raise
             fail(error)

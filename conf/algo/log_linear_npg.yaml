@@ -4,14 +4,16 @@ defaults:
   - _self_
 
 # Each wpo.if gives the value for an exact run, and then the one for a sampled run.
-total_frames: ${wpo.if:${algo.exact},300,200000}
+total_frames: ${wpo.if:${algo.exact},300,150000}
 log_interval: ${wpo.if:${algo.exact},5,1000}
 eval:
   interval: ${wpo.if:${algo.exact},1000,null}
 env:
   name: FrozenLake-v1
+  num_envs: 50
 algo:
   name: log_linear_npg
+  frames_per_batch: 2500
   exact: false # evaluate the policy from the MDP's table; frames then count iterations
   sampler: visited # every step, with GAE; or paper: one unbiased sample from each environment
   step_size: ${wpo.if:${algo.exact},100,0.3}
@@ -23,5 +25,5 @@ algo:
     bandwidth: 2 # of theirs, in standard deviations of the observations
   loss: # keywords of NPGLoss
     max_kl: null
-    ridge: ${wpo.if:${algo.exact},0,1.0e-3}
+    ridge: ${wpo.if:${algo.exact},0,1.0e-5}
     entropy_coeff: 0

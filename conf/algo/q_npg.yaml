@@ -3,5 +3,9 @@ defaults:
   - log_linear_npg
   - _self_
 
+total_frames: ${wpo.if:${algo.exact},300,500000}
+env:
+  num_envs: 100
 algo:
   name: q_npg
+  frames_per_batch: 5000 # large, because a pair that a batch lacks is fitted as Q = 0

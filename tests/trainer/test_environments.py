@@ -145,6 +145,7 @@ def test_ray_workers_learn_cartpole_on_loopback_alone(tmp_path):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "GLOO_SOCKET_IFNAME": "lo",
+        "RAY_worker_niceness": "0",  # or other tests starve the workers
     }
     overrides = [
         "algo=trpo",

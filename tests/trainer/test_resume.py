@@ -137,7 +137,7 @@ def test_a_later_format_is_refused_and_kept(tmp_path, monkeypatch):
 def test_a_failed_save_leaves_the_older_checkpoints(tmp_path):
     run(tmp_path, *TINY)
     size = checkpoints.Checkpoints(tmp_path).paths()[0].stat().st_size
-    full = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (size // 2, size // 2))
+    full = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (size, size))
     process = start(
         f"resume={tmp_path}", "total_frames=500", "checkpoint.interval=100", prepare=full
     )
@@ -175,7 +175,7 @@ def test_a_signal_saves_and_stops(number, collector, tmp_path):
         wait_for((tmp_path / "metrics/scalars/train/alpha.csv").exists, process)
         assert "Another process" in refusal(resume, tmp_path)
         os.killpg(process.pid, number)
-        process.join(120)
+        process.join(60)
     finally:
         process.kill()
     assert process.exitcode == 128 + number

@@ -45,10 +45,9 @@ class GaussianMixture(Distribution):
         uniform = torch.rand_like(self.logits.expand(*sample_shape, *self.logits.shape))
         return self._component(self.logits - (-uniform.log()).log())
 
-    @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         loc, scale = self.sample_component(sample_shape)
-        return loc + scale * torch.randn_like(loc)
+        return (loc + scale * torch.randn_like(loc)).detach()
 
     def log_prob(self, value: Tensor) -> Tensor:
         noise = (value.unsqueeze(-2) - self.loc) / self.scale
@@ -84,9 +83,8 @@ class Squashed(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         return self._log_prob(self.squash.inverse(value))
 
-    @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.squash(self.base_dist.sample(sample_shape))
+        return self.squash(self.base_dist.sample(sample_shape)).detach()
 
     def sample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """A sample, scored before the squash, which stays accurate when tanh saturates."""

@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import os
 import signal
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl.envs import EnvBase
+from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from torchrl_wpo.trainers import config
 from torchrl_wpo.trainers.agent import Agent, Explorer
@@ -49,44 +51,49 @@ def make_collector(cfg: config.Config, agent: Agent, mdp: FiniteMDP | None, seed
     if has_own_sampler(cfg.algo):
         return _make_sampler(cfg, agent, mdp, seed)
     kind, workers = cfg.collector.name, cfg.collector.workers
-    env = partial(_seeded_env, cfg.env)
+    env = partial(_seeded_env, cfg.env, os.getpid())
     if kind == "local":
         envs = [env(seed)]
     else:
         envs = [partial(env, seed + 2**16 * worker) for worker in range(workers)]
     # An asynchronous batch comes from one worker. The others are shared among them all.
     lanes = cfg.env.num_envs * (1 if kind == "async" else len(envs))
-    options: dict[str, Any] = {
-        "frames_per_batch": lanes * math.ceil(cfg.algo.frames_per_batch / lanes),
-        "total_frames": -1,
-    }
+    batch = lanes * math.ceil(cfg.algo.frames_per_batch / lanes)
+    # RayCollector does not take −1 for "no end".
+    options = {"frames_per_batch": batch, "total_frames": batch * 2**40, "trust_policy": True}
+    as_given = {"auto_register_policy_transforms": False}
     policy = Explorer(agent)
     if kind == "local":
-        return Collector(
-            envs[0], policy, trust_policy=True, auto_register_policy_transforms=False, **options
+        return Collector(envs[0], policy, **options, **as_given)
+    if kind == "ray":
+        from torchrl.collectors.distributed import RayCollector
+
+        collector = RayCollector(
+            envs,
+            policy,
+            sync=True,
+            collector_kwargs=[dict(as_given) for _ in envs],
+            ray_init_config=dict(cfg.collector.ray_init),
+            remote_configs={"num_cpus": cfg.collector.cpus_per_worker, "num_gpus": 0},
+            **options,
         )
+        collector.update_policy_weights_()
+        return collector
+    # Atomic, so that a worker never acts on half of an update.
+    options["weight_sync_schemes"] = {"policy": SharedMemWeightSyncScheme(atomic=True)}
     if kind == "sync":
-        return MultiSyncCollector(envs, policy, trust_policy=True, cat_results=0, **options)
-    if kind == "async":
-        return MultiAsyncCollector(envs, policy, trust_policy=True, **options)
-    from torchrl.collectors.distributed import RayCollector
-
-    return RayCollector(
-        envs,
-        policy,
-        sync=True,
-        trust_policy=True,
-        ray_init_config=dict(cfg.collector.ray_init),
-        remote_configs={"num_cpus": cfg.collector.cpus_per_worker, "num_gpus": 0},
-        **options,
-    )
+        return MultiSyncCollector(
+            envs, policy, cat_results=0, use_buffers=True, **options, **as_given
+        )
+    return MultiAsyncCollector(envs, policy, use_buffers=True, **options, **as_given)
 
 
-def _seeded_env(cfg: config.Env, seed: int) -> EnvBase:
-    if multiprocessing.parent_process() is not None:
-        signal.signal(
-            signal.SIGINT, signal.SIG_IGN
-        )  # Ctrl-C reaches workers too: the run stops them
+def _seeded_env(cfg: config.Env, run_pid: int, seed: int) -> EnvBase:
+    if os.getpid() != run_pid and multiprocessing.parent_process() is not None:
+        # A signal to the whole job reaches workers too. They let the first pass, so that the
+        # run can finish its batch, save, and stop them.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda received, _: signal.signal(received, signal.SIG_DFL))
     env = make_env(cfg, cfg.num_envs)
     env.set_seed(seed)
     return env

@@ -1,5 +1,6 @@
 """Making a batch of environments from the config."""
 
+import sys
 import warnings
 from functools import partial
 from typing import Any
@@ -69,9 +70,18 @@ def make_env(cfg: config.Env, count: int, **kwargs: Any) -> EnvBase:
                 "An EnvBase with its own batch needs one dimension, and no action_repeat."
             )
         return first
+    if isinstance(first, gym.Env) and "mujoco" in sys.modules:
+        # MuJoCo would print its warnings about the model again for each copy.
+        sys.modules["mujoco"].set_mju_user_warning(warnings.warn)
     copies = [first, *(make_base_env(cfg, **kwargs) for _ in range(count - 1))]
     if isinstance(first, gym.Env):
         _check_spaces(first)
+        if not isinstance(
+            first.observation_space, gym.spaces.Box | gym.spaces.Dict | gym.spaces.Discrete
+        ):
+            copies = [
+                gym.wrappers.FlattenObservation(env) for env in copies
+            ]  # TorchRL cannot batch it
         if cfg.action_repeat == 1:  # a vector environment has a third of SerialEnv's overhead
             makers: Any = [partial(lambda env: env, env) for env in copies]
             vector = gym.vector.SyncVectorEnv(

@@ -65,7 +65,9 @@ class Run:
         check_logger(cfg.logger)
         self._eval_env = make_env(cfg.env, min(cfg.eval.episodes, config.MAX_EVAL_ENVS))
         base_env = make_base_env(cfg.env)
-        self._mdp = FiniteMDP.from_env(base_env, cfg.algo.gamma) if cfg.env.action_repeat == 1 else None
+        self._mdp = (
+            FiniteMDP.from_env(base_env, cfg.algo.gamma) if cfg.env.action_repeat == 1 else None
+        )
         random.seed(cfg.seed)
         np.random.seed(cfg.seed % 2**32)
         torch.manual_seed(cfg.seed)

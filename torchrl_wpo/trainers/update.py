@@ -13,7 +13,7 @@ from torchrl.objectives import LossModule
 from torchrl.trainers import OptimizationStepper, Trainer
 
 # Compiling takes about a minute on a CPU, which this many updates win back.
-_UPDATES_WORTH_COMPILING = 20_000
+_UPDATES_WORTH_COMPILING = 10_000
 
 
 class UpdateStepper(OptimizationStepper):
