@@ -1,4 +1,4 @@
-"""On a steep Q, the identity map overshoots at a rate that the cube root and radial maps survive."""
+"""On a steep Q, the identity map diverges at a rate that suits the cube root and radial maps."""
 
 import matplotlib.pyplot as plt
 import torch

@@ -3,14 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pipelines import FAMILIES, family_actor, transitions
+from tensordict import TensorDict
 
 from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
 from torchrl_wpo.geometry.velocity import velocity_map
 from torchrl_wpo.geometry.weight_space import WeightSpace
+from torchrl_wpo.objectives.actor_weights import ActorWeights
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
-from torchrl_wpo.objectives.utils import ActorWeights
-from tensordict import TensorDict
 
 seeds = st.integers(0, 2**16)
 
@@ -29,17 +29,13 @@ def test_conjugate_gradients_find_the_least_norm_solution_of_a_singular_system(s
 def test_the_fisher_product_is_symmetric_and_positive_semi_definite(family):
     actor, batch = family_actor(family, hidden=2).double(), transitions(3, dtype=torch.float64)
     reader = FamilyReader(actor, Estimation(4, 0.0), transport=False)
-    weights = ActorWeights(actor, TensorDict.from_module(actor))
-    space = WeightSpace(
-        lambda values: weights.call(values, lambda: reader(batch.copy()).params),
-        weights.values,
-        reader(batch.copy()).fisher_product,
-        torch.full((3,), 1 / 3),
-    )
+    weights = ActorWeights(reader, TensorDict.from_module(actor))
+    space = weights.space(batch, reader(batch.copy()), torch.full((3,), 1 / 3))
     size = sum(p.numel() for p in actor.parameters())
     matrix = torch.stack([space.product(x) for x in torch.eye(size).double()])
     torch.testing.assert_close(matrix, matrix.T)
-    assert torch.linalg.eigvalsh(matrix).min() > -1e-12 < matrix.trace() - 1e-3
+    assert torch.linalg.eigvalsh(matrix).min() > -1e-12
+    assert matrix.trace() > 1e-3
 
 
 def test_the_solve_over_a_million_weights_forms_no_matrix():

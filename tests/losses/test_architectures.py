@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from pipelines import total
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
@@ -16,7 +17,6 @@ from torchrl.modules import (
     set_recurrent_mode,
 )
 
-from pipelines import total
 from torchrl_wpo import NPGLoss, WPOLoss
 from torchrl_wpo.trainers import LineSearchStepper
 

@@ -204,9 +204,9 @@ class TestKLPenalties:
     def test_a_dual_rises_only_when_its_bound_is_broken(self):
         actor, loss, out = self.moved(kl_mean_bound=1.0, kl_scale_bound=0.1)
         assert minus_gradient(out["loss_alpha"], loss.kl_penalty).sign().tolist() == [-1, 1]
-        assert [key for key in out.keys() if key.startswith("loss")] == [
+        assert [key for key in loss.out_keys if key.startswith("loss")] == [
             "loss_actor",
             "loss_qvalue",
             "loss_alpha",
-        ]  # noqa: SIM118
+        ]
         assert weights(actor).tolist() == [1, 1]

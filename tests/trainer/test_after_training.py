@@ -45,7 +45,7 @@ def test_the_exported_policy_acts_as_the_trained_one(overrides, tmp_path):
     run_evaluate(tmp_path, "export=true", "trust=true")
     trained, exported = reopened(tmp_path), torch.export.load(tmp_path / "policy.pt2").module()
     for count in (1, 5):
-        sample = trained._eval_env.observation_spec_unbatched.rand([count])
+        sample = trained.eval_env.observation_spec_unbatched.rand([count])
         observations = [sample[key] for key in trained.agent.observations.keys]
         torch.testing.assert_close(exported(*observations), trained.agent(*observations))
 
@@ -54,7 +54,8 @@ def test_the_export_runs_with_torch_alone(tmp_path):
     run(tmp_path, *TINY)
     run_evaluate(tmp_path, f"export={tmp_path / 'out/mine.pt2'}")
     code = (
-        "import sys; sys.modules.update(torchrl=None, tensordict=None, torchrl_wpo=None); import torch;"
+        "import sys; sys.modules.update(torchrl=None, tensordict=None, torchrl_wpo=None);"
+        "import torch;"
         "print(torch.export.load('out/mine.pt2').module()(torch.ones(1, 3)).item())"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)

@@ -54,7 +54,11 @@ environment: {env_name: Pendulum-v1}
 actor:
   network: {in_features: 3, out_features: 2, num_cells: [8]}
   return_log_prob: true
-collector: {create_env_fn: "${environment}", policy: "${actor}", frames_per_batch: 50, total_frames: 100}
+collector:
+  create_env_fn: ${environment}
+  policy: ${actor}
+  frames_per_batch: 50
+  total_frames: 100
 replay: {batch_size: 16, storage: {max_size: 50}}
 """
 TRAINER = """

@@ -52,7 +52,8 @@ def test_every_shipped_config_composes_and_instantiates(option, tmp_path):
         "policy=mixture algo.loss.num_samples=2 algo.loss.antithetic=true",
         "policy=mixture policy.block_fisher=false algo.loss.transport=action",
         "policy=beta algo.loss.velocity=torch.tanh update.bfloat16=true",
-        "policy=custom policy.head=toy_envs.head policy.distribution=pipelines.Logistic policy.parameters=[centre,width]",
+        "policy=custom policy.head=toy_envs.head policy.distribution=pipelines.Logistic"
+        " policy.parameters=[centre,width]",
         "algo.loss.entropy_bonus=false algo.loss.kl_mean_bound=0.01 algo.loss.kl_scale_weight=5",
         "algo.loss.fisher=parameters",
         "algo.loss.fisher=parameters algo.line_search.enabled=true",
@@ -126,7 +127,14 @@ def test_a_sweep(tmp_path):
     assert len({result(tmp_path / str(job))["eval_return"] for job in range(4)}) == 4
 
 
-EXPERIMENT = "# @package _global_\n# réglages\ndefaults:\n  - override /policy: cholesky\ntotal_frames: 2e2\nalgo:\n  replay_size: 1_000\n"
+EXPERIMENT = """# @package _global_
+# réglages
+defaults:
+  - override /policy: cholesky
+total_frames: 2e2
+algo:
+  replay_size: 1_000
+"""
 
 
 @pytest.mark.parametrize("prefix", [b"", codecs.BOM_UTF8])

@@ -1,6 +1,7 @@
 """The Fisher matrix over a network's weights, without forming it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,28 +32,42 @@ class WeightSpace:
         self._weights = weights
         self._fisher_product = fisher_product
         self._state_weight = state_weight
-        params, self._vjp = torch.func.vjp(network, weights)[:2]
-        # The VJP is linear, so its own VJP is the JVP. Unlike torch.func.jvp, this runs the
-        # network once for the whole solve, and needs no forward-mode rule from any layer.
-        self._jvp = torch.func.vjp(self._vjp, tuple(torch.zeros_like(p) for p in params))[1]
+        self._params, self._vjp = torch.func.vjp(network, weights)[:2]
+        self._jvp: Any = None
 
     def pull(self, vectors: Tensors) -> Tensor:
         """The mean over states of ``Jᵀx``, for ``x`` shaped like φ."""
         weighted = tuple(x * align(self._state_weight, x) for x in vectors)
-        return pack(self._vjp(weighted)[0], 0)
+        if self._jvp is not None:
+            return pack(self._vjp(weighted)[0], 0)
+        # The VJP is linear, so its own VJP, at any point, is the JVP. Unlike torch.func.jvp, this
+        # runs the network once for the whole solve, and needs no forward-mode rule from any layer.
+        pulled, self._jvp = torch.func.vjp(self._vjp, weighted)[:2]
+        return pack(pulled[0], 0)
+
+    def _push(self, vector: Tensor) -> Tensors:
+        """``Jx`` in each state."""
+        if self._jvp is None:
+            self.pull(tuple(torch.zeros_like(param) for param in self._params))
+        return self._jvp((unpack(vector, self._weights, 0),))[0]
 
     def product(self, vector: Tensor) -> Tensor:
         """``F x``."""
-        (tangent,) = self._jvp((unpack(vector, self._weights, 0),))
-        return self.pull(self._fisher_product(tangent))
+        return self.pull(self._fisher_product(self._push(vector)))
+
+    def curvature(self, vector: Tensor) -> Tensor:
+        """``xᵀF x``, at half the cost of a product."""
+        tangent, ndim = self._push(vector), self._state_weight.ndim
+        terms = pack(tangent, ndim) * pack(self._fisher_product(tangent), ndim)
+        return (self._state_weight * terms.sum(-1)).sum()
 
     def solve(self, gradient: Tensor, damping: float, iterations: int) -> Tensor:
         """``(F + damping·I)⁻¹ g``, by conjugate gradients."""
         return conjugate_gradient(lambda x: self.product(x) + damping * x, gradient, iterations)
 
 
-def size_to_kl(direction: Tensor, product: Callable[[Tensor], Tensor], max_kl: float) -> Tensor:
-    """Scale ``direction`` so that ``½ xᵀF x = max_kl``. A zero direction stays zero."""
+def size_to_kl(direction: Tensor, quadratic: Callable[[Tensor], Tensor], max_kl: float) -> Tensor:
+    """Scale ``direction`` so that ``½ quadratic(x) = max_kl``. A zero direction stays zero."""
     unit = direction / direction.abs().max().clamp_min(torch.finfo(direction.dtype).tiny)
-    curvature = unit @ product(unit)
+    curvature = quadratic(unit)
     return unit * torch.where(curvature > 0, (2 * max_kl / curvature).sqrt(), 0.0)

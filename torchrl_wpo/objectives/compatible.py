@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from torchrl_wpo.geometry.regression import compatible_fit
 from torchrl_wpo.modules.log_linear import LogLinearPolicy
 from torchrl_wpo.objectives.families.base import Family
+from torchrl_wpo.objectives.families.categorical import CategoricalFamily
 
 
 class CompatibleRegression:
@@ -36,10 +36,10 @@ class CompatibleRegression:
         self, states: TensorDictBase, policy: Family, action: Tensor, target: Tensor, weight: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The flat solution and its mean squared error. The actor has run on ``states``."""
+        assert isinstance(policy, CategoricalFamily)
         features = self._wrapper.module.features(*(states.get(k) for k in self._wrapper.in_keys))
         probs = policy.frozen[0].exp()
-        if action.shape != probs.shape:
-            action = action.unsqueeze(-1) == torch.arange(probs.shape[-1], device=probs.device)
+        action = policy.indicator(action)
         mix = action.to(probs.dtype) - probs if self._centred else action
         rows = [x.reshape(-1, *x.shape[states.ndim :]) for x in (features, mix, target, weight)]
         step, error = compatible_fit(rows[0], rows[1], rows[2], rows[3], self._ridge)

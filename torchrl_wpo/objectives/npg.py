@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -12,15 +12,14 @@ from torch import Tensor
 from torchrl.objectives import PPOLoss
 
 from torchrl_wpo._checks import check_choice, check_count, check_non_negative, check_positive
-from torchrl_wpo.geometry.shapes import Tensors, pack, sum_to
+from torchrl_wpo.geometry.shapes import Tensors, sum_to
 from torchrl_wpo.geometry.weight_space import WeightSpace, size_to_kl
+from torchrl_wpo.objectives.actor_weights import ActorWeights
 from torchrl_wpo.objectives.compatible import CompatibleRegression
 from torchrl_wpo.objectives.families.base import Draw, Family
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.utils import (
-    ActorWeights,
-    Steady,
     require_keys,
     require_shape,
     state_weight,
@@ -164,31 +163,32 @@ class NPGLoss(PPOLoss):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         batch = self._with_targets(tensordict)
         signal, weight = self._signal(batch)
-        actor = ActorWeights(self.actor_network, self.actor_network_params)
+        actor = ActorWeights(self._reader, self.actor_network_params)
         states = batch.copy()
         with torch.no_grad():
-            policy = self._policy(states)
+            policy = actor.policy(states)
             draw = self._entropy_draw(policy)
+
+            def gain(params: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
+                gains, report = self._gains(policy.at(params), draw, batch, signal, weight)
+                return gains.sum(), report
+
             if self._fit is None:
-
-                def gain(weights: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
-                    moved = actor.call(weights, lambda: self._reader(batch.copy()))
-                    return self._gain(moved, draw, batch, signal, weight)
-
-                gradient, report = torch.func.grad(gain, has_aux=True)(actor.values)
-                space = self._weight_space(actor, policy, batch, weight)
-                step = space.solve(pack(gradient, 0), self.damping, self.cg_iterations)
+                gradient, report = torch.func.grad(gain, has_aux=True)(policy.frozen)
+                whole = actor.space(batch, policy, weight)
+                space = self._subsampled(actor, batch, weight) or whole
+                step = space.solve(whole.pull(gradient), self.damping, self.cg_iterations)
             else:
-                report = self._gain(policy, draw, batch, signal, weight)[1]
+                report = gain(policy.frozen)[1]
                 action = batch.get(self.tensor_keys.action)
                 if self.entropy_bonus:
                     log_prob = policy.stored_log_prob(action, batch.ndim).clamp_min(-_MAX_LOG_RATIO)
                     signal = signal - self.entropy_coeff * log_prob
                 step, report["regression_error"] = self._fit(states, policy, action, signal, weight)
                 if self.max_kl is not None:
-                    space = self._weight_space(actor, policy, batch, weight)
+                    space = actor.space(batch, policy, weight)
             if self.max_kl is not None:
-                step = size_to_kl(step, space.product, self.max_kl)
+                step = size_to_kl(step, space.curvature, self.max_kl)
 
         value = -self._reduce(report.pop("objective"), batch)
         out = TensorDict(loss_objective=with_gradient_of(value, actor.surrogate(step)))
@@ -207,11 +207,6 @@ class NPGLoss(PPOLoss):
     def _reduce(self, loss: Tensor, batch: TensorDictBase, reduction: str | None = None) -> Tensor:
         weights = self._maybe_get_priority_weight(batch)
         return self._reduce_loss(loss, batch, reduction=reduction, weights=weights)
-
-    def _policy(self, states: TensorDictBase) -> Family:
-        actor = self.actor_network
-        with self.actor_network_params.to_module(actor, preserve_module_state=False), Steady(actor):
-            return self._reader(states)
 
     def _entropy_draw(self, policy: Family) -> Draw | None:
         return policy.entropy_draw(self.samples_mc_entropy) if self.entropy_bonus else None
@@ -252,7 +247,7 @@ class NPGLoss(PPOLoss):
             signal = (signal / variance.sqrt().clamp_min(1e-6)).to(weight.dtype)
         return signal, weight
 
-    def _gain(
+    def _gains(
         self,
         policy: Family,
         draw: Draw | None,
@@ -260,7 +255,7 @@ class NPGLoss(PPOLoss):
         signal: Tensor,
         weight: Tensor,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The objective whose gradient is ``g``, and its parts."""
+        """In each state, the objective whose mean has the gradient ``g``. Then its parts."""
         keys = self.tensor_keys
         log_prob = policy.stored_log_prob(batch.get(keys.action), batch.ndim)
         old_log_prob = sum_to(batch.get(keys.sample_log_prob).detach(), batch.ndim)
@@ -275,22 +270,18 @@ class NPGLoss(PPOLoss):
             entropy = policy.entropy(draw, batch.ndim)
             gain = gain + self.entropy_coeff * entropy
             report["entropy"] = entropy.detach()
-        return (weight * gain).sum(), report
+        return gain, report
 
-    def _weight_space(
-        self, actor: ActorWeights, policy: Family, batch: TensorDictBase, weight: Tensor
-    ) -> WeightSpace:
-        if self.fisher_fraction < 1 and batch.ndim:
-            count = math.ceil(self.fisher_fraction * len(batch))
-            rows = torch.randperm(len(batch), device=weight.device)[:count]
-            batch, weight = batch[rows], weight[rows]
-            weight = weight / weight.sum().clamp_min(torch.finfo(weight.dtype).tiny)
-            policy = self._policy(batch.copy())
-
-        def network(weights: Tensors) -> Tensors:
-            return actor.call(weights, lambda: self._reader(batch.copy()).params)
-
-        return WeightSpace(network, actor.values, policy.fisher_product, weight)
+    def _subsampled(
+        self, actor: ActorWeights, batch: TensorDictBase, weight: Tensor
+    ) -> WeightSpace | None:
+        if self.fisher_fraction == 1 or not batch.ndim:
+            return None
+        count = math.ceil(self.fisher_fraction * len(batch))
+        rows = torch.randperm(len(batch), device=weight.device)[:count]
+        batch, weight = batch[rows], weight[rows]
+        weight = weight / weight.sum().clamp_min(torch.finfo(weight.dtype).tiny)
+        return actor.space(batch, actor.policy(batch.copy()), weight)
 
     def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
         """``loss_critic`` alone, for further steps of the critic without the actor's solve."""
@@ -300,20 +291,25 @@ class NPGLoss(PPOLoss):
     def frozen_objective(self, tensordict: TensorDictBase) -> Callable[[], Tensor]:
         """The surrogate, entropy included, as a function of the actor's current weights.
 
-        A line search calls it. It is −∞ where the mean KL from the present policy passes ``max_kl``.
+        A line search calls it. It is −∞ where the mean KL from the policy of the first call
+        passes ``max_kl``.
         """
         batch = self._with_targets(tensordict)
         signal, weight = self._signal(batch)
-        with torch.no_grad():
-            origin = self._policy(batch.copy())
-            draw = self._entropy_draw(origin)
+        actor = ActorWeights(self._reader, self.actor_network_params)
+        origin: list[tuple[Family, Draw | None]] = []
 
         def objective() -> Tensor:
-            policy = self._policy(batch.copy())
-            gain = self._gain(policy, draw, batch, signal, weight)[0]
+            policy = actor.policy(batch.copy())
+            if not origin:
+                # Copies: a parameter may be a view of a weight, which the search moves.
+                copied = policy.at(tuple(param.clone() for param in policy.frozen))
+                origin.append((copied, self._entropy_draw(copied)))
+            first, draw = origin[0]
+            gain = (weight * self._gains(policy, draw, batch, signal, weight)[0]).sum()
             if self.max_kl is None:
                 return gain
-            kl = (weight * sum_to(origin.kl(policy.frozen), batch.ndim)).sum()
+            kl = (weight * sum_to(first.kl(policy.frozen), batch.ndim)).sum()
             return torch.where(kl <= self.max_kl, gain, -math.inf)
 
         return objective

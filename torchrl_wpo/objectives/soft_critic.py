@@ -121,7 +121,8 @@ class SoftCriticLoss(SACLoss):
             for member in params.unbind(0):
                 with member.to_module(self.qvalue_network, preserve_module_state=False):
                     outputs.append(self.qvalue_network(pairs.copy()).select(key, strict=False))
-            output = torch.stack(outputs).get(key, None)
+            stacked: Any = torch.stack(outputs)
+            output = stacked.get(key, None)
         else:
             output = self._vmap_qnetworkN0(pairs, params).get(key, None)
         if output is None:

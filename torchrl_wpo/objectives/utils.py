@@ -1,13 +1,11 @@
 """Pieces that both losses use."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
-
-from torchrl_wpo.geometry.shapes import Tensors, pack
 
 
 def require_keys(tensordict: TensorDictBase, keys: Iterable[NestedKey]) -> None:
@@ -56,43 +54,3 @@ class Steady:
     def __exit__(self, *error: object) -> None:
         for module in self._modules:
             module.training = True
-
-
-class ActorWeights:
-    """An actor's trainable weights, as the argument of pure functions for ``torch.func``."""
-
-    def __init__(self, actor: nn.Module, params: TensorDictBase) -> None:
-        self._actor, self._params = actor, params
-        self._recurrent = any(isinstance(module, nn.RNNBase) for module in actor.modules())
-        self.trainable: list[Tensor] = []
-        self._slots: list[tuple[NestedKey, int]] = []
-        for key, value in params.items(True, True):
-            if value.requires_grad:
-                # A weight that two layers share has two keys and one slot.
-                known = [i for i, other in enumerate(self.trainable) if other is value]
-                self._slots.append((key, known[0] if known else len(self.trainable)))
-                if not known:
-                    self.trainable.append(value)
-
-    @property
-    def values(self) -> Tensors:
-        return tuple(weight.detach() for weight in self.trainable)
-
-    def call(self, weights: Tensors, function: Callable[[], Any]) -> Any:
-        """Call ``function`` while the actor holds ``weights``."""
-        params = TensorDict(dict(self._params.items(True, True)), [])
-        for key, slot in self._slots:
-            params.set(key, weights[slot])
-        with params.to_module(self._actor, preserve_module_state=False), Steady(self._actor):
-            if not self._recurrent:
-                return function()
-            # The libraries' fused recurrent kernels cannot be differentiated twice.
-            with (
-                torch.backends.cudnn.flags(enabled=False),
-                torch.backends.mkldnn.flags(enabled=False),
-            ):
-                return function()
-
-    def surrogate(self, step: Tensor) -> Tensor:
-        """A scalar whose gradient in the weights is ``−step``."""
-        return -(step.detach() * pack(self.trainable, 0)).sum()

@@ -14,13 +14,13 @@ from torchrl_wpo.geometry.control_variate import ScoreControlVariate
 from torchrl_wpo.geometry.shapes import Tensors, pack, sum_to, unpack
 from torchrl_wpo.geometry.transport import transport_velocity
 from torchrl_wpo.geometry.velocity import VelocityMap, velocity_map
-from torchrl_wpo.geometry.weight_space import WeightSpace
+from torchrl_wpo.objectives.actor_weights import ActorWeights
 from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.kl_penalty import KLPenalty, KLWeight
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
-from torchrl_wpo.objectives.utils import ActorWeights, Steady, state_weight, with_gradient_of
+from torchrl_wpo.objectives.utils import Steady, state_weight, with_gradient_of
 
 _MIN_REWEIGHTED_SAMPLES = 16
 
@@ -296,14 +296,9 @@ class WPOLoss(SoftCriticLoss):
     def _solve_over_weights(
         self, policy: ContinuousFamily, cross: Tensors, tensordict: TensorDictBase, value: Tensor
     ) -> Tensor:
-        actor = ActorWeights(self.actor_network, self.actor_network_params)
-
-        def network(weights: Tensors) -> Tensors:
-            return actor.call(weights, lambda: self._reader(tensordict.copy()).params)
-
+        actor = ActorWeights(self._reader, self.actor_network_params)
         with torch.autocast(value.device.type, enabled=False):
-            weight = state_weight(self, tensordict, value)
-            space = WeightSpace(network, actor.values, policy.fisher_product, weight)
+            space = actor.space(tensordict, policy, state_weight(self, tensordict, value))
             step = space.solve(space.pull(cross), self.damping, self.cg_iterations)
         return actor.surrogate(step)
 

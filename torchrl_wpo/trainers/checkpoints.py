@@ -77,7 +77,7 @@ class Checkpoints:
             version = Checkpoint.manifest(path).get("metadata", {}).get("torchrl_wpo_format")
             if version != FORMAT_VERSION:
                 raise RunError(
-                    f"{path} has format {version}, and this release reads {FORMAT_VERSION}: upgrade."
+                    f"{path} has format {version}, and we read {FORMAT_VERSION}: upgrade."
                 )
             try:
                 _checkpoint(components).load(path)

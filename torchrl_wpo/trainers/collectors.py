@@ -60,7 +60,11 @@ def make_collector(cfg: config.Config, agent: Agent, mdp: FiniteMDP | None, seed
     lanes = cfg.env.num_envs * (1 if kind == "async" else len(envs))
     batch = lanes * math.ceil(cfg.algo.frames_per_batch / lanes)
     # RayCollector does not take −1 for "no end".
-    options = {"frames_per_batch": batch, "total_frames": batch * 2**40, "trust_policy": True}
+    options: dict[str, Any] = {
+        "frames_per_batch": batch,
+        "total_frames": batch * 2**40,
+        "trust_policy": True,
+    }
     as_given = {"auto_register_policy_transforms": False}
     policy = Explorer(agent)
     if kind == "local":

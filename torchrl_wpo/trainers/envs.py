@@ -72,7 +72,7 @@ def make_env(cfg: config.Env, count: int, **kwargs: Any) -> EnvBase:
         return first
     if isinstance(first, gym.Env) and "mujoco" in sys.modules:
         # MuJoCo would print its warnings about the model again for each copy.
-        sys.modules["mujoco"].set_mju_user_warning(warnings.warn)
+        sys.modules["mujoco"].set_mju_user_warning(lambda text: warnings.warn(text, stacklevel=1))
     copies = [first, *(make_base_env(cfg, **kwargs) for _ in range(count - 1))]
     if isinstance(first, gym.Env):
         _check_spaces(first)

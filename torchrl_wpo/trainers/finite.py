@@ -22,7 +22,7 @@ class NotFinite(RunError):
 
 
 def check_batch(batch: TensorDictBase, keys: Iterable[NestedKey], frames: int, repeat: int) -> None:
-    """Name the earliest bad observation or reward of ``[environments, steps]``, after ``frames``."""
+    """Name the first bad observation or reward of ``[environments, steps]``, after ``frames``."""
     suspects = [
         (f"The observation {k!r}", side.get(k)) for side in (batch["next"], batch) for k in keys
     ]

@@ -47,7 +47,7 @@ class FiniteMDP:
         return value, self.reward + self.gamma * self.transition @ value
 
     def occupancy(self, policy: Tensor) -> Tensor:
-        """The discounted occupancy of each pair, started from the uniform distribution over pairs."""
+        """The discounted occupancy of each pair, started from uniform pairs."""
         first = torch.full_like(policy, 1 / policy.numel())
         second = self.gamma * torch.einsum("sa,sat->t", first, self.transition)
         later = torch.linalg.solve(self._resolvent(policy).mT, second)

@@ -12,7 +12,6 @@ from torchrl.trainers import OptimizationStepper, Trainer
 from torchrl_wpo._checks import check_count, check_positive
 from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
-from torchrl_wpo.objectives.utils import ActorWeights
 
 # By this size a step is policy iteration, and a larger one would only overflow.
 _MAX_GROWN_STEP_SIZE = 1e10
@@ -66,7 +65,7 @@ class LineSearchStepper(OptimizationStepper):
         self.backtrack, self.shrink, self.trials = backtrack, shrink, trials
         self.target_updater = target_updater
         self._actor_key = "loss_objective" if isinstance(loss, NPGLoss) else "loss_actor"
-        self._actor = ActorWeights(loss.actor_network, loss.actor_network_params).trainable
+        self._actor = [p for p in loss.actor_network_params.parameters() if p.requires_grad]
         used = {id(weight) for weight in self._actor}
         self._others = [p for p in loss.parameters() if p.requires_grad and id(p) not in used]
         self.optimizer = optimizer(self._others) if self._others else None

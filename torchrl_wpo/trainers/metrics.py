@@ -20,7 +20,7 @@ class Metrics:
             self._values[f"train/{name}"].append(float(value))
 
     def add_episodes(self, batch: TensorDictBase) -> None:
-        """Follow the episodes of ``[environments, steps]``, which may have begun in earlier batches."""
+        """Follow the episodes of ``[environments, steps]``, from one batch to the next."""
         ids = batch["collector", "traj_ids"].tolist()
         rewards, ends = (
             batch["next", key].reshape(batch.shape).tolist() for key in ("reward", "done")

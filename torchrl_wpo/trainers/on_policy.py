@@ -41,7 +41,7 @@ class OnPolicyLearner(Learner):
         self.update: Any
         if isinstance(algo, config.Ppo):
             self.loss = ClipPPOLoss(agent.actor(), critic, **_loss_options(algo))
-            switches = {name: value is True for name, value in cfg.update}
+            switches: dict[str, Any] = {name: value is True for name, value in cfg.update}
             self.update = UpdateStepper(
                 self.loss, lr=algo.lr, max_grad_norm=algo.max_grad_norm, **switches
             )
@@ -79,7 +79,7 @@ class OnPolicyLearner(Learner):
 
 
 class CriticFreeLearner(Learner):
-    """Regresses on ``"rows"`` that come with their Q or advantage: exact, or the paper's samples."""
+    """Regresses on ``"rows"`` that come with their Q or advantage, exact or sampled."""
 
     def __init__(self, cfg: config.Config, agent: Agent, device: torch.device) -> None:
         self.loss, self.update = _natural(cfg.algo, agent, None)

@@ -1,5 +1,6 @@
 """The state of a run that belongs to no network."""
 
+import time
 import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -16,7 +17,21 @@ class Progress:
     seconds: float = 0.0
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
+    def __post_init__(self) -> None:
+        self._clock = time.perf_counter()
+
+    def tick(self) -> float:
+        """Bring ``seconds`` up to now, and return it."""
+        before, self._clock = self._clock, time.perf_counter()
+        self.seconds += self._clock - before
+        return self.seconds
+
+    def crossed(self, interval: int, before: int) -> bool:
+        """Whether a multiple of ``interval`` has been reached since frame ``before``."""
+        return self.frames // interval > before // interval
+
     def state_dict(self) -> dict[str, Any]:
+        self.tick()
         return asdict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

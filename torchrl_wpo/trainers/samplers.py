@@ -41,7 +41,7 @@ def policy_table(agent: Agent) -> Tensor:
 
 
 class ExactSampler(Sampler):
-    """Every pair with its exact Q and advantage, weighted by its occupancy. It counts as 1 frame."""
+    """Each pair with its exact Q and advantage, weighted by its occupancy. It counts 1 frame."""
 
     def __init__(self, mdp: FiniteMDP, agent: Agent) -> None:
         self._mdp, self._agent = mdp, agent

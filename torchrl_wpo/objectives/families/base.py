@@ -1,7 +1,8 @@
 """What the losses need from a policy family."""
 
+import copy
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -43,6 +44,12 @@ class Family(ABC):
     @property
     def frozen(self) -> Tensors:
         return tuple(p.detach() for p in self.params)
+
+    def at(self, params: Tensors) -> Self:
+        """This policy, with its log-probabilities and entropy as functions of ``params``."""
+        twin = copy.copy(self)
+        twin.params = params
+        return twin
 
     @abstractmethod
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch import distributions as D
+from torchrl.modules import MaskedOneHotCategorical, OneHotCategorical
 
 from torchrl_wpo.geometry.fisher import categorical_product
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
@@ -14,15 +16,30 @@ class CategoricalFamily(Family):
     """Indices, one-hot or masked. The parameters are the log-probabilities."""
 
     def __init__(self, dist: Any) -> None:
-        self._dist = dist
+        self._one_hot = isinstance(
+            dist, OneHotCategorical | MaskedOneHotCategorical | D.OneHotCategorical
+        )
+        # A mask given as indices leaves logits for those actions alone.
+        sparse = getattr(dist, "_sparse_mask", False)
+        self._choices = (
+            dist._mask if sparse else torch.arange(dist.logits.shape[-1], device=dist.logits.device)
+        )
         # Masked actions have logits of −∞, which would make 0·∞ in the sums below.
         self.params = (
             dist.logits.clamp_min(torch.finfo(dist.logits.dtype).min / 4).log_softmax(-1),
         )
         self._probs = self.frozen[0].exp()
 
+    def indicator(self, action: Tensor) -> Tensor:
+        """Which of the logits each action is, as booleans."""
+        if self._one_hot:
+            action = action.long().argmax(-1)
+        elif action.ndim == self._probs.ndim:
+            action = action.squeeze(-1)
+        return action.unsqueeze(-1) == self._choices
+
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
-        return sum_to(self._dist.log_prob(action), ndim)
+        return sum_to(torch.where(self.indicator(action), self.params[0], 0.0), ndim)
 
     def fisher_product(self, vectors: Tensors) -> Tensors:
         return (categorical_product(self._probs, vectors[0]),)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl_wpo.geometry.cholesky import cholesky_step, lower_half, outer, whiten
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
 from torchrl_wpo.modules.distributions import standard_log_prob
-from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw, Family, standard_noise
+from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw, standard_noise
 
 
 class Gaussian(ContinuousFamily):

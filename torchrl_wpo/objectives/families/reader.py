@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch import distributions as D
 from torchrl.modules import Delta, IndependentNormal, TanhDelta, TanhNormal, TruncatedNormal
 
@@ -40,6 +40,17 @@ def check_transportable(kind: type) -> None:
         )
 
 
+class _Network(nn.Module):
+    """The part of an actor that comes before its distribution."""
+
+    def __init__(self, actor: Any) -> None:
+        super().__init__()
+        self.actor = actor
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self.actor.get_dist_params(tensordict)
+
+
 class FamilyReader:
     """Runs an actor, and presents its distribution as a :class:`Family`.
 
@@ -53,7 +64,8 @@ class FamilyReader:
         heads = [m for m in actor.modules() if isinstance(m, ProbabilisticTensorDictModule)]
         if not heads:
             raise TypeError(f"actor_network must be a ProbabilisticActor, got {type(actor)}.")
-        self._actor, self._head = actor, heads[-1]
+        self.actor, self._head = actor, heads[-1]
+        self._network = _Network(actor)
         self._estimation, self._transport = estimation, transport
         kind = self._head.distribution_class
         if len(heads) > 1 or kind is CompositeDistribution:
@@ -66,9 +78,19 @@ class FamilyReader:
         names = [key if isinstance(key, str) else key[-1] for key in self._head.dist_keys]
         self._keys = dict(zip(names, self._head.in_keys, strict=True))
 
-    def __call__(self, tensordict: TensorDictBase) -> Family:
-        """The policy in the states of ``tensordict``, to which the actor writes its outputs."""
-        outputs = self._actor.get_dist_params(tensordict)
+    def __call__(
+        self, tensordict: TensorDictBase, weights: dict[str, Tensor] | None = None
+    ) -> Family:
+        """The policy in the states of ``tensordict``, to which the actor writes its outputs.
+
+        ``weights`` stand in for the actor's, by their names after the prefix ``actor.``.
+        """
+        if weights is None:
+            outputs = self.actor.get_dist_params(tensordict)
+        else:  # several times quicker than to_module
+            outputs = torch.func.functional_call(
+                self._network, weights, (tensordict,), tie_weights=False
+            )
         inputs = {}
         for name, key in self._keys.items():
             value = outputs.get(key, None)
