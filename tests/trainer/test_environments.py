@@ -14,7 +14,7 @@ from commands import CLOCK, QUICK, TINY, TINY_ON_POLICY, build, metric, reopened
 from numpy.testing import assert_allclose
 from tensordict import TensorDict
 
-from torchrl_wpo.modules.networks import BatchNorm, Normalizer
+from torchrl_wpo.modules.networks import Normalizer
 from torchrl_wpo.trainers.collectors import make_collector
 from torchrl_wpo.trainers.finite_mdp import FiniteMDP
 
@@ -205,12 +205,3 @@ def test_the_normaliser_has_the_moments_of_all_its_batches():
     assert_allclose(
         [normalizer.mean, normalizer.variance], [data.numpy().mean(0), data.numpy().var(0)]
     )
-
-
-def test_our_batch_norm_is_torchs():
-    ours, theirs = BatchNorm(3), torch.nn.BatchNorm1d(3, momentum=0.01)
-    data = 2 + 3 * torch.randn(10_000, 3)
-    for training in (True, False):
-        torch.testing.assert_close(
-            ours.train(training)(data), theirs.train(training)(data), atol=1e-4, rtol=1e-4
-        )

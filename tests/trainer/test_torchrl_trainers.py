@@ -36,15 +36,15 @@ main()
 CONFIG = """
 defaults:
   - env@environment: gym
-  - network@actor.network: mlp
-  - network@critic.network: mlp
   - model@actor: tanh_normal
   - model@critic: value
+  - network@actor.network: mlp
+  - network@critic.network: mlp
   - collector@collector: sync
+  - replay_buffer@replay: base
   - storage@replay.storage: lazy_tensor
   - sampler@replay.sampler: random
   - writer@replay.writer: round_robin
-  - replay_buffer@replay: base
   - optimizer@optimizer: adam
   - target_net_updater@targets: soft
   - loss@loss: ALGO
@@ -53,6 +53,9 @@ defaults:
 environment: {env_name: Pendulum-v1}
 actor:
   network: {in_features: 3, out_features: 2, num_cells: [8]}
+  in_keys: [observation]
+  param_keys: [loc, scale]
+  out_keys: [action]
   return_log_prob: true
 collector:
   create_env_fn: ${environment}
@@ -90,6 +93,7 @@ loss:
 """
 PPO = """critic:
   network: {in_features: 3, out_features: 1, num_cells: [8]}
+  in_keys: [observation]
 loss: {actor_network: "${actor}", critic_network: "${critic}", entropy_coeff: 0.01}
 """
 

@@ -18,19 +18,24 @@ class Relu(nn.Module):
 
 
 class BatchNorm(nn.BatchNorm1d):
-    """``BatchNorm1d`` in plain operations. Under ``vmap``, torch's own refuses bfloat16."""
+    """Compiles to plain operations, since torch's own refuses bfloat16 under ``vmap``."""
 
     running_mean: Tensor
     running_var: Tensor
+    num_batches_tracked: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return super().forward(input)
         x = input.to(self.weight.dtype)
         mean, variance = self.running_mean, self.running_var
         if self.training:
             mean = x.mean(0)
             variance = (x - mean).square().mean(0)
-            for running, new in ((self.running_mean, mean), (self.running_var, variance)):
-                running.add_(new.detach() - running, alpha=0.01)
+            unbiased = variance * (len(x) / (len(x) - 1))
+            for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
+                running.add_(new.detach() - running, alpha=self.momentum)
+            self.num_batches_tracked.add_(1)
         gain = self.weight * (variance + self.eps).rsqrt()
         return torch.addcmul(self.bias - gain * mean, gain, x).to(input.dtype)
 
@@ -56,7 +61,7 @@ class Mlp(nn.Module):
             if normalization == "layer":
                 self.hidden.append(nn.LayerNorm(after))
             elif normalization == "batch":
-                self.hidden.append(BatchNorm(after))
+                self.hidden.append(BatchNorm(after, momentum=0.01))
             self.hidden.append(activation())
         self.output = nn.Linear(sizes[-2], sizes[-1])
 

@@ -79,6 +79,7 @@ def _make_loss(cfg: config.Config, agent: Agent, device: torch.device) -> Any:
     ):  # −1 for each dimension of [−1, 1], and Beta has half that
         options["target_entropy"] = -actions * (1 + math.log(2) * (cfg.policy.name == "beta"))
     options["joint_batch"] = algo.critic_normalization == "batch"
+    options["deactivate_vmap"] = not _switches(cfg, device)["compile"]  # eager loops are quicker
     if isinstance(algo, config.Sac):
         if cfg.policy.name not in ("auto", "gaussian", "cholesky"):
             raise RunError(
@@ -118,6 +119,15 @@ def _make_stepper(cfg: config.Config, loss: Any, device: torch.device) -> Any:
         after_step.insert(
             0, partial(project_rows, [weight for weight in hidden if weight.ndim == 3])
         )
+    return UpdateStepper(loss, lr=algo.lr, after_step=after_step, **_switches(cfg, device))
+
+
+def _switches(cfg: config.Config, device: torch.device) -> dict[str, Any]:
+    """``cfg.update``, with each ``auto`` decided."""
+    algo = cfg.algo
+    assert isinstance(algo, config.Wpo | config.Sac)
+    if isinstance(algo, config.Wpo) and algo.line_search.enabled:
+        return {"compile": False}
     updates = (
         (cfg.total_frames - algo.warmup_frames) / cfg.env.action_repeat * algo.updates_per_step
     )
@@ -127,5 +137,4 @@ def _make_stepper(cfg: config.Config, loss: Any, device: torch.device) -> Any:
         "cuda_graph": ours and device.type == "cuda",
         "bfloat16": bfloat16_pays(device),
     }
-    switches = {name: automatic[name] if value == "auto" else value for name, value in cfg.update}
-    return UpdateStepper(loss, lr=algo.lr, after_step=after_step, **switches)
+    return {name: automatic[name] if value == "auto" else value for name, value in cfg.update}

@@ -1,5 +1,6 @@
 """The state of a run that belongs to no network."""
 
+import os
 import time
 import uuid
 from dataclasses import asdict, dataclass, field
@@ -9,13 +10,17 @@ import torch
 from torchrl.checkpoint import GlobalRNGState
 
 
+def _new_run_id() -> str:
+    return os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]  # a sweep's agent sets it
+
+
 @dataclass
 class Progress:
     """A run's counters, and its id in W&B."""
 
     frames: int = 0
     seconds: float = 0.0
-    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    run_id: str = field(default_factory=_new_run_id)
 
     def __post_init__(self) -> None:
         self._clock = time.perf_counter()
