@@ -42,3 +42,10 @@ trpo:
       envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4]
       overrides: algo=trpo total_frames=1000000 eval.interval=50000
     npg: {envs: [HalfCheetah-v4], overrides: algo=npg total_frames=1000000 eval.interval=50000}
+
+estimators:
+  seeds: 2
+  arms:
+    antithetic:
+      envs: [HalfCheetah-v4]
+      overrides: total_frames=50000 algo.loss.num_samples=2 algo.loss.antithetic=true

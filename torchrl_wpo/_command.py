@@ -53,10 +53,10 @@ def _as_text(argument: str, sweep: bool) -> str:
 
 def _prepare_hydra() -> None:
     Plugins.instance().register(_OwnConfigs)
-    # Hydra misses a "# @package" line that follows a byte-order mark.
+    # Hydra misses a "# @package" line that follows a byte-order mark or a "---".
     read_header = ConfigSource._get_header_dict
     ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign]
-        lambda config_text: read_header(config_text.removeprefix("\ufeff"))
+        lambda config_text: read_header(config_text.removeprefix("\ufeff").removeprefix("---"))
     )
     register_resolvers()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and are not printed

@@ -74,6 +74,7 @@ trainer:
   total_frames: 100
   optim_steps_per_batch: 2
   progress_bar: false
+  enable_logging: false
   save_trainer_file: null
 """
 SAC = """  target_net_updater: ${targets}

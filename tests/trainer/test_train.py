@@ -137,7 +137,7 @@ algo:
 """
 
 
-@pytest.mark.parametrize("prefix", [b"", codecs.BOM_UTF8])
+@pytest.mark.parametrize("prefix", [b"", codecs.BOM_UTF8, b"---\n"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_users_experiment_file_as_people_save_it(prefix, newline, tmp_path):
     (tmp_path / "experiment").mkdir()
