@@ -14,7 +14,7 @@ algo:
     transport: latent
     fisher: distribution
     fisher_samples: 128
-    damping: 1.0e-3
+    damping: null # 0.1 for a mixture's block Fisher matrix, else 0.001
     cg_iterations: 10
     kl_mean_weight: 0
     kl_scale_weight: 0

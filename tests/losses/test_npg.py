@@ -4,6 +4,7 @@ import math
 
 import gymnasium
 import pytest
+import tensordict.nn
 import torch
 from pipelines import (
     FAMILIES,
@@ -87,6 +88,10 @@ def dense(actor, build, batch, entropy_coeff=0.0):
 CASES = {
     "indices": (discrete_actor, lambda x: D.Categorical(logits=x)),
     "one_hot": (lambda: discrete_actor(OneHotCategorical), lambda x: D.OneHotCategorical(logits=x)),
+    "tensordict_one_hot": (
+        lambda: discrete_actor(tensordict.nn.OneHotCategorical),
+        lambda x: D.OneHotCategorical(logits=x),
+    ),
     "diagonal": (lambda: family_actor("normal"), lambda x: D.Independent(D.Normal(*x), 1)),
     "cholesky": (
         lambda: family_actor("cholesky"),
@@ -159,14 +164,23 @@ def test_masked_actions_get_no_step():
     assert (network.weight != before).all(-1).tolist() == [True, True, True, False]
 
 
-def test_its_values_are_clip_ppos_and_clipping_is_too():
+@pytest.mark.parametrize("epsilon", [0.2, (0.1, 0.3)])
+def test_its_values_are_clip_ppos_and_clipping_is_too(epsilon):
     actor, value = discrete_actor(), critic()
     batch = on_policy_batch(actor, 32)
     batch["action_log_prob"] += 0.5 * torch.randn(32)
-    options = {"clip_epsilon": 0.2, "normalize_advantage": True, "entropy_coeff": 0.1}
+    options = {"clip_epsilon": epsilon, "normalize_advantage": True, "entropy_coeff": 0.1}
     theirs = ClipPPOLoss(actor, value, **options)(batch)
     ours = NPGLoss(actor, value, max_kl=None, damping=1e6, **options)(batch)
-    for key in ("loss_objective", "loss_critic", "loss_entropy", "entropy", "kl_approx"):
+    for key in (
+        "loss_objective",
+        "loss_critic",
+        "loss_entropy",
+        "entropy",
+        "kl_approx",
+        "clip_fraction",
+        "ESS",
+    ):
         torch.testing.assert_close(ours[key], theirs[key])
     expected = minus_gradient(theirs["loss_objective"] + theirs["loss_entropy"], actor)
     torch.testing.assert_close(1e6 * minus_gradient(ours["loss_objective"], actor), expected)
@@ -238,6 +252,10 @@ def test_a_shared_trunk_moves_only_by_the_natural_step():
     actor = both.get_policy_operator()
     batch = on_policy_batch(actor, 16)
     loss = NPGLoss(actor, both.get_value_operator(), entropy_bonus=False)
+    bare = [
+        kind(actor, both.get_value_head())(batch)["loss_critic"] for kind in (NPGLoss, ClipPPOLoss)
+    ]
+    torch.testing.assert_close(*(minus_gradient(value, trunk) for value in bare))
     expected, before = weights(actor) + step_of(loss, batch), weights(value_head)
     LineSearchStepper(loss, backtrack=False, critic_steps=3)(batch)
     torch.testing.assert_close(weights(actor), expected)

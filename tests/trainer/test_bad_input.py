@@ -29,6 +29,9 @@ from torchrl_wpo.trainers import errors
         ("total_frames=true", "total_frames=True"),
         ("algo.batch_size=0", "algo.batch_size=0"),
         ("algo.actor_hidden=[8,-1]", "algo.actor_hidden"),
+        ("algo.critic_hidden=[]", "algo.critic_hidden"),
+        ("algo.batch_size=1e12", "algo.batch_size"),
+        ("+env.kwargs.g=abc", "'abc'"),
         ("algo.gamma=1.5", "algo.gamma=1.5"),
         ("algo.lr=nan", "algo.lr"),
         ("algo.loss.velocity=cubic", "velocity"),
@@ -121,3 +124,8 @@ def test_a_nan_stops_the_run_and_reaches_no_checkpoint(fault, base, message, tmp
     assert message in stopped
     assert fault in stopped
     assert reopened(tmp_path).progress.frames == 200
+
+
+def test_a_misspelt_dm_control_task(tmp_path):
+    pytest.importorskip("dm_control")
+    assert "dm_control/cheetah-run?" in refusal(run, tmp_path, "env.name=dm_control/cheetah-runn")

@@ -29,11 +29,16 @@ def trained(update, batches):
 
 def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
     """With batch normalisation, projection and targets. A second loss must get its own graph."""
-    batches = [transitions(16).set("action", torch.rand(16, 1)) for _ in range(3)]
+    batches = [transitions(16).set("action", torch.rand(16, 1)) for _ in range(4)]
     for gamma in (0.9, 0.1):
         states = []
         for switch in ("false", "true"):
-            overrides = [f"update.compile={switch}", "update.bfloat16=false", f"algo.gamma={gamma}"]
+            overrides = [
+                f"update.compile={switch}",
+                "update.bfloat16=false",
+                f"algo.gamma={gamma}",
+                "algo.loss.control_variate=true",
+            ]
             learner = build(tmp_path, *TINY, *overrides).learner
             trained(learner.update, batches)
             states.append(

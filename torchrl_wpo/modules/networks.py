@@ -18,14 +18,14 @@ class Relu(nn.Module):
 
 
 class BatchNorm(nn.BatchNorm1d):
-    """Compiles to plain operations, since torch's own refuses bfloat16 under ``vmap``."""
+    """In plain operations under ``vmap``, where torch's own refuses bfloat16."""
 
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or torch._C._functorch.is_batchedtensor(input)):
             return super().forward(input)
         x = input.to(self.weight.dtype)
         mean, variance = self.running_mean, self.running_var

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -50,11 +50,13 @@ class NPGLoss(PPOLoss):
         fisher_fraction: the share of the batch's first dimension, drawn at random, that ``F`` is
             averaged over.
         fisher_samples: draws in each state, for a family whose ``F`` has no closed form.
-        clip_epsilon: if given, ``g`` is the gradient of PPO's clipped objective.
+        clip_epsilon: if given (one number, or one for each side), ``g`` is
+            the gradient of PPO's clipped objective.
         regression: for a :class:`~torchrl_wpo.modules.LogLinearPolicy`, replaces the solve with
             a least-squares fit: ``"npg"`` fits the advantage on centred features, and ``"q_npg"``
             fits Q, read from ``value_target``, on raw ones. Adds ``regression_error``.
         ridge: that fit's damping.
+        functional: has no effect, since the solve always calls the actor as a function.
 
     Examples:
         >>> from tensordict.nn import TensorDictModule
@@ -91,7 +93,7 @@ class NPGLoss(PPOLoss):
         cg_iterations: int = 10,
         fisher_fraction: float = 1.0,
         fisher_samples: int = 16,
-        clip_epsilon: float | None = None,
+        clip_epsilon: float | tuple[float, float] | None = None,
         regression: Literal["npg", "q_npg"] | None = None,
         ridge: float = 0.0,
         entropy_bonus: bool = True,
@@ -103,6 +105,7 @@ class NPGLoss(PPOLoss):
         clip_value: bool | float | None = None,
         log_explained_variance: bool = True,
         separate_losses: bool = False,
+        functional: bool = True,
         reduction: str | None = None,
         device: torch.device | None = None,
     ) -> None:
@@ -114,16 +117,16 @@ class NPGLoss(PPOLoss):
         check_count(cg_iterations=cg_iterations, fisher_samples=fisher_samples)
         check_count(samples_mc_entropy=samples_mc_entropy)
         check_non_negative(damping=damping, ridge=ridge)
-        limits = {
-            "max_kl": max_kl,
-            "clip_epsilon": clip_epsilon,
-            "fisher_fraction": fisher_fraction,
-        }
-        check_positive(**{name: limit for name, limit in limits.items() if limit is not None})
+        check_positive(fisher_fraction=fisher_fraction, max_kl=1 if max_kl is None else max_kl)
+        if not isinstance(entropy_coeff, Tensor | None):
+            check_non_negative(entropy_coeff=entropy_coeff)
+        clip = None if clip_epsilon is None else torch.as_tensor(clip_epsilon, dtype=torch.float32)
+        if clip is not None and not (clip.shape in ((), (2,)) and (clip > 0).all()):
+            raise ValueError(f"clip_epsilon must be above 0, or two such, got {clip_epsilon!r}.")
         if fisher_fraction > 1:
             raise ValueError(f"fisher_fraction must be at most 1, got {fisher_fraction}.")
         if isinstance(clip_value, bool):
-            clip_value = (clip_epsilon or 0.2) if clip_value else None
+            clip_value = (0.2 if clip is None else float(clip.max())) if clip_value else None
         reader = FamilyReader(actor_network, Estimation(fisher_samples, 0.0), transport=False)
         super().__init__(
             actor_network,
@@ -146,7 +149,10 @@ class NPGLoss(PPOLoss):
         self.damping = damping
         self.cg_iterations = cg_iterations
         self.fisher_fraction = fisher_fraction
-        self.clip_epsilon = clip_epsilon
+        # A buffer, as in ClipPPOLoss, whose users anneal it in place.
+        self.register_buffer(
+            "clip_epsilon", None if clip is None else clip.to(self.entropy_coeff.device)
+        )
         self.regression = regression
         self._fit = None
         if regression is not None:
@@ -154,7 +160,7 @@ class NPGLoss(PPOLoss):
                 actor_network, centred=regression == "npg", ridge=ridge
             )
         self.out_keys = (
-            ["loss_objective", "kl_approx"]
+            ["loss_objective", "kl_approx", "clip_fraction", "ESS"]
             + ["entropy", "loss_entropy"] * bool(entropy_bonus)
             + ["loss_critic"] * self._has_critic
         )
@@ -198,7 +204,7 @@ class NPGLoss(PPOLoss):
             report["entropy"] = self._reduce(report["entropy"], batch, "mean")
         out.update(report)
         if self._has_critic:
-            loss, clip_fraction, explained = self.loss_critic(batch)
+            loss, clip_fraction, explained = self._critic_terms(batch)
             out["loss_critic"] = self._reduce(sum_to(loss, batch.ndim), batch)
             extras = {"value_clip_fraction": clip_fraction, "explained_variance": explained}
             out.update({key: value.mean() for key, value in extras.items() if value is not None})
@@ -262,10 +268,19 @@ class NPGLoss(PPOLoss):
         require_shape(keys.action, log_prob, batch.shape)
         log_ratio = torch.where(weight > 0, log_prob - old_log_prob, 0.0)
         ratio = log_ratio.clamp_max(_MAX_LOG_RATIO).exp()
-        gain = ratio * signal
+        clipped = ratio
         if self.clip_epsilon is not None:
-            gain = gain.minimum(ratio.clamp(1 - self.clip_epsilon, 1 + self.clip_epsilon) * signal)
-        report = {"objective": gain.detach(), "kl_approx": -(weight * log_ratio.detach()).sum()}
+            below, above = self.clip_epsilon.expand(2).to(ratio.dtype)
+            clipped = ratio.clamp(1 - below, 1 + above)
+        gain = torch.minimum(ratio * signal, clipped * signal)
+        ratio = ratio.detach()
+        report = {
+            "objective": gain.detach(),
+            "kl_approx": -(weight * log_ratio.detach()).sum(),
+            "clip_fraction": (weight * (clipped != ratio)).sum(),
+            "ESS": (weight * ratio).sum().square()
+            / (weight * ratio.square()).sum().clamp_min(1e-30),
+        }
         if self.entropy_bonus:
             entropy = policy.entropy(draw, batch.ndim)
             gain = gain + self.entropy_coeff * entropy
@@ -283,10 +298,18 @@ class NPGLoss(PPOLoss):
         weight = weight / weight.sum().clamp_min(torch.finfo(weight.dtype).tiny)
         return actor.space(batch, actor.policy(batch.copy()), weight)
 
+    def _critic_terms(self, batch: TensorDictBase) -> Any:
+        actor = self.actor_network
+        if set(self.critic_network.in_keys) & (set(actor.out_keys) - set(actor.in_keys)):
+            # A bare value head reads what the actor's trunk writes, and trains that trunk.
+            batch = batch.copy()
+            ActorWeights(self._reader, self.actor_network_params).policy(batch)
+        return self.loss_critic(batch)
+
     def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
         """``loss_critic`` alone, for further steps of the critic without the actor's solve."""
         batch = self._with_targets(tensordict)
-        return self._reduce(sum_to(self.loss_critic(batch)[0], batch.ndim), batch)
+        return self._reduce(sum_to(self._critic_terms(batch)[0], batch.ndim), batch)
 
     def frozen_objective(self, tensordict: TensorDictBase) -> Callable[[], Tensor]:
         """The surrogate, entropy included, as a function of the actor's current weights.

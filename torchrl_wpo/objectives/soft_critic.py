@@ -70,6 +70,12 @@ class SoftCriticLoss(SACLoss):
         if spec is not None or self._target_entropy != "auto":
             _ = self.target_entropy
 
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Any:
+        made = super().make_value_estimator(value_type, **hyperparams)
+        # Otherwise its discount moves to the device at the first call, perhaps inside a graph.
+        self._value_estimator.to(self.log_alpha.device)
+        return made
+
     def set_keys(self, **keys: NestedKey) -> None:
         super().set_keys(**keys)
         if "entropy_bonus" in vars(self):  # not while SACLoss is still being built

@@ -55,7 +55,9 @@ class WPOLoss(SoftCriticLoss):
             that is larger.
         block_fisher: give our Gaussian mixtures the cheap Fisher matrix of the pair (component,
             action) in the per-state solve.
-        damping: added to an estimated Fisher matrix, and to the one over the weights.
+        damping: added to an estimated Fisher matrix, and to the one over the weights. It defaults
+            to 0.001. With ``block_fisher`` it joins the components' weights, and defaults to 0.1:
+            the noise in a component's step grows as its weight shrinks.
         cg_iterations: iterations of the solve over the weights.
         kl_mean_weight: penalises a Gaussian's change of mean from a target actor, which the
             loss's target updater moves.
@@ -107,7 +109,7 @@ class WPOLoss(SoftCriticLoss):
         fisher: Literal["distribution", "parameters"] = "distribution",
         fisher_samples: int = 128,
         block_fisher: bool = False,
-        damping: float = 1e-3,
+        damping: float | None = None,
         cg_iterations: int = 10,
         kl_mean_weight: float = 0.0,
         kl_scale_weight: float = 0.0,
@@ -135,6 +137,8 @@ class WPOLoss(SoftCriticLoss):
         use_prioritized_weights: str | bool = "auto",
         scalar_output_mode: str | None = None,
     ) -> None:
+        if damping is None:
+            damping = 0.1 if block_fisher and fisher == "distribution" else 1e-3
         check_choice("transport", transport, "latent", "action")
         check_choice("fisher", fisher, "distribution", "parameters")
         check_count(num_samples=num_samples, fisher_samples=fisher_samples)

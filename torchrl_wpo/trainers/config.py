@@ -75,7 +75,7 @@ class WpoLoss(SacLoss):
     transport: Literal["latent", "action"]
     fisher: Literal["distribution", "parameters"]
     fisher_samples: Count
-    damping: NonNegative
+    damping: NonNegative | None
     cg_iterations: Count
     kl_mean_weight: NonNegative
     kl_scale_weight: NonNegative
@@ -87,7 +87,7 @@ class Algo(Schema):
     gamma: Annotated[Share, Field(gt=0)]
     frames_per_batch: Count
     normalize_observations: bool
-    critic_hidden: list[Count]
+    critic_hidden: Annotated[list[Count], Field(min_length=1)]
     lr: Positive
 
 

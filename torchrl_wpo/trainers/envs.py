@@ -1,5 +1,6 @@
 """Making a batch of environments from the config."""
 
+import difflib
 import sys
 import warnings
 from functools import partial
@@ -47,6 +48,7 @@ def make_base_env(cfg: config.Env, **kwargs: Any) -> gym.Env | EnvBase:
         if cfg.name.startswith(DM_CONTROL):
             require_extra("dm_control", "dm_control", cfg.name)
             domain, _, task = cfg.name.removeprefix(DM_CONTROL).partition("-")
+            _check_task(domain, task)
             return DMControlEnv(domain, task, **kwargs)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")
@@ -106,3 +108,24 @@ def _check_spaces(env: gym.Env) -> None:
     for space in (actions, env.observation_space):
         if isinstance(space, gym.spaces.Discrete) and space.start:
             raise RunError(f"{space} must start at 0: shift it with a wrapper.")
+
+
+def _check_task(domain: str, task: str) -> None:
+    from dm_control import suite
+
+    if (domain, task) not in suite.ALL_TASKS:
+        names = ["-".join(pair) for pair in suite.ALL_TASKS]
+        nearest = difflib.get_close_matches(f"{domain}-{task}", names, 1, 0)[0]
+        raise RunError(f"dm_control has no {domain}-{task}. Did you mean {DM_CONTROL}{nearest}?")
+
+
+def check_step(env: gym.Env | EnvBase, cfg: config.Env) -> None:
+    """Take one step, since an environment may accept a keyword that it then cannot use."""
+    try:
+        if isinstance(env, gym.Env):
+            env.reset()
+            env.step(env.action_space.sample())
+        else:
+            env.rollout(1)
+    except (TypeError, ValueError) as error:
+        raise RunError(f"The environment's first step fails, with {cfg.kwargs}: {error}") from error

@@ -32,6 +32,8 @@ class OffPolicyLearner(Learner):
     def __init__(self, cfg: config.Config, agent: Agent, device: torch.device) -> None:
         assert isinstance(cfg.algo, config.Wpo | config.Sac)
         self._algo, self._repeat = cfg.algo, cfg.env.action_repeat
+        if cfg.algo.batch_size > cfg.algo.replay_size:
+            raise RunError("algo.batch_size is larger than algo.replay_size: lower it.")
         row_bytes = 4 * (2 * agent.observations.size + agent.actions.size + 1) + 10
         self.replay = Replay(cfg.algo.replay_size, row_bytes, device)
         self.loss = _make_loss(cfg, agent, device)

@@ -15,7 +15,7 @@ from torchrl.trainers import Trainer
 
 from torchrl_wpo.trainers import config, finite
 from torchrl_wpo.trainers.collectors import check_collector, has_own_sampler, make_collector
-from torchrl_wpo.trainers.envs import make_base_env, make_env
+from torchrl_wpo.trainers.envs import check_step, make_base_env, make_env
 from torchrl_wpo.trainers.errors import RunError
 from torchrl_wpo.trainers.finite_mdp import FiniteMDP
 from torchrl_wpo.trainers.loggers import check_logger
@@ -59,24 +59,25 @@ class Run:
         check_logger(cfg.logger)
         self.eval_env = make_env(cfg.env, min(cfg.eval.episodes, config.MAX_EVAL_ENVS))
         base_env = make_base_env(cfg.env)
+        check_step(base_env, cfg.env)
         self._mdp = (
             FiniteMDP.from_env(base_env, cfg.algo.gamma) if cfg.env.action_repeat == 1 else None
         )
         random.seed(cfg.seed)
         np.random.seed(cfg.seed % 2**32)
         torch.manual_seed(cfg.seed)
-        # Acting is quicker on the CPU, and workers read this copy while the learner moves its own.
-        self.acting = make_agent(cfg, self.eval_env)
-        check_collector(cfg, base_env, self._mdp)
-        base_env.close()
-        self.agent = copy.deepcopy(self.acting).to(device)
         kind: Any = CriticFreeLearner if has_own_sampler(cfg.algo) else OnPolicyLearner
         if isinstance(cfg.algo, config.OffPolicy):
             kind = OffPolicyLearner
         try:
+            # Acting is quicker on the CPU, and workers read this copy during an update.
+            self.acting = make_agent(cfg, self.eval_env)
+            self.agent = copy.deepcopy(self.acting).to(device)
             self.learner = kind(cfg, self.agent, device)
-        except (TypeError, ValueError) as error:  # the losses check their own options
-            raise RunError(f"algo={cfg.algo.name}: {error}") from error
+        except (TypeError, ValueError, RuntimeError) as error:  # options, or too large a network
+            raise RunError(f"algo={cfg.algo.name} policy={cfg.policy.name}: {error}") from error
+        check_collector(cfg, base_env, self._mdp)
+        base_env.close()
         self._state = {
             "agent": self.agent,
             "learner": self.learner,

@@ -48,7 +48,8 @@ class UpdateStepper(OptimizationStepper):
         self._after_step = after_step
         self._max_grad_norm = max_grad_norm
         self._bfloat16 = bfloat16
-        self._forward = _compiled(self._total) if compile else self._total
+        self._forward = self._total
+        self._later_forward = _compiled(self._total) if compile else self._total
         self._run = self._update
         if cuda_graph:
             self._run = CudaGraphModule(
@@ -63,6 +64,8 @@ class UpdateStepper(OptimizationStepper):
 
     def _update(self, batch: TensorDictBase) -> TensorDictBase:
         total, out = self._forward(batch.copy())
+        # The first call is eager, so that state which a loss makes lazily is there to be compiled.
+        self._forward = self._later_forward
         self.optimizer.zero_grad()
         total.backward()
         if self._max_grad_norm is not None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import tensordict.nn
 import torch
 from torch import Tensor
 from torch import distributions as D
@@ -10,15 +11,21 @@ from torchrl.modules import MaskedOneHotCategorical, OneHotCategorical
 from torchrl_wpo.geometry.fisher import categorical_product
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
 from torchrl_wpo.objectives.families.base import Draw, Family
+from torchrl_wpo.objectives.utils import require_shape
+
+_ONE_HOT = (
+    OneHotCategorical,
+    MaskedOneHotCategorical,
+    D.OneHotCategorical,
+    tensordict.nn.OneHotCategorical,
+)
 
 
 class CategoricalFamily(Family):
     """Indices, one-hot or masked. The parameters are the log-probabilities."""
 
     def __init__(self, dist: Any) -> None:
-        self._one_hot = isinstance(
-            dist, OneHotCategorical | MaskedOneHotCategorical | D.OneHotCategorical
-        )
+        self._one_hot = isinstance(dist, _ONE_HOT)
         # A mask given as indices leaves logits for those actions alone.
         sparse = getattr(dist, "_sparse_mask", False)
         self._choices = (
@@ -36,6 +43,7 @@ class CategoricalFamily(Family):
             action = action.long().argmax(-1)
         elif action.ndim == self._probs.ndim:
             action = action.squeeze(-1)
+        require_shape("action", action, self._probs.shape[:-1])
         return action.unsqueeze(-1) == self._choices
 
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import tensordict.nn
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
@@ -23,7 +24,15 @@ from torchrl_wpo.objectives.families.general import (
 
 _CATEGORICAL = (D.Categorical, D.OneHotCategorical)
 _DISCRETE = (*_CATEGORICAL, D.Bernoulli, D.Binomial, D.Geometric, D.Multinomial, D.Poisson)
-_HARD_EDGED = (D.Exponential, D.HalfCauchy, D.HalfNormal, D.Pareto, D.Uniform, TruncatedNormal)
+_HARD_EDGED = (
+    D.Exponential,
+    D.HalfCauchy,
+    D.HalfNormal,
+    D.Pareto,
+    D.Uniform,
+    TruncatedNormal,
+    tensordict.nn.TruncatedNormal,
+)
 _DETERMINISTIC = (Delta, TanhDelta)
 
 
