@@ -16,7 +16,7 @@ algo:
   frames_per_batch: 2500
   exact: false # evaluate the policy from the MDP's table; frames then count iterations
   sampler: visited # every step, with GAE; or paper: one unbiased sample from each environment
-  step_size: ${wpo.if:${algo.exact},100,0.3}
+  step_size: ${wpo.if:${algo.exact},100,1}
   schedule: ${wpo.if:${algo.exact},geometric,constant}
   critic_steps: 20
   features:
@@ -24,6 +24,6 @@ algo:
     size: 128 # of the Fourier features
     bandwidth: 2 # of theirs, in standard deviations of the observations
   loss: # keywords of NPGLoss
-    max_kl: null
-    ridge: ${wpo.if:${algo.exact},0,1.0e-5}
+    max_kl: ${wpo.if:${algo.exact},null,0.01} # a constant step can saturate the policy early
+    ridge: ${wpo.if:${algo.exact},0,1.0e-4}
     entropy_coeff: 0

@@ -9,3 +9,7 @@ env:
 algo:
   name: q_npg
   frames_per_batch: 5000 # large, because a pair that a batch lacks is fitted as Q = 0
+  step_size: ${wpo.if:${algo.exact},100,0.3}
+  loss:
+    max_kl: null
+    ridge: ${wpo.if:${algo.exact},0,1.0e-5}
