@@ -48,6 +48,7 @@ def main() -> None:
     suites = yaml.safe_load((HERE / "suites.yaml").read_bytes())
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=suites)
+    parser.add_argument("--arms", nargs="+", help="run only these")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--threads", type=int, default=1, help="for each run")
     parser.add_argument("--runs", type=Path, default=Path("outputs/benchmarks"))
@@ -66,10 +67,13 @@ def main() -> None:
         print(f"{name}: {record['eval_return']:.1f} in {record['seconds']:.0f} s", flush=True)
 
     suite = suites[args.suite]
+    if unknown := set(args.arms or ()) - set(suite["arms"]):
+        parser.error(f"{args.suite} has the arms {list(suite['arms'])}, not {sorted(unknown)}")
+    arms = {label: suite["arms"][label] for label in args.arms or suite["arms"]}
     jobs = [
         {"label": label, "env": env, "seed": seed, "overrides": arm["overrides"]}
         for seed in range(suite["seeds"])
-        for label, arm in suite["arms"].items()
+        for label, arm in arms.items()
         for env in arm["envs"]
     ]
     with ThreadPoolExecutor(args.jobs) as pool:
