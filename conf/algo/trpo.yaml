@@ -5,6 +5,8 @@ defaults:
 
 algo:
   name: trpo
+  gae_lambda: 0.98
+  frames_per_batch: 2000
   actor_hidden: [64, 64]
   critic_steps: 20
   step_size: 1 # multiplies the loss's step
@@ -15,7 +17,7 @@ algo:
     trials: 10
   loss: # keywords of NPGLoss
     max_kl: 0.01
-    damping: 0.1
+    damping: 0.01
     cg_iterations: 10
     fisher_fraction: 1
     fisher_samples: 16

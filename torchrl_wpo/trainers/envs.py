@@ -3,7 +3,7 @@
 import difflib
 import sys
 import warnings
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import gymnasium as gym
@@ -14,6 +14,12 @@ from torchrl_wpo.trainers import config
 from torchrl_wpo.trainers.errors import RunError, locate, require_extra
 
 DM_CONTROL = "dm_control/"
+
+
+@cache
+def _warn_once(text: str) -> None:
+    """MuJoCo would print its warnings about the model again for each copy."""
+    warnings.warn(text, stacklevel=1)
 
 
 class ActionRepeat(Transform):
@@ -73,8 +79,7 @@ def make_env(cfg: config.Env, count: int, **kwargs: Any) -> EnvBase:
             )
         return first
     if isinstance(first, gym.Env) and "mujoco" in sys.modules:
-        # MuJoCo would print its warnings about the model again for each copy.
-        sys.modules["mujoco"].set_mju_user_warning(lambda text: warnings.warn(text, stacklevel=1))
+        sys.modules["mujoco"].set_mju_user_warning(_warn_once)
     copies = [first, *(make_base_env(cfg, **kwargs) for _ in range(count - 1))]
     if isinstance(first, gym.Env):
         _check_spaces(first)
