@@ -152,7 +152,7 @@ def test_ray_workers_learn_cartpole_on_loopback_alone(tmp_path):
         "env.name=CartPole-v1",
         "collector=ray",
         "collector.cpus_per_worker=0.5",
-        "total_frames=15000",
+        "total_frames=16000",
         "env.num_envs=5",
     ]
     command = [
@@ -166,7 +166,7 @@ def test_ray_workers_learn_cartpole_on_loopback_alone(tmp_path):
     subprocess.run([*isolated, *command], env={**os.environ, **confined}, check=True, timeout=400)
     returns = [value for _, value in metric(tmp_path / "run", "train/return")]
     assert returns[-1] > 3 * returns[0]
-    assert result(tmp_path / "run")["frames"] == 15000
+    assert result(tmp_path / "run")["frames"] == 16000
 
 
 def test_a_toy_text_table_absorbs_at_terminations():
