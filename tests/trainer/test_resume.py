@@ -221,6 +221,6 @@ def test_runs_of_format_1_still_open(name, tmp_path, capsys):
 
 def test_overrides_on_resume_meet_the_runs_own_groups_and_values(tmp_path):
     run(tmp_path, "algo=trpo", *TINY_ON_POLICY, "+logger.project=mine")
-    resume(tmp_path, "algo.gae_lambda=0.95", "eval={episodes:3}", "logger=csv")
+    resume(tmp_path, "algo.gae_lambda=0.98", "eval={episodes:3}", "logger=csv")
     cfg = reopened(tmp_path).cfg
     assert (cfg.eval.episodes, cfg.eval.max_steps, cfg.logger.project) == (3, 10, "mine")
