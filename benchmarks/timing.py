@@ -5,10 +5,20 @@ import platform
 import statistics
 import time
 from collections.abc import Callable
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
+
+
+def peak_mebibytes(call: Callable[[], Any]) -> float:
+    """The most tensor memory that the call holds at once, beyond what it found."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events), initial=0)) / 2**20
 
 
 def race(
@@ -30,8 +40,12 @@ def race(
         for name, call in calls.items():
             times[name].append(1e3 * seconds(call, repeats) / repeats)
     return {
-        name: {"ms": round(statistics.median(times[name]), 3), "warm_up_s": round(warm_up[name], 1)}
-        for name in calls
+        name: {
+            "ms": round(statistics.median(times[name]), 2),
+            "peak MiB": round(peak_mebibytes(call), 1),
+            "warm-up s": round(warm_up[name], 1),
+        }
+        for name, call in calls.items()
     }
 
 

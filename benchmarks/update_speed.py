@@ -26,30 +26,37 @@ SIZES = {"HalfCheetah": (17, 6), "Humanoid": (376, 17)}
 
 
 def make_update(
-    kind: type, task: str, device: str, *, cholesky: bool = False, **switches: bool
+    kind: Callable[..., Any],
+    task: str,
+    device: str,
+    *,
+    cholesky: bool = False,
+    rows: int = 256,
+    width: int = 256,
+    **switches: bool,
 ) -> Callable[[], Any]:
     observations, actions = SIZES[task]
     head = CholeskyHead(actions) if cholesky else NormalParamExtractor()
     names = ["loc", "scale_tril" if cholesky else "scale"]
-    body = Mlp([observations, 256, 256, getattr(head, "in_features", 2 * actions)], Relu)
+    body = Mlp([observations, width, width, getattr(head, "in_features", 2 * actions)], Relu)
     actor = ProbabilisticActor(
         TensorDictModule(nn.Sequential(body, head), ["observation"], names),
         in_keys=names,
         distribution_class=TanhMultivariateNormal if cholesky else TanhNormal,
     )
     critic = ValueOperator(
-        Mlp([observations + actions, 256, 256, 1], Relu), ["observation", "action"]
+        Mlp([observations + actions, width, width, 1], Relu), ["observation", "action"]
     )
     loss = kind(actor.to(device), critic.to(device), target_entropy=-float(actions))
     loss.make_value_estimator(gamma=0.99)
     _ = loss.target_entropy
-    done = torch.zeros(256, 1, dtype=torch.bool)
-    after = {"observation": torch.randn(256, observations), "reward": torch.randn(256, 1)}
+    done = torch.zeros(rows, 1, dtype=torch.bool)
+    after = {"observation": torch.randn(rows, observations), "reward": torch.randn(rows, 1)}
     batch = TensorDict(
-        observation=torch.randn(256, observations),
-        action=torch.rand(256, actions),
+        observation=torch.randn(rows, observations),
+        action=torch.rand(rows, actions),
         next={**after, "done": done, "terminated": done.clone()},
-        batch_size=[256],
+        batch_size=[rows],
     )
     targets = SoftUpdate(loss, tau=0.005)
     return partial(
@@ -80,7 +87,8 @@ def main() -> None:
             for name, make in rivals.items()
         }
         results[task] = race(calls, rounds=15, repeats=10)
-    report(f"update_{args.against}_{args.device}", {"tuned": tuned, **results}, args.device)
+    switches = [name for name, on in tuned.items() if on]
+    report(f"update_{args.against}_{args.device}", {"tuned": switches, **results}, args.device)
 
 
 if __name__ == "__main__":

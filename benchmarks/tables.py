@@ -1,0 +1,83 @@
+"""Redraw the tables and curves of docs/benchmarks.md from the files in benchmarks/results.
+
+A table goes between `<!-- FILE -->` and `<!-- end -->`. Each linked SUITE_curves.png is drawn.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import mean
+from typing import Any
+
+from learning import HERE, read_results
+
+from torchrl_wpo.trainers.curves import save_curves
+
+PAGE = HERE.parent / "docs/benchmarks.md"
+Row = dict[str, Any]
+
+
+def arms(suite: str) -> dict[tuple[str, str], list[Row]]:
+    """The runs of each environment and arm, in the order of their seeds."""
+    groups = defaultdict(list)
+    runs = read_results(HERE / "results" / f"{suite}.jsonl")
+    for run in sorted(runs, key=lambda run: (run["env"], run["label"], run["seed"])):
+        groups[run["env"], run["label"]].append(run)
+    return groups
+
+
+def with_mean(values: list[float]) -> str:
+    return f"**{mean(values):.0f}** ({', '.join(f'{value:.0f}' for value in values)})"
+
+
+def learning_rows(suite: str) -> Iterator[Row]:
+    for (env, label), runs in arms(suite).items():
+        row = {"Task": env, "Arm": label}
+        if "optimality_gap" in runs[0]:
+            row["Optimality gap"] = ", ".join(f"{run['optimality_gap']:.2g}" for run in runs)
+        else:
+            row["Final return"] = with_mean([run["eval_return"] for run in runs])
+            row["Best evaluation"] = with_mean([max(run["curve"].values()) for run in runs])
+        seconds = [run["command_seconds"] or run["seconds"] for run in runs]
+        yield {**row, "Seconds": f"{min(seconds):.0f}" + f"–{max(seconds):.0f}" * (len(runs) > 1)}
+
+
+def measured_rows(values: dict[str, Any], names: tuple[str, ...] = ()) -> Iterator[Row]:
+    """A row for each innermost mapping, named by the keys that lead to it."""
+    inner = {name: value for name, value in values.items() if isinstance(value, dict)}
+    if not inner:
+        yield {"": ": ".join(names), **values}
+    for name, value in inner.items():
+        yield from measured_rows(value, (*names, name))
+
+
+def table(name: str) -> str:
+    path = HERE / "results" / name
+    if not path.exists():
+        return "Not measured."
+    if path.suffix == ".jsonl":
+        rows = list(learning_rows(path.stem))
+    else:
+        rows = list(measured_rows(json.loads(path.read_text())))
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def draw(suite: str) -> None:
+    panels: dict[str, dict[str, Any]] = defaultdict(dict)
+    for (env, label), runs in arms(suite).items():
+        panels[env][label] = [{int(x): y for x, y in run["curve"].items()} for run in runs]
+    save_curves(PAGE.parent / f"images/{suite}_curves.png", panels, "frames", "evaluation return")
+
+
+if __name__ == "__main__":
+    text = re.sub(
+        r"<!-- (\w+\.jsonl?) -->\n.*?<!-- end -->",
+        lambda block: f"<!-- {block[1]} -->\n{table(block[1])}\n<!-- end -->",
+        PAGE.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
+    PAGE.write_text(text, encoding="utf-8")
+    for suite in re.findall(r"images/(\w+)_curves\.png", text):
+        draw(suite)

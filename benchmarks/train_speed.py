@@ -1,0 +1,71 @@
+"""Frames per second of whole training, against Stable-Baselines3's SAC.
+
+All have 2×256 networks, a batch of 256, 4 environments and one update per frame. Frames 2,000 to
+5,000 are timed, which leaves out the warm-up, compilation and evaluation.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from stable_baselines3 import SAC
+from stable_baselines3.common.env_util import make_vec_env
+from timing import report
+
+from torchrl_wpo.trainers.run_folder import RunFolder
+
+
+def ours(env: str, device: str, normalization: str) -> float:
+    with tempfile.TemporaryDirectory() as path:
+        overrides = (
+            f"env.name={env} device={device} algo.critic_normalization={normalization} "
+            "total_frames=5100 eval.interval=5100 eval.episodes=1 "
+            "update.compile=true progress=false"
+        )
+        subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "torchrl_wpo.train",
+                *overrides.split(),
+                f"hydra.run.dir={path}",
+            ],
+            stdout=subprocess.DEVNULL,
+            check=True,
+        )
+        rates = RunFolder(path).read_metric("time/frames_per_second")
+    return statistics.harmonic_mean([rates[frames] for frames in (3000, 4000, 5000)])
+
+
+def peer(env: str, device: str) -> float:
+    model = SAC(
+        "MlpPolicy",
+        make_vec_env(env, n_envs=4, seed=0),
+        buffer_size=10_000,
+        learning_starts=1_000,
+        train_freq=25,
+        gradient_steps=100,
+        device=device,
+    )
+    model.learn(2_000)
+    start = time.perf_counter()
+    model.learn(3_000, reset_num_timesteps=False)
+    return 3_000 / (time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    device = parser.parse_args().device
+    results = {
+        env: {
+            "Stable-Baselines3": round(peer(env, device)),
+            "train, plain critics": round(ours(env, device, "none")),
+            "train, batch-normalised critics": round(ours(env, device, "batch")),
+        }
+        for env in ("HalfCheetah-v4", "Humanoid-v4")
+    }
+    report(f"train_speed_{device}", results, device)
