@@ -10,10 +10,10 @@ eval:
   interval: ${wpo.if:${algo.exact},1000,null}
 env:
   name: FrozenLake-v1
-  num_envs: 50
 algo:
   name: log_linear_npg
   frames_per_batch: 2500
+  gae_lambda: 0.98 # with few environments, so that an advantage sees a slow drift toward failure
   exact: false # evaluate the policy from the MDP's table; frames then count iterations
   sampler: visited # every step, with GAE; or paper: one unbiased sample from each environment
   step_size: ${wpo.if:${algo.exact},100,1}

@@ -9,6 +9,7 @@ env:
 algo:
   name: q_npg
   frames_per_batch: 5000 # large, because a pair that a batch lacks is fitted as Q = 0
+  gae_lambda: 0.95
   step_size: ${wpo.if:${algo.exact},100,0.3}
   loss:
     max_kl: null
