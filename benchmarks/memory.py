@@ -1,4 +1,4 @@
-"""Resident memory over ten times the default run, with a replay that fills in the first tenth."""
+"""Resident memory over 15 times the default run, with a replay that is full early on."""
 
 import subprocess
 import sys

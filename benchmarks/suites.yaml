@@ -5,7 +5,7 @@ pendulum:
     default: {envs: [Pendulum-v1], overrides: ""}
 
 families_pendulum:
-  seeds: 2
+  seeds: 3
   arms:
     cholesky: {envs: [Pendulum-v1], overrides: policy=cholesky}
     mixture: {envs: [Pendulum-v1], overrides: policy=mixture}

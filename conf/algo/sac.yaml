@@ -1,5 +1,5 @@
 # @package _global_
-total_frames: 6000
+total_frames: 4000
 env:
   num_envs: 4
 algo:
