@@ -17,6 +17,18 @@ def _scale(raw: Tensor) -> Tensor:
     return F.softplus(raw + math.log(math.e - 1)) + _MIN_SCALE
 
 
+def _within_ratio(logs: Tensor, ratio: float, dim: int) -> Tensor:
+    """Draw logarithms softly towards their mean, so that none differ by over ``log(ratio)``."""
+    centre, spread = logs.mean(dim, keepdim=True), math.log(ratio) / 2
+    return centre + spread * ((logs - centre) / spread).tanh()
+
+
+def _check_ratios(**ratios: float) -> None:
+    for name, ratio in ratios.items():
+        if not 1 < ratio < math.inf:
+            raise ValueError(f"{name} must be finite and above 1, got {ratio!r}.")
+
+
 class Head(nn.Module):
     """A head. The network before it must have ``in_features`` outputs."""
 
@@ -54,13 +66,11 @@ class CholeskyHead(Head):
 
     def __init__(self, action_dim: int, *, max_condition: float = 100.0) -> None:
         check_count(action_dim=action_dim)
-        if not 1 < max_condition < math.inf:
-            raise ValueError(f"max_condition must be finite and above 1, got {max_condition!r}.")
+        _check_ratios(max_condition=max_condition)
         super().__init__(action_dim, action_dim * (action_dim + 1) // 2)
         self.action_dim = action_dim
         self.max_condition = max_condition
         share = math.sqrt(max_condition)
-        self._log_spread = math.log(share) / 2
         # The singular values of I + N multiply to 1, and their squares sum to d + ‖N‖². By the
         # AM-GM inequality, its condition number κ then obeys (κ + 1/κ)/2 ≤ (1 + ‖N‖²/d)^(d/2).
         self._max_square_norm = action_dim * (((share + 1 / share) / 2) ** (2 / action_dim) - 1)
@@ -73,8 +83,7 @@ class CholeskyHead(Head):
         square = torch.cat([raw[..., d:], raw.flip(-1)], -1).unflatten(-1, (d, d))
 
         log_scale = _scale(square.diagonal(dim1=-2, dim2=-1)).log()
-        centre = log_scale.mean(-1, keepdim=True)
-        scale = (centre + self._log_spread * ((log_scale - centre) / self._log_spread).tanh()).exp()
+        scale = _within_ratio(log_scale, math.sqrt(self.max_condition), -1).exp()
 
         # Over √d, the noise that a row's entries send to the network does not grow with d.
         lower = square.tril(-1) / math.sqrt(d)
@@ -86,9 +95,15 @@ class CholeskyHead(Head):
 class MixtureHead(Head):
     """Gives ``logits``, ``loc`` and ``scale`` of a mixture of diagonal Gaussians.
 
+    Where a narrow component overlaps a wide one, the noise of WPO's step grows as ``1/σ²``. And a
+    component with no weight is never sampled, so nothing stops it from narrowing. This head
+    softly holds both the weights and the scales within a ratio.
+
     Args:
         action_dim: the number of action dimensions.
         num_components: the number of Gaussians.
+        max_odds: the largest ratio between two components' weights.
+        max_scale_ratio: the largest ratio between their scales, in each action dimension.
 
     Examples:
         >>> head = MixtureHead(3, num_components=2)
@@ -96,15 +111,28 @@ class MixtureHead(Head):
         [(2,), (2, 3), (2, 3)]
     """
 
-    def __init__(self, action_dim: int, *, num_components: int = 4) -> None:
+    def __init__(
+        self,
+        action_dim: int,
+        *,
+        num_components: int = 4,
+        max_odds: float = 50.0,
+        max_scale_ratio: float = 4.0,
+    ) -> None:
         check_count(action_dim=action_dim, num_components=num_components)
+        _check_ratios(max_odds=max_odds, max_scale_ratio=max_scale_ratio)
         super().__init__(num_components, *[num_components * action_dim] * 2)
         self.num_components = num_components
+        self.max_odds, self.max_scale_ratio = max_odds, max_scale_ratio
         self._shape = (num_components, action_dim)
 
     def forward(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits, loc, raw = self._split(output)
-        return logits, loc.unflatten(-1, self._shape), _scale(raw).unflatten(-1, self._shape)
+        limit = math.log(self.max_odds) / 2
+        logits = limit * (logits / limit).tanh()
+        log_scale = _scale(raw).log().unflatten(-1, self._shape)
+        scale = _within_ratio(log_scale, self.max_scale_ratio, -2).exp()
+        return logits, loc.unflatten(-1, self._shape), scale
 
 
 class GaussianHead(Head):

@@ -42,6 +42,8 @@ class Policy(Schema):
     name: Literal["auto", "gaussian", "cholesky", "mixture", "beta", "custom"]
     max_condition: Annotated[float, Field(gt=1)] | None = None
     num_components: Count | None = None
+    max_odds: Annotated[float, Field(gt=1)] | None = None
+    max_scale_ratio: Annotated[float, Field(gt=1)] | None = None
     block_fisher: bool = False
     head: str | None = None
     distribution: str | None = None

@@ -91,7 +91,10 @@ def _family(
     if cfg.name == "mixture":
         return (
             heads.MixtureHead(
-                size, **cfg.model_dump(include={"num_components"}, exclude_none=True)
+                size,
+                **cfg.model_dump(
+                    include={"num_components", "max_odds", "max_scale_ratio"}, exclude_none=True
+                ),
             ),
             ["logits", "loc", "scale"],
             modules.TanhGaussianMixture if squashed else modules.GaussianMixture,
