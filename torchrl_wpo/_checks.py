@@ -25,3 +25,9 @@ def check_positive(**values: object) -> None:
     for name, value in values.items():
         if not isinstance(value, Real) or not 0 < float(value) < math.inf:
             raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
+
+
+def check_ratio(**ratios: float) -> None:
+    for name, ratio in ratios.items():
+        if not 1 < ratio < math.inf:
+            raise ValueError(f"{name} must be finite and above 1, got {ratio!r}.")

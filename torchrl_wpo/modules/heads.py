@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torchrl_wpo._checks import check_count
+from torchrl_wpo._checks import check_count, check_ratio
 
 _RAW_LIMIT = 1e4
 _MIN_SCALE = 1e-4
@@ -17,16 +17,16 @@ def _scale(raw: Tensor) -> Tensor:
     return F.softplus(raw + math.log(math.e - 1)) + _MIN_SCALE
 
 
+def _soft_limit(logs: Tensor, ratio: float) -> Tensor:
+    """Hold logarithms softly within ``±log(ratio)/2``."""
+    limit = math.log(ratio) / 2
+    return limit * (logs / limit).tanh()
+
+
 def _within_ratio(logs: Tensor, ratio: float, dim: int) -> Tensor:
     """Draw logarithms softly towards their mean, so that none differ by over ``log(ratio)``."""
-    centre, spread = logs.mean(dim, keepdim=True), math.log(ratio) / 2
-    return centre + spread * ((logs - centre) / spread).tanh()
-
-
-def _check_ratios(**ratios: float) -> None:
-    for name, ratio in ratios.items():
-        if not 1 < ratio < math.inf:
-            raise ValueError(f"{name} must be finite and above 1, got {ratio!r}.")
+    centre = logs.mean(dim, keepdim=True)
+    return centre + _soft_limit(logs - centre, ratio)
 
 
 class Head(nn.Module):
@@ -66,7 +66,7 @@ class CholeskyHead(Head):
 
     def __init__(self, action_dim: int, *, max_condition: float = 100.0) -> None:
         check_count(action_dim=action_dim)
-        _check_ratios(max_condition=max_condition)
+        check_ratio(max_condition=max_condition)
         super().__init__(action_dim, action_dim * (action_dim + 1) // 2)
         self.action_dim = action_dim
         self.max_condition = max_condition
@@ -120,7 +120,7 @@ class MixtureHead(Head):
         max_scale_ratio: float = 4.0,
     ) -> None:
         check_count(action_dim=action_dim, num_components=num_components)
-        _check_ratios(max_odds=max_odds, max_scale_ratio=max_scale_ratio)
+        check_ratio(max_odds=max_odds, max_scale_ratio=max_scale_ratio)
         super().__init__(num_components, *[num_components * action_dim] * 2)
         self.num_components = num_components
         self.max_odds, self.max_scale_ratio = max_odds, max_scale_ratio
@@ -128,8 +128,7 @@ class MixtureHead(Head):
 
     def forward(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits, loc, raw = self._split(output)
-        limit = math.log(self.max_odds) / 2
-        logits = limit * (logits / limit).tanh()
+        logits = _soft_limit(logits, self.max_odds)
         log_scale = _scale(raw).log().unflatten(-1, self._shape)
         scale = _within_ratio(log_scale, self.max_scale_ratio, -2).exp()
         return logits, loc.unflatten(-1, self._shape), scale

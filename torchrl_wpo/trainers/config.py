@@ -16,6 +16,7 @@ def _not_boolean(value: Any) -> Any:
 
 
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
+Ratio = Annotated[float, Field(gt=1)]
 Count = Annotated[Natural, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Positive = Annotated[NonNegative, Field(gt=0)]
@@ -40,10 +41,10 @@ class Env(Schema):
 
 class Policy(Schema):
     name: Literal["auto", "gaussian", "cholesky", "mixture", "beta", "custom"]
-    max_condition: Annotated[float, Field(gt=1)] | None = None
+    max_condition: Ratio | None = None
     num_components: Count | None = None
-    max_odds: Annotated[float, Field(gt=1)] | None = None
-    max_scale_ratio: Annotated[float, Field(gt=1)] | None = None
+    max_odds: Ratio | None = None
+    max_scale_ratio: Ratio | None = None
     block_fisher: bool = False
     head: str | None = None
     distribution: str | None = None
