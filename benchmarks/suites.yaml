@@ -49,3 +49,11 @@ estimators:
     antithetic:
       envs: [HalfCheetah-v4]
       overrides: total_frames=50000 algo.loss.num_samples=2 algo.loss.antithetic=true
+
+mujoco:
+  seeds: 3
+  arms:
+    wpo:
+      envs: &five [Humanoid-v4, Ant-v4, Hopper-v4, Walker2d-v4, HalfCheetah-v4]
+      overrides: total_frames=100000
+    sac: {envs: *five, overrides: total_frames=100000 algo=sac}

@@ -74,3 +74,7 @@ def head(action_dim):
 def pair_features(observation_size, num_actions):
     table = torch.arange(observation_size * num_actions * 5.0).sin().view(observation_size, -1)
     return lambda observation: (observation @ table).unflatten(-1, (num_actions, 5))
+
+
+def pendulum(unit):
+    return gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda reward: unit * reward)

@@ -1,5 +1,5 @@
 # @package _global_
-total_frames: 4000
+total_frames: 5000
 env:
   num_envs: 4
 algo:
@@ -8,20 +8,23 @@ algo:
   frames_per_batch: 100 # steps of the policy, over all environments, between two rounds of updates
   warmup_frames: 1000 # collected by the untrained policy, before the first update
   updates_per_step: 1
-  batch_size: 256
+  actor_interval: 2 # the actor and α move in one of this many updates (in all, with a line search)
+  batch_size: 128
   replay_size: 1000000
+  replay_recency: 1 # the k-th oldest row is drawn with weight k to this power; 0 is uniform
   n_steps: 3 # of the return; fewer at the end of a batch or an episode
   lr: 1.0e-3
-  tau: 0.01
+  tau: auto # the targets' rate; auto is 0.01, and gives batch-normalised critics no targets
   normalize_observations: true
   actor_hidden: [256, 256]
   critic_hidden: [256, 256]
   critic_normalization: batch # none, layer, or batch (over a joint batch, with unit-norm weights)
+  critic_bins: 51 # of the categorical loss; they span the largest return so far
   loss: # keywords of the loss
     num_qvalue_nets: 2
-    loss_function: l2
+    loss_function: categorical # or l1, l2, smooth_l1
     entropy_bonus: true
-    alpha_init: 0.1
+    alpha_init: auto # 0.002 of the largest return so far, and rescaled as that grows
     fixed_alpha: false
     target_entropy: auto # of actions scaled to [-1, 1]
     ensemble: min

@@ -33,6 +33,9 @@ from torchrl_wpo.trainers import errors
         ("algo.batch_size=1e12", "algo.batch_size"),
         ("+env.kwargs.g=abc", "'abc'"),
         ("algo.gamma=1.5", "algo.gamma=1.5"),
+        ("algo.critic_bins=1", "algo.critic_bins=1"),
+        ("algo.tau=2", "algo.tau=2"),
+        ("algo.loss.alpha_init=-1", "greater than 0"),
         ("algo.lr=nan", "algo.lr"),
         ("algo.loss.velocity=cubic", "velocity"),
         ("algo.loss.antithetic=true", "even num_samples"),
@@ -110,7 +113,11 @@ def test_an_existing_run_is_left_as_it_was(tmp_path):
             "observation' is not finite (NaN or infinity) at frame 237.",
         ),
         ("reward", TINY, "The reward is not finite (NaN or infinity) at frame 237."),
-        ("loss", [*TINY, "algo.batch_size=256"], "is not finite (NaN or infinity) at frame 300."),
+        (
+            "loss",
+            [*TINY, "algo.batch_size=256", "algo.loss.loss_function=l2"],
+            "is not finite (NaN or infinity) at frame 300.",
+        ),
     ],
 )
 def test_a_nan_stops_the_run_and_reaches_no_checkpoint(fault, base, message, tmp_path):

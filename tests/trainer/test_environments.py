@@ -14,7 +14,7 @@ from commands import CLOCK, QUICK, TINY, TINY_ON_POLICY, build, metric, reopened
 from numpy.testing import assert_allclose
 from tensordict import TensorDict
 
-from torchrl_wpo.modules.networks import Normalizer
+from torchrl_wpo.modules import Normalizer
 from torchrl_wpo.trainers.collectors import make_collector
 from torchrl_wpo.trainers.finite_mdp import FiniteMDP
 

@@ -55,6 +55,7 @@ def test_every_shipped_config_composes_and_instantiates(option, tmp_path):
         "policy=custom policy.head=toy_envs.head policy.distribution=pipelines.Logistic"
         " policy.parameters=[centre,width]",
         "algo.loss.entropy_bonus=false algo.loss.kl_mean_bound=0.01 algo.loss.kl_scale_weight=5",
+        "algo.loss.loss_function=l2 algo.critic_normalization=none algo.replay_recency=0",
         "algo.loss.fisher=parameters",
         "algo.loss.fisher=parameters algo.line_search.enabled=true",
         "+env.kwargs.actions=matrix",

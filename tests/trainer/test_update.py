@@ -20,31 +20,58 @@ def stepper(family, device, lr=1e-3, options=None, **switches):
 
 
 def trained(update, batches):
+    """The weights after a whole update on each batch, and then one of the critics alone."""
     with torch._inductor.config.patch(fallback_random=True):
         for seed, batch in enumerate(batches):
             torch.manual_seed(seed)
             update(batch)
+            update.critics(batch)
     return weights(update.loss)
 
 
 def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
-    """With batch normalisation, projection and targets. A second loss must get its own graph."""
+    """With batch normalisation and projection. A second loss must get its own graph."""
     batches = [transitions(16).set("action", torch.rand(16, 1)) for _ in range(4)]
-    for gamma in (0.9, 0.1):
+    for options in ([], ["algo.gamma=0.1", "algo.tau=0.01", "algo.loss.loss_function=l2"]):
         states = []
         for switch in ("false", "true"):
             overrides = [
                 f"update.compile={switch}",
                 "update.bfloat16=false",
-                f"algo.gamma={gamma}",
                 "algo.loss.control_variate=true",
             ]
-            learner = build(tmp_path, *TINY, *overrides).learner
-            trained(learner.update, batches)
+            learner = build(tmp_path, *TINY, *overrides, *options).learner
+            for scale, part in ((2, batches[:2]), (5, batches[2:])):  # it changes after compiling
+                learner.rewards.scale.fill_(scale)
+                trained(learner.update, part)
             states.append(
                 {k: v for k, v in learner.loss.state_dict().items() if torch.is_tensor(v)}
             )
         torch.testing.assert_close(*states, atol=1e-5, rtol=1e-4)
+
+
+class NoReads(torch.utils._python_dispatch.TorchDispatchMode):
+    """What a CUDA graph forbids, shown without a GPU."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function.overloadpacket.__name__ not in (
+            "_local_scalar_dense",
+            "is_nonzero",
+            "nonzero",
+            "masked_select",
+            "equal",
+            "_linalg_check_errors",
+        )
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_trainers_update_reads_no_value_on_the_host(tmp_path):
+    update = build(tmp_path, *TINY).learner.update
+    batch = transitions(16).set("action", torch.rand(16, 1))
+    update(batch)
+    with NoReads():
+        losses = [update(batch)["loss_actor"], update.critics(batch)["loss_qvalue"]]
+    assert torch.stack(losses).isfinite().all()
 
 
 @pytest.mark.parametrize("family", SHIPPED)
@@ -56,21 +83,6 @@ def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
     ],
 )
 def test_no_value_is_read_on_the_host(family, options):
-    """What a CUDA graph forbids, shown without a GPU."""
-
-    class NoReads(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            name = function.overloadpacket.__name__
-            assert name not in (
-                "_local_scalar_dense",
-                "is_nonzero",
-                "nonzero",
-                "masked_select",
-                "equal",
-                "_linalg_check_errors",
-            )
-            return function(*args, **(kwargs or {}))
-
     update = stepper(family, "cpu", options=options)
     update(transitions(8))
     with NoReads():

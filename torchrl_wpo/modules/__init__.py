@@ -1,5 +1,6 @@
-"""Heads, distributions and policies for use with any TorchRL loss."""
+"""Heads, distributions, policies and critics, for your own TorchRL pipeline."""
 
+from torchrl_wpo.modules.critics import BatchNormCritic, project_weights
 from torchrl_wpo.modules.distributions import (
     GaussianMixture,
     TanhGaussianMixture,
@@ -7,14 +8,19 @@ from torchrl_wpo.modules.distributions import (
 )
 from torchrl_wpo.modules.heads import CholeskyHead, MixtureHead
 from torchrl_wpo.modules.log_linear import FourierFeatures, LogLinearPolicy, OneHotFeatures
+from torchrl_wpo.modules.normalizers import Normalizer, RewardScaler
 
 __all__ = [
+    "BatchNormCritic",
     "CholeskyHead",
     "FourierFeatures",
     "GaussianMixture",
     "LogLinearPolicy",
     "MixtureHead",
+    "Normalizer",
     "OneHotFeatures",
+    "RewardScaler",
     "TanhGaussianMixture",
     "TanhMultivariateNormal",
+    "project_weights",
 ]

@@ -1,11 +1,10 @@
-"""The trainer's networks."""
+"""Perceptrons that stay quick when compiled, and accurate in bfloat16."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 
 class Relu(nn.Module):
@@ -69,41 +68,3 @@ class Mlp(nn.Module):
         features = self.hidden(torch.cat(inputs, -1) if len(inputs) > 1 else inputs[0])
         with torch.autocast(features.device.type, enabled=False):
             return self.output(features.to(self.output.weight.dtype))
-
-
-@torch.no_grad()
-def project_rows(weights: Sequence[Tensor]) -> None:
-    """Give each row unit norm. Before a normalisation, that fixes the effective learning rate."""
-    for weight in weights:
-        F.normalize(weight, dim=-1, out=weight)
-
-
-class Normalizer(nn.Module):
-    """Standardises features by the moments of all that :meth:`update` has been given."""
-
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
-        self.register_buffer("variance", torch.ones(size, dtype=torch.float64))
-
-    @property
-    def scale(self) -> Tensor:
-        return (self.variance + 1e-8).sqrt().float()
-
-    def forward(self, x: Tensor) -> Tensor:
-        # A feature that has hardly moved so far must not swamp the others when it does.
-        return ((x - self.mean.float()) / self.scale).clamp(-10, 10)
-
-    @torch.no_grad()
-    def update(self, x: Tensor) -> None:
-        x = x.reshape(-1, len(self.mean)).double()
-        variance, mean = torch.var_mean(x, 0, correction=0)
-        self.count += len(x)
-        share, shift = len(x) / self.count, mean - self.mean
-        self.variance.lerp_(variance + (1 - share) * shift.square(), share)
-        self.mean.lerp_(mean, share)

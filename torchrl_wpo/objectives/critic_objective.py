@@ -1,9 +1,16 @@
 """What a critic's output means, and how it is fitted."""
 
+import math
+
+import torch
 from torch import Tensor, nn
 from torchrl.objectives import distance_loss
 
-from torchrl_wpo._checks import check_choice
+from torchrl_wpo._checks import check_choice, check_count
+from torchrl_wpo.modules.normalizers import RewardScaler
+
+_LABEL_WIDTH = 0.75  # in bins, as Farebrother et al. (2024) advise
+_REACH = 1.25  # a better policy, or the entropy bonus, takes Q past the returns seen so far
 
 
 class CriticObjective(nn.Module):
@@ -30,3 +37,58 @@ class CriticObjective(nn.Module):
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         """The loss of each prediction, ``[...]``, against a scalar ``target``, ``[...]``."""
         return distance_loss(self.value(prediction), target, loss_function=self.loss_function)
+
+
+class CategoricalObjective(CriticObjective):
+    """Classification of Q among evenly spaced values (HL-Gauss; Imani and White, 2018).
+
+    The critic gives one logit for each value, and Q is their mean under the softmax. The label is
+    a Gaussian about the scalar target, so the loss's gradient is bounded whatever the error.
+
+    Args:
+        support: the least and greatest value, or a :class:`~torchrl_wpo.modules.RewardScaler`
+            that you update. The values then span 1.25 times its scale on either side of 0, which
+            fits the critic as scaled rewards would, and leaves Q and α in the rewards' own units.
+            A target beyond the support counts as its end.
+        bins: the number of logits.
+
+    Examples:
+        >>> objective = CategoricalObjective((0, 4), bins=5)
+        >>> objective.value(torch.tensor([0.0, 0.0, 0.5, 0.0, 0.5]).log())
+        tensor(3.)
+    """
+
+    def __init__(self, support: tuple[float, float] | RewardScaler, bins: int = 51) -> None:
+        super().__init__()
+        check_count(bins=bins)
+        if bins < 2:
+            raise ValueError(f"bins must be 2 or more, got {bins}.")
+        self.bins = bins
+        self.scaler = support if isinstance(support, RewardScaler) else None
+        self.low, self.high = (-_REACH, _REACH) if isinstance(support, RewardScaler) else support
+        if not -math.inf < self.low < self.high < math.inf:
+            raise ValueError(f"support must be a finite (low, high), low first: got {support}.")
+
+    def _grid(self, prediction: Tensor) -> tuple[Tensor, Tensor]:
+        """The values, and the distance between two of them."""
+        if prediction.shape[-1] != self.bins:
+            raise ValueError(
+                f"The critic must give {self.bins} logits, one for each bin, but its last "
+                f"dimension is {prediction.shape[-1]}."
+            )
+        values = torch.linspace(
+            self.low, self.high, self.bins, dtype=prediction.dtype, device=prediction.device
+        )
+        if self.scaler is not None:
+            values = values * self.scaler.scale
+        return values, values[1] - values[0]
+
+    def value(self, prediction: Tensor) -> Tensor:
+        return (prediction.softmax(-1) * self._grid(prediction)[0]).sum(-1)
+
+    def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        values, gap = self._grid(prediction)
+        distance = (values - target.clamp(values[0], values[-1]).unsqueeze(-1)) / gap
+        # Without a floor under the tails, their logits would fall for ever.
+        label = (-0.5 * (distance / _LABEL_WIDTH).square()).clamp_min(-15).softmax(-1)
+        return -(label * prediction.log_softmax(-1)).sum(-1)

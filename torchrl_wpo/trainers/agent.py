@@ -11,7 +11,7 @@ from tensordict.nn import (
 )
 from torch import Tensor, nn
 
-from torchrl_wpo.modules.networks import Normalizer
+from torchrl_wpo.modules import Normalizer
 from torchrl_wpo.trainers.interface import ActionWriter, ObservationReader
 
 CHOICE = "policy_action"

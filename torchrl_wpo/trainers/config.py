@@ -59,9 +59,9 @@ class LineSearch(Schema):
 
 class SacLoss(Schema):
     num_qvalue_nets: Count
-    loss_function: Literal["l1", "l2", "smooth_l1"]
+    loss_function: Literal["l1", "l2", "smooth_l1", "categorical"]
     entropy_bonus: bool
-    alpha_init: Positive
+    alpha_init: Positive | Literal["auto"]
     fixed_alpha: bool
     target_entropy: Literal["auto"] | float
     ensemble: Literal["min", "mean"]
@@ -102,7 +102,11 @@ class OffPolicy(Algo):
     warmup_frames: Natural
     replay_size: Count
     n_steps: Count
-    tau: Annotated[Share, Field(gt=0)]
+    tau: Annotated[Share, Field(gt=0)] | Literal["auto"]
+    # A config saved by 0.1 lacks these keys, and these values keep its meaning.
+    critic_bins: Annotated[Count, Field(ge=2)] = 51
+    actor_interval: Count = 1
+    replay_recency: NonNegative = 0
 
 
 class Sac(OffPolicy):

@@ -12,8 +12,9 @@ from torchrl.data import MultiStep
 from torchrl.objectives import SoftUpdate
 from torchrl.trainers import Trainer
 
-from torchrl_wpo.modules.networks import Mlp, Relu, project_rows
-from torchrl_wpo.objectives import WPOLoss
+from torchrl_wpo.modules import BatchNormCritic, RewardScaler, project_weights
+from torchrl_wpo.modules.networks import Mlp, Relu
+from torchrl_wpo.objectives import CategoricalObjective, WPOLoss
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.trainers import config
 from torchrl_wpo.trainers.agent import Agent
@@ -24,6 +25,9 @@ from torchrl_wpo.trainers.replay import Replay
 from torchrl_wpo.trainers.update import UpdateStepper, bfloat16_pays, compiling_pays
 
 _UPDATES_PER_DRAW = 25
+_AUTO_TAU = 0.01
+# As shares of the largest return. With no floor, α would sink while a sparse task pays nothing.
+_FIRST_ALPHA, _LEAST_ALPHA = 2e-3, 1e-5
 
 
 class OffPolicyLearner(Learner):
@@ -31,20 +35,29 @@ class OffPolicyLearner(Learner):
 
     def __init__(self, cfg: config.Config, agent: Agent, device: torch.device) -> None:
         assert isinstance(cfg.algo, config.Wpo | config.Sac)
-        self._algo, self._repeat = cfg.algo, cfg.env.action_repeat
-        if cfg.algo.batch_size > cfg.algo.replay_size:
+        algo = self._algo = cfg.algo
+        self._repeat = cfg.env.action_repeat
+        if algo.batch_size > algo.replay_size:
             raise RunError("algo.batch_size is larger than algo.replay_size: lower it.")
         row_bytes = 4 * (2 * agent.observations.size + agent.actions.size + 1) + 10
-        self.replay = Replay(cfg.algo.replay_size, row_bytes, device)
-        self.loss = _make_loss(cfg, agent, device)
+        self.replay = Replay(algo.replay_size, row_bytes, device, algo.replay_recency)
+        self.rewards = RewardScaler(algo.gamma).to(device)
+        self.loss = _make_loss(cfg, agent, self.rewards, device)
         self.update = _make_stepper(cfg, self.loss, device)
-        self._n_step = MultiStep(cfg.algo.gamma, cfg.algo.n_steps)
+        self._n_step = MultiStep(algo.gamma, algo.n_steps)
         self._n_step.done_keys = ("done",)  # or "terminated" would stay that of the first step
         super().__init__(agent, device, loss=self.loss, update=self.update, replay=self.replay)
+        if algo.loss.alpha_init == "auto":  # else only a categorical loss needs it, and saves it
+            self.parts["rewards"] = self.rewards
 
     def store(self, batch: TensorDictBase) -> None:
         rows = self.transitions(batch)
         self.agent.observe(rows.get("observation"))
+        scale, log_alpha = self.rewards.scale, self.loss.log_alpha.detach()
+        log_share = (log_alpha - scale.log()).clamp_min(math.log(_LEAST_ALPHA))
+        self.rewards.update(rows["next", "reward"], rows["next", "done"])
+        if self._algo.loss.alpha_init == "auto":
+            log_alpha.copy_(log_share + scale.log())
         keys = [*rows.keys(True, True), "steps_to_next_obs"]
         self.replay.extend(self._n_step(rows).select(*keys).reshape(-1))
 
@@ -58,29 +71,46 @@ class OffPolicyLearner(Learner):
         outputs = []
         for start in range(before, after, _UPDATES_PER_DRAW):  # one large draw is cheaper
             count = min(_UPDATES_PER_DRAW, after - start)
-            rows = self.normalized(self.replay.sample(count * algo.batch_size))
-            outputs += [self.update(rows) for rows in rows.reshape(count, -1).unbind(0)]
+            rows = self.normalized(self.replay.draw(count * algo.batch_size))
+            for number, batch in enumerate(rows.reshape(count, -1).unbind(0), start):
+                if number % algo.actor_interval and isinstance(self.update, UpdateStepper):
+                    self.update.critics(batch)
+                else:
+                    outputs.append(self.update(batch))
         return mean_of(outputs)
 
 
-def _make_loss(cfg: config.Config, agent: Agent, device: torch.device) -> Any:
+def _make_critic(algo: config.OffPolicy, inputs: int, outputs: int) -> TensorDictModule:
+    network: Mlp
+    if algo.critic_normalization == "batch":
+        network = BatchNormCritic(inputs, outputs, hidden=algo.critic_hidden)
+    else:
+        network = Mlp([inputs, *algo.critic_hidden, outputs], Relu, algo.critic_normalization)
+    return TensorDictModule(network, ["observation", "action"], ["state_action_value"])
+
+
+def _make_loss(
+    cfg: config.Config, agent: Agent, rewards: RewardScaler, device: torch.device
+) -> Any:
     algo, actions = cfg.algo, agent.actions.size
     assert isinstance(algo, config.Wpo | config.Sac)
     options = algo.loss.model_dump()
-    sizes = [agent.observations.size + actions, *algo.critic_hidden, 1]
+    outputs = 1
+    if options["loss_function"] == "categorical":
+        del options["loss_function"]
+        options["critic_objective"] = CategoricalObjective(rewards, algo.critic_bins)
+        outputs = algo.critic_bins
     critics = [
-        TensorDictModule(
-            Mlp(sizes, Relu, algo.critic_normalization),
-            ["observation", "action"],
-            ["state_action_value"],
-        ).to(device)
+        _make_critic(algo, agent.observations.size + actions, outputs).to(device)
         for _ in range(algo.loss.num_qvalue_nets)
     ]
-    if (
-        options["target_entropy"] == "auto"
-    ):  # −1 for each dimension of [−1, 1], and Beta has half that
+    if options["alpha_init"] == "auto":
+        options["alpha_init"] = _FIRST_ALPHA * float(rewards.scale)
+    if options["target_entropy"] == "auto":
+        # −1 for each dimension of [−1, 1], and Beta has half that
         options["target_entropy"] = -actions * (1 + math.log(2) * (cfg.policy.name == "beta"))
     options["joint_batch"] = algo.critic_normalization == "batch"
+    options["delay_qvalue"] = algo.tau != "auto" or not options["joint_batch"]
     options["deactivate_vmap"] = not _switches(cfg, device)["compile"]  # eager loops are quicker
     if isinstance(algo, config.Sac):
         if cfg.policy.name not in ("auto", "gaussian", "cholesky"):
@@ -103,7 +133,9 @@ def _make_loss(cfg: config.Config, agent: Agent, device: torch.device) -> Any:
 def _make_stepper(cfg: config.Config, loss: Any, device: torch.device) -> Any:
     algo = cfg.algo
     assert isinstance(algo, config.Wpo | config.Sac)
-    targets = SoftUpdate(loss, tau=algo.tau)
+    targets = None
+    if loss.delay_qvalue or loss.delay_actor:
+        targets = SoftUpdate(loss, tau=_AUTO_TAU if algo.tau == "auto" else algo.tau)
     if isinstance(algo, config.Wpo) and algo.line_search.enabled:
         if algo.loss.fisher != "parameters":
             raise RunError("algo.line_search.enabled=true needs algo.loss.fisher=parameters.")
@@ -115,12 +147,9 @@ def _make_stepper(cfg: config.Config, loss: Any, device: torch.device) -> Any:
             trials=algo.line_search.trials,
             target_updater=targets,
         )
-    after_step: list[Callable[[], None]] = [targets.step]
+    after_step: list[Callable[[], None]] = [targets.step] if targets else []
     if algo.critic_normalization == "batch":
-        hidden = loss.qvalue_network_params["module", "hidden"].values(True, True)
-        after_step.insert(
-            0, partial(project_rows, [weight for weight in hidden if weight.ndim == 3])
-        )
+        after_step.insert(0, partial(project_weights, loss.qvalue_network_params))
     return UpdateStepper(loss, lr=algo.lr, after_step=after_step, **_switches(cfg, device))
 
 

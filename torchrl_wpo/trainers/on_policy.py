@@ -11,7 +11,8 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 from torchrl.trainers import Trainer
 
-from torchrl_wpo.modules.networks import Mlp, Normalizer
+from torchrl_wpo.modules import Normalizer
+from torchrl_wpo.modules.networks import Mlp
 from torchrl_wpo.objectives import NPGLoss
 from torchrl_wpo.trainers import config
 from torchrl_wpo.trainers.agent import Agent

@@ -13,10 +13,13 @@ from torchrl_wpo.trainers.errors import RunError
 class Replay(ReplayBuffer):
     """A buffer that knows whether it fits, and whose state is the filled rows as plain tensors.
 
-    TorchRL's state holds the whole capacity, and its dumps hold a pickle.
+    TorchRL's state holds the whole capacity, and its dumps hold a pickle. With ``recency`` p, the
+    k-th oldest row is drawn with a weight of about kᵖ.
     """
 
-    def __init__(self, capacity: int, row_bytes: int, device: torch.device) -> None:
+    def __init__(
+        self, capacity: int, row_bytes: int, device: torch.device, recency: float = 0
+    ) -> None:
         if device.type == "cuda":
             memory = torch.cuda.get_device_properties(device).total_memory
         else:
@@ -27,6 +30,15 @@ class Replay(ReplayBuffer):
                 f"the {device.type} has {memory / 2**30:.1f} GiB of memory: lower it."
             )
         super().__init__(storage=LazyTensorStorage(capacity, device=device))
+        self._device, self._recency = device, recency
+
+    def draw(self, count: int) -> TensorDict:
+        if not self._recency:
+            return self.sample(count)
+        size = len(self)
+        share = torch.rand(count, dtype=torch.float64, device=self._device)
+        rank = (size * share ** (1 / (1 + self._recency))).long().clamp_max(size - 1)
+        return self[(rank + self.write_count) % size]
 
     def state_dict(self) -> dict[str, Any]:
         if not len(self):

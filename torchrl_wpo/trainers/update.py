@@ -1,13 +1,15 @@
 """The stepper that takes one optimiser step, as fast as the machine allows."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import chain, repeat
 from types import FunctionType
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CudaGraphModule
 from torchrl.objectives import LossModule
 from torchrl.trainers import OptimizationStepper, Trainer
@@ -48,35 +50,51 @@ class UpdateStepper(OptimizationStepper):
         self._after_step = after_step
         self._max_grad_norm = max_grad_norm
         self._bfloat16 = bfloat16
-        self._forward = self._total
-        self._later_forward = _compiled(self._total) if compile else self._total
-        self._run = self._update
-        if cuda_graph:
-            self._run = CudaGraphModule(
-                self._update, warmup=5, in_keys=[], out_keys=[], device=self._device
-            )
+        self._compile = compile
+        self._whole = self._prepare(self._total)
+        self._critics = self._prepare(self._critic_total)
+
+    def _autocast(self) -> torch.autocast:
+        # A captured graph cannot hold autocast's cache of weights.
+        return torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, False)
 
     def _total(self, batch: TensorDictBase) -> tuple[Any, TensorDictBase]:
-        # A captured graph cannot hold autocast's cache of weights.
-        with torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, cache_enabled=False):
+        with self._autocast():
             out = self.loss(batch)
         return sum(value for key, value in out.items() if key.startswith("loss")), out.detach()
 
-    def _update(self, batch: TensorDictBase) -> TensorDictBase:
-        total, out = self._forward(batch.copy())
+    def _critic_total(self, batch: TensorDictBase) -> tuple[Any, TensorDictBase]:
+        with self._autocast():
+            total = self.loss.critic_loss(batch)
+        return total, TensorDict(loss_qvalue=total.detach())
+
+    def _prepare(self, total: Any) -> Callable[[TensorDictBase], TensorDictBase]:
+        """The update that minimises the method ``total``."""
         # The first call is eager, so that state which a loss makes lazily is there to be compiled.
-        self._forward = self._later_forward
-        self.optimizer.zero_grad()
-        total.backward()
-        if self._max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm)
-        self.optimizer.step()
-        for action in self._after_step:
-            action()
-        return out
+        forwards = chain([total], repeat(_compiled(total) if self._compile else total))
+
+        @_without_subnormals()
+        def update(batch: TensorDictBase) -> TensorDictBase:
+            value, out = next(forwards)(batch.copy())
+            self.optimizer.zero_grad()
+            value.backward()
+            if self._max_grad_norm is not None:
+                torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm)
+            self.optimizer.step()
+            for action in self._after_step:
+                action()
+            return out
+
+        if self._capturable:
+            return CudaGraphModule(update, warmup=5, in_keys=[], out_keys=[], device=self._device)
+        return update
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        return self._run(batch)
+        return self._whole(batch)
+
+    def critics(self, batch: TensorDictBase) -> TensorDictBase:
+        """The same for the loss's ``critic_loss`` alone. The actor and its moments stay."""
+        return self._critics(batch)
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         return self(sub_batch)
@@ -88,6 +106,16 @@ class UpdateStepper(OptimizationStepper):
         for group in state_dict["optimizer"]["param_groups"]:  # the device may have changed
             group["capturable"] = self._capturable
         self.optimizer.load_state_dict(state_dict["optimizer"])
+
+
+@contextmanager
+def _without_subnormals() -> Iterator[None]:
+    """Adam's moments for dead units decay into subnormal numbers, on which a CPU is slow."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def _compiled(method: Any) -> Any:

@@ -1,0 +1,82 @@
+"""What the trainer adds to the loss: its replay, its schedule and its scale of rewards."""
+
+import pytest
+import torch
+from commands import CLOCK, TINY, build, metric, reopened, run
+from pipelines import transitions, weights
+from tensordict import TensorDict
+
+from torchrl_wpo.trainers.replay import Replay
+
+
+@pytest.mark.parametrize("written", [3, 4, 10])
+@pytest.mark.parametrize(
+    ("recency", "odds"), [(0, [1, 1, 1, 1]), (1, [1, 3, 5, 7]), (2, [1, 7, 19, 37])]
+)
+def test_newer_rows_are_drawn_more_often(written, recency, odds):
+    replay = Replay(4, 1, torch.device("cpu"), recency)
+    for number in range(written):
+        replay.extend(TensorDict(action=[number], batch_size=[1]))
+    counts = replay.draw(100_000)["action"].bincount()[-4:]
+    expected = torch.tensor(odds[:written])
+    torch.testing.assert_close(counts / 100_000, expected / expected.sum(), atol=0.006, rtol=0)
+
+
+def test_a_step_of_the_critics_leaves_the_actor_and_alpha(tmp_path):
+    learner = build(tmp_path, *TINY).learner
+    batch = transitions(16).set("action", torch.rand(16, 1))
+    learner.update(batch)  # so that Adam has momentum
+    before = {name: weight.clone() for name, weight in learner.loss.named_parameters()}
+    learner.update.critics(batch)
+    for name, weight in learner.loss.named_parameters():
+        assert torch.equal(weight, before[name]) != name.startswith("qvalue")
+
+
+def test_the_actor_moves_in_one_update_of_each_interval(tmp_path):
+    run(tmp_path, *TINY, "algo.actor_interval=3")  # 5 updates in each of two batches
+    state = reopened(tmp_path).learner.update.optimizer.state
+    assert {int(moments["step"]) for moments in state.values()} == {4, 10}
+
+
+@pytest.mark.parametrize(
+    ("override", "rate"),
+    [("seed=0", None), ("algo.tau=0.5", 0.5), ("algo.critic_normalization=layer", 0.01)],
+)
+def test_which_critics_have_targets(override, rate, tmp_path):
+    learner, key = build(tmp_path, *TINY, override).learner, ("module", "output", "bias")
+    before = learner.loss.qvalue_network_params[key].clone()
+    learner.update(transitions(16).set("action", torch.rand(16, 1)))
+    expected = before.lerp(learner.loss.qvalue_network_params[key], rate or 1)
+    torch.testing.assert_close(learner.loss.target_qvalue_network_params[key], expected)
+    assert learner.loss.delay_qvalue == (rate is not None)
+
+
+def test_the_unit_of_the_rewards_does_not_change_what_is_learned(tmp_path):
+    moves = []
+    for unit in (1e2, 1e7):
+        overrides = [*TINY, "env.factory=toy_envs.pendulum", f"+env.kwargs.unit={unit}"]
+        before = weights(build(tmp_path, *overrides).agent)
+        run(tmp_path / str(unit), *overrides, "update.bfloat16=false")
+        moves.append(weights(reopened(tmp_path / str(unit)).agent) - before)
+    assert (moves[0] - moves[1]).norm() < 0.01 * moves[0].norm()
+
+
+@pytest.mark.parametrize(("alpha", "expected"), [("0.2", 0.2), ("auto", 0.002 * 1.9375)])
+def test_alpha_is_in_the_rewards_units(alpha, expected, tmp_path):
+    fixed = [f"algo.loss.alpha_init={alpha}", "algo.loss.fixed_alpha=true", "algo.gamma=0.5"]
+    run(tmp_path, *TINY, CLOCK, *fixed)
+    assert metric(tmp_path, "train/alpha")[-1][1] == pytest.approx(expected, rel=1e-4)
+
+
+def test_alpha_does_not_sink_while_a_task_pays_nothing(tmp_path):
+    run(
+        tmp_path,
+        *TINY,
+        "env.factory=toy_envs.pendulum",
+        "+env.kwargs.unit=0",
+        "algo.lr=1",
+        "algo.loss.target_entropy=-1e3",
+        "total_frames=1000",
+    )
+    learner = reopened(tmp_path).learner
+    assert learner.loss.log_alpha.exp() / learner.rewards.scale > 1e-7

@@ -1,0 +1,57 @@
+"""The critic that WPO learns quickest from."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from torchrl_wpo._checks import check_count
+from torchrl_wpo.modules.networks import Mlp, Relu
+
+
+class BatchNormCritic(Mlp):
+    """A perceptron over its joined inputs, with batch normalisation before each ReLU.
+
+    Give the loss ``joint_batch=True``, and call :func:`project_weights` after each step, as XQC
+    does (Palenicek et al., 2025).
+
+    Args:
+        in_features: the sizes of the observation and the action, added.
+        out_features: 1, or the bins of a ``CategoricalObjective``.
+        hidden: the widths of the hidden layers.
+
+    Examples:
+        >>> critic = BatchNormCritic(3 + 2, 51)
+        >>> critic(torch.randn(8, 3), torch.randn(8, 2)).shape
+        torch.Size([8, 51])
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int = 1, *, hidden: Sequence[int] = (256, 256)
+    ) -> None:
+        check_count(in_features=in_features, out_features=out_features)
+        super().__init__([in_features, *hidden, out_features], Relu, "batch")
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        output = super().forward(*(x.reshape(-1, x.shape[-1]) for x in inputs))
+        return output.reshape(*inputs[0].shape[:-1], -1)
+
+
+@torch.no_grad()
+def project_weights(critics: nn.Module) -> None:
+    """Give unit norm to the weights of each unit that a :class:`BatchNormCritic` normalises.
+
+    Q does not depend on that norm, but the norm grows, and so lowers the effective learning rate.
+
+    Args:
+        critics: a loss's ``qvalue_network_params``, or a module that holds such critics.
+    """
+    weights = dict(critics.named_parameters())
+    layers = [match[0] for name in weights if (match := re.match(r"(.*\.)?hidden\.\d+\.", name))]
+    chosen = [weights[f"{layer}weight"] for layer in layers if f"{layer}bias" not in weights]
+    if not chosen:
+        raise ValueError(f"This {type(critics).__name__} holds no weights of a BatchNormCritic.")
+    for weight in chosen:
+        F.normalize(weight, dim=-1, out=weight)

@@ -1,0 +1,91 @@
+"""Running scales of observations and rewards, so that one config suits every task."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Normalizer(nn.Module):
+    """Standardises features by the moments of all that :meth:`update` has been given.
+
+    Store raw observations, and standardise them as they are drawn from the replay.
+
+    Args:
+        size: the number of features, in the last dimension.
+
+    Examples:
+        >>> normalizer = Normalizer(1)
+        >>> normalizer.update(torch.tensor([[1.0], [5.0]]))
+        >>> normalizer(torch.tensor([7.0]))
+        tensor([2.])
+    """
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(size, dtype=torch.float64))
+
+    @property
+    def scale(self) -> Tensor:
+        return (self.variance + 1e-8).sqrt().float()
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A feature that has hardly moved so far must not swamp the others when it does.
+        return ((x - self.mean.float()) / self.scale).clamp(-10, 10)
+
+    @torch.no_grad()
+    def update(self, x: Tensor) -> None:
+        x = x.reshape(-1, len(self.mean)).double()
+        variance, mean = torch.var_mean(x, 0, correction=0)
+        self.count += len(x)
+        share, shift = len(x) / self.count, mean - self.mean
+        self.variance.lerp_(variance + (1 - share) * shift.square(), share)
+        self.mean.lerp_(mean, share)
+
+
+class RewardScaler(nn.Module):
+    """Divides rewards by the largest discounted return so far, which puts Q near ``[−1, 1]``.
+
+    Store raw rewards, and scale them as they are drawn from the replay, since the scale grows. Or
+    give the scaler to a ``CategoricalObjective``, and leave the rewards as they are.
+
+    Args:
+        gamma: the discount.
+
+    Examples:
+        >>> scaler = RewardScaler(gamma=0.5)
+        >>> scaler.update(torch.tensor([[2.0], [3.0], [1.0]]), torch.tensor([[False]] * 3))
+        >>> scaler(torch.tensor([2.0]))  # the largest return was 2/2 + 3
+        tensor([0.5000])
+    """
+
+    scale: Tensor
+
+    def __init__(self, gamma: float = 0.99) -> None:
+        super().__init__()
+        if not 0 <= gamma <= 1:
+            raise ValueError(f"gamma must be between 0 and 1, got {gamma}.")
+        self.gamma = gamma
+        self.register_buffer("scale", torch.tensor(1e-8))
+        self._running: Tensor | float = 0.0  # not saved, as the episodes are not
+
+    def forward(self, reward: Tensor) -> Tensor:
+        return reward / self.scale
+
+    @torch.no_grad()
+    def update(self, reward: Tensor, done: Tensor) -> None:
+        """Take a collector's next batch. Both are ``[*environments, time, 1]``."""
+        if reward.ndim < 2 or reward.shape[-1] != 1 or reward.shape != done.shape:
+            raise ValueError(
+                "reward and done must both have shape [*environments, time, 1], got "
+                f"{list(reward.shape)} and {list(done.shape)}."
+            )
+        returns = []
+        for earned, ended in zip(reward.unbind(-2), done.unbind(-2), strict=True):
+            returns.append(self.gamma * self._running + earned)
+            self._running = returns[-1].masked_fill(ended, 0)
+        self.scale.clamp_(min=torch.stack(returns).abs().max().to(self.scale))
