@@ -49,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=suites)
     parser.add_argument("--arms", nargs="+", help="run only these")
+    parser.add_argument("--seeds", nargs="+", type=int, help="in place of the suite's")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--threads", type=int, default=1, help="for each run")
     parser.add_argument("--runs", type=Path, default=Path("outputs/benchmarks"))
@@ -70,9 +71,15 @@ def main() -> None:
     if unknown := set(args.arms or ()) - set(suite["arms"]):
         parser.error(f"{args.suite} has the arms {list(suite['arms'])}, not {sorted(unknown)}")
     arms = {label: suite["arms"][label] for label in args.arms or suite["arms"]}
+    shared = suite.get("overrides", "")
     jobs = [
-        {"label": label, "env": env, "seed": seed, "overrides": arm["overrides"]}
-        for seed in range(suite["seeds"])
+        {
+            "label": label,
+            "env": env,
+            "seed": seed,
+            "overrides": f"{shared} {arm['overrides']}".strip(),
+        }
+        for seed in args.seeds or range(suite["seeds"])
         for label, arm in arms.items()
         for env in arm["envs"]
     ]

@@ -1,4 +1,4 @@
-"""Resident memory over 15 times the default run, with a replay that is full early on."""
+"""Resident memory over 60,000 frames, with a replay that is full early on."""
 
 import subprocess
 import sys

@@ -1,4 +1,5 @@
-# Each suite trains every arm on each of its environments, with seeds from 0.
+# Each suite trains every arm on each of its environments, with seeds from 0. A suite's own
+# overrides go before those of each arm.
 pendulum:
   seeds: 5
   arms:
@@ -12,6 +13,9 @@ families_pendulum:
 
 families:
   seeds: 3
+  overrides: &regression >-
+    algo.loss.loss_function=l2 algo.loss.alpha_init=0.1 algo.tau=0.01 algo.batch_size=256
+    algo.actor_interval=1 algo.replay_recency=0
   arms:
     diagonal: {envs: [HalfCheetah-v4], overrides: total_frames=50000}
     cholesky: {envs: [HalfCheetah-v4], overrides: total_frames=50000 policy=cholesky}
@@ -45,6 +49,7 @@ trpo:
 
 estimators:
   seeds: 2
+  overrides: *regression
   arms:
     antithetic:
       envs: [HalfCheetah-v4]

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from statistics import mean
 from typing import Any
 
+import yaml
 from learning import HERE, read_results
 
 from torchrl_wpo.trainers.curves import save_curves
@@ -28,6 +29,8 @@ def arms(suite: str) -> dict[tuple[str, str], list[Row]]:
 
 
 def with_mean(values: list[float]) -> str:
+    if len(values) == 1:
+        return f"{values[0]:.0f}"
     return f"**{mean(values):.0f}** ({', '.join(f'{value:.0f}' for value in values)})"
 
 
@@ -41,6 +44,19 @@ def learning_rows(suite: str) -> Iterator[Row]:
             row["Best evaluation"] = with_mean([max(run["curve"].values()) for run in runs])
         seconds = [run["command_seconds"] or run["seconds"] for run in runs]
         yield {**row, "Seconds": f"{min(seconds):.0f}" + f"–{max(seconds):.0f}" * (len(runs) > 1)}
+
+
+def score_rows(suite: str) -> Iterator[Row]:
+    """Final returns beside published ones. A score is the mean of the ratios to XQC's."""
+    published = yaml.safe_load((HERE / "published.yaml").read_bytes())
+    returns = {name: {env: [x] for env, x in row.items()} for name, row in published.items()}
+    for (env, label), runs in arms(suite).items():
+        returns.setdefault(f"`{label}`", {})[env] = [run["eval_return"] for run in runs]
+    best = published["XQC"]
+    for name, values in returns.items():
+        cells = {env: with_mean(values[env]) if env in values else "" for env in best}
+        ratios = [mean(values[env]) / best[env] for env in values]
+        yield {"": name, **cells, "Score": f"{mean(ratios):.2f}" * (len(values) == len(best))}
 
 
 def measured_rows(values: dict[str, Any], names: tuple[str, ...] = ()) -> Iterator[Row]:
@@ -57,7 +73,7 @@ def table(name: str) -> str:
     if not path.exists():
         return "Not measured."
     if path.suffix == ".jsonl":
-        rows = list(learning_rows(path.stem))
+        rows = list((score_rows if path.stem == "mujoco" else learning_rows)(path.stem))
     else:
         rows = list(measured_rows(json.loads(path.read_text())))
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]

@@ -11,14 +11,23 @@ from typing import Any
 
 import torch
 
+from torchrl_wpo.trainers.update import bfloat16_pays
 
-def peak_mebibytes(call: Callable[[], Any]) -> float:
-    """The most tensor memory that the call holds at once, beyond what it found."""
-    with torch.profiler.profile(profile_memory=True) as profile:
+_PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm")
+
+
+def profile(call: Callable[[], Any]) -> dict[str, float]:
+    """The most tensor memory that a call adds, and the host's time in matrix products."""
+    with torch.profiler.profile(profile_memory=True) as memory:
         call()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events = [e for e in memory.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events), initial=0)) / 2**20
+    peak = max(accumulate((event.nbytes() for event in events), initial=0))
+    with torch.profiler.profile() as times:
+        for _ in range(10):
+            call()
+    products = sum(e.self_cpu_time_total for e in times.key_averages() if e.key in _PRODUCTS)
+    return {"ms in products": round(products / 1e4, 2), "peak MiB": round(peak / 2**20, 1)}
 
 
 def race(
@@ -42,11 +51,16 @@ def race(
     return {
         name: {
             "ms": round(statistics.median(times[name]), 2),
-            "peak MiB": round(peak_mebibytes(call), 1),
+            **profile(call),
             "warm-up s": round(warm_up[name], 1),
         }
         for name, call in calls.items()
     }
+
+
+def machine_kind(device: str) -> str:
+    """Ends the name of a result that depends on bfloat16, so that both kinds of CPU keep theirs."""
+    return "cpu_float32" if device == "cpu" and not bfloat16_pays(torch.device("cpu")) else device
 
 
 def report(name: str, results: dict[str, Any], device: str = "cpu") -> None:

@@ -1,7 +1,7 @@
 """Frames per second of whole training, against Stable-Baselines3's SAC.
 
-All have 2×256 networks, a batch of 256, 4 environments and one update per frame. Frames 2,000 to
-5,000 are timed, which leaves out the warm-up, compilation and evaluation.
+All have 2×256 networks, 4 environments and one update per frame. Frames 2,000 to 5,000 are timed,
+which leaves out the warm-up, compilation and evaluation.
 """
 
 import argparse
@@ -13,15 +13,20 @@ import time
 
 from stable_baselines3 import SAC
 from stable_baselines3.common.env_util import make_vec_env
-from timing import report
+from timing import machine_kind, report
 
 from torchrl_wpo.trainers.run_folder import RunFolder
 
+LIKE_THE_PEER = (
+    "algo.critic_normalization=none algo.loss.loss_function=l2 algo.batch_size=256 "
+    "algo.actor_interval=1 algo.replay_recency=0"
+)
 
-def ours(env: str, device: str, normalization: str) -> float:
+
+def ours(env: str, device: str, settings: str) -> float:
     with tempfile.TemporaryDirectory() as path:
         overrides = (
-            f"env.name={env} device={device} algo.critic_normalization={normalization} "
+            f"env.name={env} device={device} {settings} "
             "total_frames=5100 eval.interval=5100 eval.episodes=1 "
             "update.compile=true progress=false"
         )
@@ -63,9 +68,9 @@ if __name__ == "__main__":
     results = {
         env: {
             "Stable-Baselines3": round(peer(env, device)),
-            "train, plain critics": round(ours(env, device, "none")),
-            "train, batch-normalised critics": round(ours(env, device, "batch")),
+            "train, equal settings": round(ours(env, device, LIKE_THE_PEER)),
+            "train, defaults": round(ours(env, device, "")),
         }
         for env in ("HalfCheetah-v4", "Humanoid-v4")
     }
-    report(f"train_speed_{device}", results, device)
+    report(f"train_speed_{machine_kind(device)}", results, device)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
-from timing import race, report
+from timing import machine_kind, race, report
 from torch import nn
 from torchrl.modules import ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import SACLoss, SoftUpdate
@@ -88,7 +88,8 @@ def main() -> None:
         }
         results[task] = race(calls, rounds=15, repeats=10)
     switches = [name for name, on in tuned.items() if on]
-    report(f"update_{args.against}_{args.device}", {"tuned": switches, **results}, args.device)
+    name = f"update_{args.against}_{machine_kind(args.device)}"
+    report(name, {"tuned": switches, **results}, args.device)
 
 
 if __name__ == "__main__":

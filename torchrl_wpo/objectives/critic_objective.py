@@ -9,7 +9,7 @@ from torchrl.objectives import distance_loss
 from torchrl_wpo._checks import check_choice, check_count
 from torchrl_wpo.modules.normalizers import RewardScaler
 
-_LABEL_WIDTH = 0.75  # in bins, as Farebrother et al. (2024) advise
+_LABEL_WIDTH = 0.75  # in bins: narrower, and the label's mean would stray from the target
 _REACH = 1.25  # a better policy, or the entropy bonus, takes Q past the returns seen so far
 
 
