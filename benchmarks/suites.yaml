@@ -15,7 +15,7 @@ families:
   seeds: 3
   overrides: &regression >-
     algo.loss.loss_function=l2 algo.loss.alpha_init=0.1 algo.tau=0.01 algo.batch_size=256
-    algo.actor_interval=1 algo.replay_recency=0
+    algo.actor_interval=1 algo.replay_recency=0 algo.averaging_steps=0
   arms:
     diagonal: {envs: [HalfCheetah-v4], overrides: total_frames=50000}
     cholesky: {envs: [HalfCheetah-v4], overrides: total_frames=50000 policy=cholesky}

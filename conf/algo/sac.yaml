@@ -15,6 +15,7 @@ algo:
   n_steps: 3 # of the return; fewer at the end of a batch or an episode
   lr: 1.0e-3
   tau: auto # the targets' rate; auto is 0.01, and gives batch-normalised critics no targets
+  averaging_steps: 500 # evaluate and export the actor's mean weights over about this many; 0 is off
   normalize_observations: true
   actor_hidden: [256, 256]
   critic_hidden: [256, 256]

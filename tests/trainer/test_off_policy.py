@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from commands import CLOCK, TINY, build, metric, reopened, run
+from commands import CLOCK, TINY, build, metric, reopened, resume, run, run_evaluate
 from pipelines import transitions, weights
 from tensordict import TensorDict
 
+from torchrl_wpo.trainers.evaluation import episode_returns
 from torchrl_wpo.trainers.replay import Replay
 
 
@@ -80,3 +81,22 @@ def test_alpha_does_not_sink_while_a_task_pays_nothing(tmp_path):
     )
     learner = reopened(tmp_path).learner
     assert learner.loss.log_alpha.exp() / learner.rewards.scale > 1e-7
+
+
+def test_the_policy_that_is_evaluated_is_the_running_average(tmp_path, capsys):
+    run(tmp_path, *TINY, "algo.averaging_steps=400", "algo.lr=0.1")
+    before = reopened(tmp_path)
+    reported = resume(tmp_path, "total_frames=400")["eval_return"]
+    after = reopened(tmp_path)
+    expected = 0.75 * weights(before.final) + 0.25 * weights(after.agent)
+    torch.testing.assert_close(weights(after.final), expected)
+    assert torch.equal(weights(after.acting), weights(after.agent))
+    assert after.final.normalizer.count == 400
+
+    capsys.readouterr()
+    run_evaluate(tmp_path)
+    assert float(capsys.readouterr().out.split()[1]) == pytest.approx(reported, abs=0.02)
+    returns = [
+        episode_returns(a, after.eval_env, after.cfg.eval) for a in (after.final, after.agent)
+    ]
+    assert returns[0].mean() == reported != returns[1].mean()

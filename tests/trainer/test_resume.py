@@ -43,6 +43,7 @@ def newest(folder):
 
 def leaves(run):
     state = {"agent": run.agent.state_dict(), "learner": run.learner.state_dict()}
+    state["final"] = run.final.state_dict()
     return dict(tree_flatten_with_path({**state, "id": run.progress.run_id})[0])
 
 
@@ -208,7 +209,7 @@ def test_kill_9_at_random_times(tmp_path):
     assert [path.suffix for path in (tmp_path / "checkpoints").iterdir()] == [".torchrl"] * 3
 
 
-@pytest.mark.parametrize("name", ["wpo", "trpo", "q_npg"])
+@pytest.mark.parametrize("name", ["wpo", "wpo_categorical", "trpo", "q_npg"])
 def test_runs_of_format_1_still_open(name, tmp_path, capsys):
     folder = shutil.copytree(
         Path(__file__).parents[1] / "fixtures/format_1" / name, tmp_path / name

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import (
     ProbabilisticTensorDictModule,
@@ -62,6 +63,14 @@ class Agent(nn.Module):
         """Add flat observations to the normaliser's moments."""
         if isinstance(self.normalizer, Normalizer):
             self.normalizer.update(observation)
+
+    @torch.no_grad()
+    def approach(self, other: "Agent", share: float) -> None:
+        """Move the weights by ``share`` of the way to ``other``'s, and take its statistics."""
+        for weight, goal in zip(self.parameters(), other.parameters(), strict=True):
+            weight.lerp_(goal, share)
+        for buffer, latest in zip(self.buffers(), other.buffers(), strict=True):
+            buffer.copy_(latest)
 
     def actor(self) -> ProbabilisticTensorDictSequential:
         """The same network as the losses take it, over a normalised ``"observation"``."""

@@ -106,6 +106,7 @@ class OffPolicy(Algo):
     # A config saved by 0.1 lacks these keys, and these values keep its meaning.
     critic_bins: Annotated[Count, Field(ge=2)] = 51
     actor_interval: Count = 1
+    averaging_steps: Natural = 0
     replay_recency: NonNegative = 0
 
 

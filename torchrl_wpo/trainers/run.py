@@ -84,6 +84,12 @@ class Run:
             "progress": self.progress,
             "rng": RandomState(),
         }
+        # Adam's last steps are mostly noise, so the policy that a user gets may be an average.
+        self._averaging = cfg.algo.averaging_steps if isinstance(cfg.algo, config.OffPolicy) else 0
+        self.final = self.acting
+        if self._averaging:
+            self.final = copy.deepcopy(self.acting)
+            self._state |= {"agent": self.final, "latest_agent": self.agent}
         self._learning = False
         self._saved_frames: int | None = None
 
@@ -108,7 +114,7 @@ class Run:
             self._trainer = self._make_trainer()
             stack.callback(self._trainer.shutdown)
             stop = stack.enter_context(self._trainer.stop_on_signal())
-            self._reporter = Reporter(cfg, folder, progress, self.acting, self.eval_env, self._mdp)
+            self._reporter = Reporter(cfg, folder, progress, self.final, self.eval_env, self._mdp)
             stack.callback(self._reporter.close)
             folder.write_config(cfg)
             self._save(needed=True)
@@ -171,6 +177,9 @@ class Run:
         finite.check_values(self.acting.network.state_dict(), "policy")
         self._trainer.collector.update_policy_weights_()
         before, self.progress.frames = self.progress.frames, self._trainer.collected_frames
+        if self._averaging:
+            steps = (self.progress.frames - before) / self.cfg.env.action_repeat
+            self.final.approach(self.acting, min(steps / self._averaging, 1))
         self._reporter.advance(before)
         if self.progress.crossed(self.cfg.checkpoint.interval, before):
             self._save(needed=False)
