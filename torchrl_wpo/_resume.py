@@ -44,7 +44,9 @@ def _leaves(path: list[str], value: Any) -> Iterator[list[str]]:
 def resumed_config(
     folder: RunFolder, composed: dict[str, Any], overrides: list[str]
 ) -> config.Config:
-    values = folder.read_config().model_dump(exclude_unset=True)
+    stored = folder.read_config()
+    # The whole of algo, with the keys that are newer than the run.
+    values = stored.model_dump(exclude_unset=True) | stored.model_dump(include={"algo"})
     parsed = OverridesParser.create().parse_overrides(overrides)
     paths = [path for o in parsed for path in _leaves(o.key_or_group.split("."), o.value())]
     for path in sorted(paths, key=len):

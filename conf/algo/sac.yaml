@@ -14,14 +14,14 @@ algo:
   replay_recency: 1 # the k-th oldest row is drawn with weight k to this power; 0 is uniform
   n_steps: 3 # of the return; fewer at the end of a batch or an episode
   lr: 1.0e-3
-  tau: auto # the targets' rate; auto is 0.01, and gives batch-normalised critics no targets
+  tau: auto # the targets' rate per update; auto is 0.01, and gives batch-normalised critics no targets
   averaging_steps: 500 # evaluate and export the actor's mean weights over about this many; 0 is off
   normalize_observations: true
   actor_hidden: [256, 256]
   critic_hidden: [256, 256]
   critic_normalization: batch # none, layer, or batch (over a joint batch, with unit-norm weights)
   critic_bins: 51 # of the categorical loss; they span the largest return so far
-  loss: # keywords of the loss
+  loss: # keywords of the loss; the trainer itself resolves categorical and alpha_init=auto
     num_qvalue_nets: 2
     loss_function: categorical # or l1, l2, smooth_l1
     entropy_bonus: true

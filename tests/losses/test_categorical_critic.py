@@ -11,8 +11,10 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from torchrl_wpo import WPOLoss
-from torchrl_wpo.modules import BatchNormCritic, RewardScaler, project_weights
+from torchrl_wpo.modules import BatchNormCritic, Normalizer, RewardScaler, project_weights
 from torchrl_wpo.objectives import CategoricalObjective
+
+OTHER_LAYERS = nn.Sequential(nn.RMSNorm(2), nn.Linear(2, 2), nn.LayerNorm(2))
 
 
 def label_of(objective, target):
@@ -68,6 +70,13 @@ def test_the_scale_is_the_largest_return_however_the_batches_fall(seed, gamma, c
     assert scaler(torch.tensor(largest)).item() == pytest.approx(1)
 
 
+def test_the_number_of_environments_may_change():
+    scaler = RewardScaler(1.0)
+    for count, time in ((2, 3), (3, 4)):
+        scaler.update(torch.ones(count, time, 1), torch.zeros(count, time, 1, dtype=torch.bool))
+    assert scaler.scale == 4
+
+
 @pytest.mark.parametrize(
     ("call", "named"),
     [
@@ -77,7 +86,9 @@ def test_the_scale_is_the_largest_return_however_the_batches_fall(seed, gamma, c
         (lambda: CategoricalObjective((0, 1)).value(torch.zeros(4, 1)), "51 logits"),
         (lambda: RewardScaler(1.5), "gamma"),
         (lambda: RewardScaler().update(torch.ones(4, 5), torch.ones(4, 5).bool()), "time, 1"),
-        (lambda: project_weights(nn.Linear(2, 2)), "BatchNormCritic"),
+        (lambda: RewardScaler(min_scale=0), "min_scale"),
+        (lambda: Normalizer(3).update(torch.ones(6, 4)), "3 features"),
+        (lambda: project_weights(nn.ModuleDict({"hidden": OTHER_LAYERS})), "BatchNormCritic"),
     ],
 )
 def test_bad_input_is_named(call, named):

@@ -60,7 +60,7 @@ def test_the_export_runs_with_torch_alone(tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert float(printed) == pytest.approx(
-        reopened(tmp_path).final(torch.ones(1, 3)).item(), abs=1e-6
+        reopened(tmp_path).evaluated(torch.ones(1, 3)).item(), abs=1e-6
     )
 
 

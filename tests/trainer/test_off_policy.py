@@ -69,6 +69,17 @@ def test_alpha_is_in_the_rewards_units(alpha, expected, tmp_path):
     assert metric(tmp_path, "train/alpha")[-1][1] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("override", "largest_value"),
+    [("+env.kwargs.truncate=true", 1 / (1 - 0.8)), ("algo.loss.alpha_init=30", 30 * 2 / (1 - 0.8))],
+)
+def test_the_support_covers_time_limits_and_a_large_entropy_bonus(
+    override, largest_value, tmp_path
+):
+    run(tmp_path, *TINY, CLOCK, "algo.gamma=0.8", override)
+    assert reopened(tmp_path).learner.reward_scaler.scale.item() == pytest.approx(largest_value)
+
+
 def test_alpha_does_not_sink_while_a_task_pays_nothing(tmp_path):
     run(
         tmp_path,
@@ -80,7 +91,7 @@ def test_alpha_does_not_sink_while_a_task_pays_nothing(tmp_path):
         "total_frames=1000",
     )
     learner = reopened(tmp_path).learner
-    assert learner.loss.log_alpha.exp() / learner.rewards.scale > 1e-7
+    assert learner.loss.log_alpha.exp() / learner.reward_scaler.scale > 1e-7
 
 
 def test_the_policy_that_is_evaluated_is_the_running_average(tmp_path, capsys):
@@ -88,15 +99,15 @@ def test_the_policy_that_is_evaluated_is_the_running_average(tmp_path, capsys):
     before = reopened(tmp_path)
     reported = resume(tmp_path, "total_frames=400")["eval_return"]
     after = reopened(tmp_path)
-    expected = 0.75 * weights(before.final) + 0.25 * weights(after.agent)
-    torch.testing.assert_close(weights(after.final), expected)
+    expected = 0.75 * weights(before.evaluated) + 0.25 * weights(after.agent)
+    torch.testing.assert_close(weights(after.evaluated), expected)
     assert torch.equal(weights(after.acting), weights(after.agent))
-    assert after.final.normalizer.count == 400
+    assert after.evaluated.normalizer.count == 400
 
     capsys.readouterr()
     run_evaluate(tmp_path)
     assert float(capsys.readouterr().out.split()[1]) == pytest.approx(reported, abs=0.02)
     returns = [
-        episode_returns(a, after.eval_env, after.cfg.eval) for a in (after.final, after.agent)
+        episode_returns(a, after.eval_env, after.cfg.eval) for a in (after.evaluated, after.agent)
     ]
     assert returns[0].mean() == reported != returns[1].mean()

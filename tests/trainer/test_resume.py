@@ -43,7 +43,7 @@ def newest(folder):
 
 def leaves(run):
     state = {"agent": run.agent.state_dict(), "learner": run.learner.state_dict()}
-    state["final"] = run.final.state_dict()
+    state["evaluated"] = run.evaluated.state_dict()
     return dict(tree_flatten_with_path({**state, "id": run.progress.run_id})[0])
 
 
@@ -218,6 +218,12 @@ def test_runs_of_format_1_still_open(name, tmp_path, capsys):
     run_evaluate(folder)
     assert float(capsys.readouterr().out.split()[1]) == pytest.approx(stored, abs=0.02)
     assert resume(folder, "total_frames=400")["frames"] == 400
+
+
+def test_an_older_run_takes_the_newer_keys_that_describe_it(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/format_1/wpo", tmp_path / "run")
+    assert resume(folder, "algo.actor_interval=1", "algo.averaging_steps=0")["frames"] == 300
+    assert "is 1 in this run" in refusal(resume, folder, "algo.actor_interval=2")
 
 
 def test_overrides_on_resume_meet_the_runs_own_groups_and_values(tmp_path):

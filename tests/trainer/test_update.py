@@ -19,13 +19,14 @@ def stepper(family, device, lr=1e-3, options=None, **switches):
     return UpdateStepper(loss, lr=lr, after_step=[SoftUpdate(loss, tau=0.01).step], **switches)
 
 
-def trained(update, batches):
+def trained(update, batches, critics=True):
     """The weights after a whole update on each batch, and then one of the critics alone."""
     with torch._inductor.config.patch(fallback_random=True):
         for seed, batch in enumerate(batches):
             torch.manual_seed(seed)
             update(batch)
-            update.critics(batch)
+            if critics:
+                update.critics(batch)
     return weights(update.loss)
 
 
@@ -42,8 +43,8 @@ def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
             ]
             learner = build(tmp_path, *TINY, *overrides, *options).learner
             for scale, part in ((2, batches[:2]), (5, batches[2:])):  # it changes after compiling
-                learner.rewards.scale.fill_(scale)
-                trained(learner.update, part)
+                learner.reward_scaler.scale.fill_(scale)
+                trained(learner.update, part, critics=not options)
             states.append(
                 {k: v for k, v in learner.loss.state_dict().items() if torch.is_tensor(v)}
             )

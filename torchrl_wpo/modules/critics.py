@@ -1,4 +1,4 @@
-"""The critic that WPO learns quickest from."""
+"""A batch-normalised critic, and the projection of its weights."""
 
 import re
 from collections.abc import Sequence
@@ -49,8 +49,13 @@ def project_weights(critics: nn.Module) -> None:
         critics: a loss's ``qvalue_network_params``, or a module that holds such critics.
     """
     weights = dict(critics.named_parameters())
-    layers = [match[0] for name in weights if (match := re.match(r"(.*\.)?hidden\.\d+\.", name))]
-    chosen = [weights[f"{layer}weight"] for layer in layers if f"{layer}bias" not in weights]
+    chosen = []
+    for name, weight in weights.items():  # a loss keeps only names and shapes, and no modules
+        if layer := re.fullmatch(r"((?:.*\.)?hidden\.)(\d+)\.weight", name):
+            shift = weights.get(f"{layer[1]}{int(layer[2]) + 1}.bias")
+            unbiased = f"{layer[1]}{layer[2]}.bias" not in weights
+            if unbiased and shift is not None and shift.shape == weight.shape[:-1]:
+                chosen.append(weight)
     if not chosen:
         raise ValueError(f"This {type(critics).__name__} holds no weights of a BatchNormCritic.")
     for weight in chosen:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from torchrl_wpo._checks import check_positive
+
 
 class Normalizer(nn.Module):
     """Standardises features by the moments of all that :meth:`update` has been given.
@@ -34,12 +36,16 @@ class Normalizer(nn.Module):
         return (self.variance + 1e-8).sqrt().float()
 
     def forward(self, x: Tensor) -> Tensor:
+        mean = self.mean.to(torch.promote_types(x.dtype, torch.float32))
         # A feature that has hardly moved so far must not swamp the others when it does.
-        return ((x - self.mean.float()) / self.scale).clamp(-10, 10)
+        return ((x - mean) / self.scale).clamp(-10, 10)
 
     @torch.no_grad()
     def update(self, x: Tensor) -> None:
-        x = x.reshape(-1, len(self.mean)).double()
+        """Take more observations, ``[..., size]``."""
+        if x.shape[-1:] != self.mean.shape:
+            raise ValueError(f"It has {len(self.mean)} features, and got shape {list(x.shape)}.")
+        x = x.reshape(-1, len(self.mean)).to(self.mean.dtype)
         variance, mean = torch.var_mean(x, 0, correction=0)
         self.count += len(x)
         share, shift = len(x) / self.count, mean - self.mean
@@ -55,6 +61,8 @@ class RewardScaler(nn.Module):
 
     Args:
         gamma: the discount.
+        min_scale: the scale until a return exceeds it. For a categorical critic's support, it
+            must cover the entropy bonus, which is up to about ``α · action_dim / (1 − γ)``.
 
     Examples:
         >>> scaler = RewardScaler(gamma=0.5)
@@ -65,27 +73,33 @@ class RewardScaler(nn.Module):
 
     scale: Tensor
 
-    def __init__(self, gamma: float = 0.99) -> None:
+    def __init__(self, gamma: float = 0.99, *, min_scale: float = 1e-8) -> None:
         super().__init__()
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be between 0 and 1, got {gamma}.")
+        check_positive(min_scale=min_scale)
         self.gamma = gamma
-        self.register_buffer("scale", torch.tensor(1e-8))
-        self._running: Tensor | float = 0.0  # not saved, as the episodes are not
+        self.register_buffer("scale", torch.tensor(float(min_scale)))
+        self._running = torch.zeros(())  # not saved, as the episodes are not
 
     def forward(self, reward: Tensor) -> Tensor:
         return reward / self.scale
 
     @torch.no_grad()
-    def update(self, reward: Tensor, done: Tensor) -> None:
-        """Take a collector's next batch. Both are ``[*environments, time, 1]``."""
-        if reward.ndim < 2 or reward.shape[-1] != 1 or reward.shape != done.shape:
+    def update(self, reward: Tensor, terminated: Tensor) -> None:
+        """Take a collector's next batch. Both are ``[*environments, time, 1]``.
+
+        Do not pass ``done``: Q goes on through a time limit, so the return must too.
+        """
+        if reward.ndim < 2 or reward.shape[-1] != 1 or reward.shape != terminated.shape:
             raise ValueError(
-                "reward and done must both have shape [*environments, time, 1], got "
-                f"{list(reward.shape)} and {list(done.shape)}."
+                "reward and terminated must both have shape [*environments, time, 1], got "
+                f"{list(reward.shape)} and {list(terminated.shape)}."
             )
+        if self._running.shape != reward[..., 0, :].shape:  # other environments than before
+            self._running = torch.zeros_like(reward[..., 0, :])
         returns = []
-        for earned, ended in zip(reward.unbind(-2), done.unbind(-2), strict=True):
+        for earned, ended in zip(reward.unbind(-2), terminated.unbind(-2), strict=True):
             returns.append(self.gamma * self._running + earned)
             self._running = returns[-1].masked_fill(ended, 0)
         self.scale.clamp_(min=torch.stack(returns).abs().max().to(self.scale))

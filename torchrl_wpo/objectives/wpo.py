@@ -70,8 +70,8 @@ class WPOLoss(SoftCriticLoss):
         bootstrap_samples: the number of those actions.
         joint_batch: pass current and next pairs through the critics as one batch, so that batch
             normalisation sees both.
-        critic_objective: replaces the regression that ``loss_function`` names, with a
-            ``CategoricalObjective`` for one.
+        critic_objective: replaces the regression that ``loss_function`` names. See
+            ``CategoricalObjective``.
 
     Examples:
         >>> from tensordict.nn import NormalParamExtractor, TensorDictModule

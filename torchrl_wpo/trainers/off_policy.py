@@ -41,23 +41,24 @@ class OffPolicyLearner(Learner):
             raise RunError("algo.batch_size is larger than algo.replay_size: lower it.")
         row_bytes = 4 * (2 * agent.observations.size + agent.actions.size + 1) + 10
         self.replay = Replay(algo.replay_size, row_bytes, device, algo.replay_recency)
-        self.rewards = RewardScaler(algo.gamma).to(device)
-        self.loss = _make_loss(cfg, agent, self.rewards, device)
+        self.reward_scaler = _make_scaler(algo, agent.actions.size).to(device)
+        self.loss = _make_loss(cfg, agent, self.reward_scaler, device)
         self.update = _make_stepper(cfg, self.loss, device)
         self._n_step = MultiStep(algo.gamma, algo.n_steps)
         self._n_step.done_keys = ("done",)  # or "terminated" would stay that of the first step
         super().__init__(agent, device, loss=self.loss, update=self.update, replay=self.replay)
         if algo.loss.alpha_init == "auto":  # else only a categorical loss needs it, and saves it
-            self.parts["rewards"] = self.rewards
+            self.parts["rewards"] = self.reward_scaler
 
     def store(self, batch: TensorDictBase) -> None:
         rows = self.transitions(batch)
         self.agent.observe(rows.get("observation"))
-        scale, log_alpha = self.rewards.scale, self.loss.log_alpha.detach()
-        log_share = (log_alpha - scale.log()).clamp_min(math.log(_LEAST_ALPHA))
-        self.rewards.update(rows["next", "reward"], rows["next", "done"])
-        if self._algo.loss.alpha_init == "auto":
-            log_alpha.copy_(log_share + scale.log())
+        old_scale = self.reward_scaler.scale.clone()
+        self.reward_scaler.update(rows["next", "reward"], rows["next", "terminated"])
+        if self._algo.loss.alpha_init == "auto":  # α keeps its share of the scale
+            log_alpha = self.loss.log_alpha.detach()
+            log_share = (log_alpha - old_scale.log()).clamp_min(math.log(_LEAST_ALPHA))
+            log_alpha.copy_(log_share + self.reward_scaler.scale.log())
         keys = [*rows.keys(True, True), "steps_to_next_obs"]
         self.replay.extend(self._n_step(rows).select(*keys).reshape(-1))
 
@@ -73,11 +74,22 @@ class OffPolicyLearner(Learner):
             count = min(_UPDATES_PER_DRAW, after - start)
             rows = self.normalized(self.replay.draw(count * algo.batch_size))
             for number, batch in enumerate(rows.reshape(count, -1).unbind(0), start):
-                if number % algo.actor_interval and isinstance(self.update, UpdateStepper):
+                if number % algo.actor_interval and not _searches(algo):
                     self.update.critics(batch)
                 else:
                     outputs.append(self.update(batch))
         return mean_of(outputs)
+
+
+def _searches(algo: config.OffPolicy) -> bool:
+    return isinstance(algo, config.Wpo) and algo.line_search.enabled
+
+
+def _make_scaler(algo: config.Wpo | config.Sac, actions: int) -> RewardScaler:
+    if algo.loss.alpha_init == "auto" or not algo.loss.entropy_bonus:
+        return RewardScaler(algo.gamma)
+    horizon = 1 / max(1 - algo.gamma, 1e-3)
+    return RewardScaler(algo.gamma, min_scale=algo.loss.alpha_init * actions * horizon)
 
 
 def _make_critic(algo: config.OffPolicy, inputs: int, outputs: int) -> TensorDictModule:
@@ -110,7 +122,7 @@ def _make_loss(
         # −1 for each dimension of [−1, 1], and Beta has half that
         options["target_entropy"] = -actions * (1 + math.log(2) * (cfg.policy.name == "beta"))
     options["joint_batch"] = algo.critic_normalization == "batch"
-    options["delay_qvalue"] = algo.tau != "auto" or not options["joint_batch"]
+    options["delay_qvalue"] = algo.tau != "auto" or not options["joint_batch"] or _searches(algo)
     options["deactivate_vmap"] = not _switches(cfg, device)["compile"]  # eager loops are quicker
     if isinstance(algo, config.Sac):
         if cfg.policy.name not in ("auto", "gaussian", "cholesky"):
@@ -157,7 +169,7 @@ def _switches(cfg: config.Config, device: torch.device) -> dict[str, Any]:
     """``cfg.update``, with each ``auto`` decided."""
     algo = cfg.algo
     assert isinstance(algo, config.Wpo | config.Sac)
-    if isinstance(algo, config.Wpo) and algo.line_search.enabled:
+    if _searches(algo):
         return {"compile": False}
     updates = (
         (cfg.total_frames - algo.warmup_frames) / cfg.env.action_repeat * algo.updates_per_step

@@ -86,10 +86,11 @@ class Run:
         }
         # Adam's last steps are mostly noise, so the policy that a user gets may be an average.
         self._averaging = cfg.algo.averaging_steps if isinstance(cfg.algo, config.OffPolicy) else 0
-        self.final = self.acting
+        self.evaluated = self.acting
         if self._averaging:
-            self.final = copy.deepcopy(self.acting)
-            self._state |= {"agent": self.final, "latest_agent": self.agent}
+            self.evaluated = copy.deepcopy(self.acting)
+            # The evaluate command loads "agent".
+            self._state |= {"agent": self.evaluated, "latest_agent": self.agent}
         self._learning = False
         self._saved_frames: int | None = None
 
@@ -114,7 +115,9 @@ class Run:
             self._trainer = self._make_trainer()
             stack.callback(self._trainer.shutdown)
             stop = stack.enter_context(self._trainer.stop_on_signal())
-            self._reporter = Reporter(cfg, folder, progress, self.final, self.eval_env, self._mdp)
+            self._reporter = Reporter(
+                cfg, folder, progress, self.evaluated, self.eval_env, self._mdp
+            )
             stack.callback(self._reporter.close)
             folder.write_config(cfg)
             self._save(needed=True)
@@ -179,7 +182,7 @@ class Run:
         before, self.progress.frames = self.progress.frames, self._trainer.collected_frames
         if self._averaging:
             steps = (self.progress.frames - before) / self.cfg.env.action_repeat
-            self.final.approach(self.acting, min(steps / self._averaging, 1))
+            self.evaluated.approach(self.acting, min(steps / self._averaging, 1))
         self._reporter.advance(before)
         if self.progress.crossed(self.cfg.checkpoint.interval, before):
             self._save(needed=False)
