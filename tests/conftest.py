@@ -13,3 +13,8 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, or one worker would still be at it when the other is done."""
+    items.sort(key=lambda item: "trainers_compiled_update" not in item.name)

@@ -47,7 +47,7 @@ def test_the_exported_policy_acts_as_the_trained_one(overrides, tmp_path):
     for count in (1, 5):
         sample = trained.eval_env.observation_spec_unbatched.rand([count])
         observations = [sample[key] for key in trained.agent.observations.keys]
-        torch.testing.assert_close(exported(*observations), trained.agent(*observations))
+        torch.testing.assert_close(exported(*observations), trained.evaluated(*observations))
 
 
 def test_the_export_runs_with_torch_alone(tmp_path):

@@ -35,7 +35,7 @@ from torchrl_wpo.trainers import errors
         ("algo.gamma=1.5", "algo.gamma=1.5"),
         ("algo.critic_bins=1", "algo.critic_bins=1"),
         ("algo.tau=2", "algo.tau=2"),
-        ("algo.loss.alpha_init=-1", "greater than 0"),
+        ("algo.loss.alpha_init=0", "greater than 0"),
         ("algo.lr=nan", "algo.lr"),
         ("algo.loss.velocity=cubic", "velocity"),
         ("algo.loss.antithetic=true", "even num_samples"),
