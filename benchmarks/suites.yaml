@@ -62,3 +62,10 @@ mujoco:
       envs: &five [Humanoid-v4, Ant-v4, Hopper-v4, Walker2d-v4, HalfCheetah-v4]
       overrides: total_frames=100000
     sac: {envs: *five, overrides: total_frames=100000 algo=sac}
+
+dm_control:
+  seeds: 1
+  arms:
+    wpo:
+      envs: [dm_control/cartpole-swingup, dm_control/walker-walk]
+      overrides: total_frames=30000 env.action_repeat=2 eval.interval=15000
