@@ -159,11 +159,10 @@ def test_the_occupancy_starts_from_uniform_pairs():
     assert_allclose(problem.mdp.occupancy(torch.tensor(policy)), expected)
 
 
-def test_the_geometric_schedule_stays_finite():
-    """As much growth as 10,000 iterations at γ = 0.9 ask for, which would overflow float64."""
+def test_the_geometric_schedule_stays_finite_for_ten_thousand_iterations():
     problem = random_problem(0)
-    stepper = problem.stepper("q_npg", growth=0.9**-10)
-    for _ in range(1_000):
+    stepper = problem.stepper("q_npg", growth=1 / 0.9)
+    for _ in range(10_000):
         stepper(problem.batch())
     assert problem.policy.weight.isfinite().all()
     assert problem.mdp.gap(problem.table) < 1e-12
