@@ -69,8 +69,7 @@ class CategoricalObjective(CriticObjective):
         if not -math.inf < self.low < self.high < math.inf:
             raise ValueError(f"support must be a finite (low, high), low first: got {support}.")
 
-    def _grid(self, prediction: Tensor) -> tuple[Tensor, Tensor]:
-        """The values, and the distance between two of them."""
+    def _values(self, prediction: Tensor) -> Tensor:
         if prediction.shape[-1] != self.bins:
             raise ValueError(
                 f"The critic must give {self.bins} logits, one for each bin, but its last "
@@ -79,15 +78,14 @@ class CategoricalObjective(CriticObjective):
         values = torch.linspace(
             self.low, self.high, self.bins, dtype=prediction.dtype, device=prediction.device
         )
-        if self.scaler is not None:
-            values = values * self.scaler.scale
-        return values, values[1] - values[0]
+        return values if self.scaler is None else values * self.scaler.scale
 
     def value(self, prediction: Tensor) -> Tensor:
-        return (prediction.softmax(-1) * self._grid(prediction)[0]).sum(-1)
+        return (prediction.softmax(-1) * self._values(prediction)).sum(-1)
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        values, gap = self._grid(prediction)
+        values = self._values(prediction)
+        gap = values[1] - values[0]
         distance = (values - target.clamp(values[0], values[-1]).unsqueeze(-1)) / gap
         # Without a floor under the tails, their logits would fall for ever.
         label = (-0.5 * (distance / _LABEL_WIDTH).square()).clamp_min(-15).softmax(-1)

@@ -30,13 +30,13 @@ class Replay(ReplayBuffer):
                 f"the {device.type} has {memory / 2**30:.1f} GiB of memory: lower it."
             )
         super().__init__(storage=LazyTensorStorage(capacity, device=device))
-        self._device, self._recency = device, recency
+        self._recency = recency
 
     def draw(self, count: int) -> TensorDict:
         if not self._recency:
             return self.sample(count)
         size = len(self)
-        share = torch.rand(count, dtype=torch.float64, device=self._device)
+        share = torch.rand(count, dtype=torch.float64, device=self.storage.device)
         rank = (size * share ** (1 / (1 + self._recency))).long().clamp_max(size - 1)
         return self[(rank + self.write_count) % size]
 

@@ -56,7 +56,9 @@ class UpdateStepper(OptimizationStepper):
 
     def _autocast(self) -> torch.autocast:
         # A captured graph cannot hold autocast's cache of weights.
-        return torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, False)
+        return torch.autocast(
+            self._device.type, torch.bfloat16, self._bfloat16, cache_enabled=False
+        )
 
     def _total(self, batch: TensorDictBase) -> tuple[Any, TensorDictBase]:
         with self._autocast():
