@@ -11,8 +11,10 @@ from pipelines import (
     actor_of,
     family_actor,
     minus_gradient,
+    mlp_critic,
     on_policy_batch,
     total,
+    transitions,
     weights,
 )
 from tensordict import TensorDict
@@ -34,7 +36,7 @@ from torchrl.modules import (
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
-from torchrl_wpo import NPGLoss
+from torchrl_wpo import NPGLoss, WPOLoss
 from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.trainers import LineSearchStepper
 
@@ -282,6 +284,40 @@ def test_a_search_in_which_every_trial_fails_changes_no_bit(bad):
 
     assert armijo_search(objective, [weight], [torch.rand(100)], shrink=0.5, trials=5) == 0
     assert torch.equal(weight, start)
+
+
+def test_a_critic_without_a_loss_is_left_as_it_was():
+    actor = discrete_actor()
+    loss = NPGLoss(actor, critic(), critic_coeff=0.0)
+    before = weights(loss.critic_network_params)
+    assert LineSearchStepper(loss, critic_steps=2)(on_policy_batch(actor, 64))["rejected"] == 0
+    assert torch.equal(weights(loss.critic_network_params), before)
+
+
+class OwnCategorical(D.Distribution):
+    def __init__(self, logits):
+        super().__init__(logits.shape[:-1], validate_args=False)
+        self.scores = logits.log_softmax(-1)
+
+    def sample(self, shape=()):
+        return D.Categorical(logits=self.scores).sample(shape)
+
+    def log_prob(self, action):
+        return (self.scores * (action.unsqueeze(-1) == torch.arange(4))).sum(-1)
+
+
+def test_a_discrete_family_of_ones_own_has_the_categoricals_step():
+    network = MLP(3, 4, num_cells=[5])
+    known, own = (actor_of(network, ["logits"], kind) for kind in (D.Categorical, OwnCategorical))
+    batch = on_policy_batch(known, 16)
+    options = {"entropy_coeff": 0.3, "fisher_samples": 5000, "samples_mc_entropy": 5000}
+    exact, sampled = (
+        minus_gradient(NPGLoss(actor, **options)(batch)["loss_objective"], actor)
+        for actor in (known, own)
+    )
+    assert (sampled - exact).norm() < 0.05 * exact.norm()
+    with pytest.raises(TypeError, match="discrete actions: use NPGLoss"):
+        WPOLoss(own, mlp_critic(), entropy_bonus=False)(transitions(4))
 
 
 def test_errors_name_their_cause():

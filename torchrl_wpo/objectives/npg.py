@@ -23,6 +23,7 @@ from torchrl_wpo.objectives.utils import (
     require_keys,
     require_shape,
     state_weight,
+    weighted,
     with_gradient_of,
 )
 
@@ -196,23 +197,19 @@ class NPGLoss(PPOLoss):
             if self.max_kl is not None:
                 step = size_to_kl(step, space.curvature, self.max_kl)
 
-        value = -self._reduce(report.pop("objective"), batch)
+        value = -weighted(self, report.pop("objective"), batch)
         out = TensorDict(loss_objective=with_gradient_of(value, actor.surrogate(step)))
         if self.entropy_bonus:
-            value = -self.entropy_coeff * self._reduce(report["entropy"], batch)
+            value = -self.entropy_coeff * weighted(self, report["entropy"], batch)
             out["loss_entropy"] = value + 0 * actor.trainable[0].sum()  # still takes backward()
-            report["entropy"] = self._reduce(report["entropy"], batch, "mean")
+            report["entropy"] = weighted(self, report["entropy"], batch, "mean")
         out.update(report)
         if self._has_critic:
             loss, clip_fraction, explained = self._critic_terms(batch)
-            out["loss_critic"] = self._reduce(sum_to(loss, batch.ndim), batch)
+            out["loss_critic"] = weighted(self, sum_to(loss, batch.ndim), batch)
             extras = {"value_clip_fraction": clip_fraction, "explained_variance": explained}
             out.update({key: value.mean() for key, value in extras.items() if value is not None})
         return out
-
-    def _reduce(self, loss: Tensor, batch: TensorDictBase, reduction: str | None = None) -> Tensor:
-        weights = self._maybe_get_priority_weight(batch)
-        return self._reduce_loss(loss, batch, reduction=reduction, weights=weights)
 
     def _entropy_draw(self, policy: Family) -> Draw | None:
         return policy.entropy_draw(self.samples_mc_entropy) if self.entropy_bonus else None
@@ -309,7 +306,7 @@ class NPGLoss(PPOLoss):
     def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
         """``loss_critic`` alone, for further steps of the critic without the actor's solve."""
         batch = self._with_targets(tensordict)
-        return self._reduce(sum_to(self._critic_terms(batch)[0], batch.ndim), batch)
+        return weighted(self, sum_to(self._critic_terms(batch)[0], batch.ndim), batch)
 
     def frozen_objective(self, tensordict: TensorDictBase) -> Callable[[], Tensor]:
         """The surrogate, entropy included, as a function of the actor's current weights.

@@ -14,7 +14,7 @@ from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
-from torchrl_wpo.objectives.utils import Steady, require_keys, require_shape
+from torchrl_wpo.objectives.utils import Steady, require_keys, require_shape, weighted
 
 
 class SoftCriticLoss(SACLoss):
@@ -93,15 +93,17 @@ class SoftCriticLoss(SACLoss):
             return super()._alpha_loss(log_prob)
         return self.log_alpha * torch.zeros_like(log_prob)  # still takes backward()
 
-    def _reduce(
-        self, loss: Tensor, tensordict: TensorDictBase, reduction: str | None = None
-    ) -> Tensor:
-        weights = self._maybe_get_priority_weight(tensordict)
-        return self._reduce_loss(loss, tensordict, reduction=reduction, weights=weights)
-
     def _policy(self, tensordict: TensorDictBase, params: TensorDictBase) -> ContinuousFamily:
         with params.to_module(self.actor_network, preserve_module_state=False):
             return self._reader(tensordict)  # type: ignore[return-value]
+
+    @staticmethod
+    def _draw(policy: ContinuousFamily, count: int, antithetic: bool = False) -> Draw:
+        with torch.autocast(policy.params[0].device.type, enabled=False):
+            draw = policy.draw(count, antithetic)
+        if not draw.latent.is_floating_point():
+            raise TypeError("The policy draws discrete actions: use NPGLoss.")
+        return draw
 
     def _pair(self, states: TensorDictBase, actions: Tensor) -> TensorDictBase:
         """The critic's input for ``[samples, *states, ...]`` actions.
@@ -156,7 +158,7 @@ class SoftCriticLoss(SACLoss):
         latent, log_prob = policy.follow(policy.draw(1))
         value = self._frozen_value(states, policy.action(latent))[0]
         log_prob = policy.action_log_prob(latent, log_prob, value.ndim)[0]
-        loss = self._reduce(self._alpha * log_prob - value, tensordict)
+        loss = weighted(self, self._alpha * log_prob - value, tensordict)
         return loss, {"log_prob": log_prob.detach()}
 
     def _next_states(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -175,8 +177,7 @@ class SoftCriticLoss(SACLoss):
     @torch.no_grad()
     def _next_draw(self, states: TensorDictBase) -> tuple[ContinuousFamily, Draw]:
         policy = self._policy(states, self.actor_network_params)
-        with torch.autocast(policy.params[0].device.type, enabled=False):
-            return policy, policy.draw(self.bootstrap_samples)
+        return policy, self._draw(policy, self.bootstrap_samples)
 
     @torch.no_grad()
     def _predict_target(self, pairs: TensorDictBase, batch: torch.Size) -> Tensor:
@@ -225,4 +226,4 @@ class SoftCriticLoss(SACLoss):
             target = target.to(prediction.dtype).expand(prediction.shape[:-1])
             td_error = (self.critic_objective.value(prediction) - target).abs().amax(0)
         loss = self.critic_objective(prediction, target).sum(0)
-        return self._reduce(loss, tensordict), {"td_error": td_error}
+        return weighted(self, loss, tensordict), {"td_error": td_error}

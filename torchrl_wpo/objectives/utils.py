@@ -22,12 +22,17 @@ def require_shape(key: NestedKey, value: Tensor, shape: tuple[int, ...]) -> None
         raise ValueError(f"{key!r} has shape {tuple(value.shape)}, and needs {tuple(shape)}.")
 
 
+def weighted(
+    loss: Any, values: Tensor, tensordict: TensorDictBase, reduction: str | None = None
+) -> Tensor:
+    """``values``, one in each state, under the loss's reduction, masks and priority weights."""
+    priority = loss._maybe_get_priority_weight(tensordict)
+    return loss._reduce_loss(values, tensordict, reduction=reduction, weights=priority)
+
+
 def state_weight(loss: Any, tensordict: TensorDictBase, like: Tensor) -> Tensor:
     """Each state's share of the batch, after masks and priority weights. The shares sum to 1."""
-    priority = loss._maybe_get_priority_weight(tensordict)
-    weight = loss._reduce_loss(
-        torch.ones_like(like), tensordict, reduction="none", weights=priority
-    )
+    weight = weighted(loss, torch.ones_like(like), tensordict, "none")
     return (weight / weight.sum().clamp_min(torch.finfo(like.dtype).tiny)).to(like.dtype)
 
 

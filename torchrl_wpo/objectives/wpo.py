@@ -20,7 +20,7 @@ from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.kl_penalty import KLPenalty, KLWeight
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
-from torchrl_wpo.objectives.utils import Steady, state_weight, with_gradient_of
+from torchrl_wpo.objectives.utils import Steady, state_weight, weighted, with_gradient_of
 
 _MIN_REWEIGHTED_SAMPLES = 16
 
@@ -212,7 +212,7 @@ class WPOLoss(SoftCriticLoss):
         out = TensorDict(
             loss_actor=loss_actor,
             loss_qvalue=loss_qvalue,
-            loss_alpha=self._reduce(loss_alpha, tensordict),
+            loss_alpha=weighted(self, loss_alpha, tensordict),
             batch_size=tensordict.batch_size if self.reduction == "none" else [],
         )
         report = {"alpha": self._alpha}
@@ -244,8 +244,7 @@ class WPOLoss(SoftCriticLoss):
             return value.sum(), value.mean(0)
 
         with torch.no_grad():
-            with torch.autocast(device, enabled=False):
-                draw = policy.draw(self.num_samples, self.antithetic)
+            draw = self._draw(policy, self.num_samples, self.antithetic)
             gradient, value = torch.func.grad(total_value, has_aux=True)(policy.action(draw.latent))
             ndim, alpha = value.ndim, self._alpha
             with torch.autocast(device, enabled=False):
@@ -272,7 +271,7 @@ class WPOLoss(SoftCriticLoss):
             )
             loss = loss + penalty
             report.update(divergences)
-        loss = self._reduce(loss, tensordict)
+        loss = weighted(self, loss, tensordict)
         if self.fisher == "parameters":
             surrogate = self._solve_over_weights(policy, direction, tensordict, value)
             loss = loss + with_gradient_of(torch.zeros_like(loss), surrogate)
@@ -338,6 +337,6 @@ class WPOLoss(SoftCriticLoss):
                 value = value.mean(0)
             if self.kl_penalty is not None:
                 value = value - self.kl_penalty(policy, target, ndim)[0]
-            return self._reduce(value, tensordict, "mean")
+            return weighted(self, value, tensordict, "mean")
 
         return objective

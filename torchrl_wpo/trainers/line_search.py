@@ -76,7 +76,9 @@ class LineSearchStepper(OptimizationStepper):
         gradient = torch.autograd.grad(out[self._actor_key], self._actor, materialize_grads=True)
         step = [-self.step_size * part for part in gradient]
         rest = [out[key] for key in ("loss_critic", "loss_qvalue", "loss_alpha") if key in out]
-        self._backward(sum(rest))
+        optimizer = self.optimizer if rest else None
+        if optimizer is not None:
+            self._backward(optimizer, sum(rest))
 
         fraction = 1.0
         if self.backtrack:
@@ -89,11 +91,11 @@ class LineSearchStepper(OptimizationStepper):
                 for weight, change in zip(self._actor, step, strict=True):
                     weight += change
 
-        if self.optimizer is not None:
-            self.optimizer.step()
+        if optimizer is not None:
+            optimizer.step()
             for _ in range(self.critic_steps - 1):
-                self._backward(self.loss.critic_loss(batch))
-                self.optimizer.step()
+                self._backward(optimizer, self.loss.critic_loss(batch))
+                optimizer.step()
         if self.target_updater is not None:
             self.target_updater.step()
         out = out.detach().update(
@@ -103,10 +105,9 @@ class LineSearchStepper(OptimizationStepper):
         self.step_size = min(self.step_size * self.growth, ceiling)
         return out
 
-    def _backward(self, loss: Any) -> None:
-        if self.optimizer is not None:
-            self.optimizer.zero_grad()
-            loss.backward(inputs=self._others)
+    def _backward(self, optimizer: torch.optim.Optimizer, loss: Any) -> None:
+        optimizer.zero_grad()
+        loss.backward(inputs=self._others)
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         out = self(sub_batch)

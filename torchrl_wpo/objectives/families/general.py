@@ -55,15 +55,11 @@ class GeneralFamily(ContinuousFamily):
     def draw(self, count: int, antithetic: bool = False) -> Draw:
         dist = self._build(*self.frozen)
         latent = dist.sample(torch.Size([count]))
-        if not latent.is_floating_point():
-            raise TypeError(f"{type(dist).__name__} draws discrete actions: use NPGLoss.")
         return Draw(latent, dist.log_prob(latent))
 
     def _draw_for_fisher(self) -> Draw:
         if self._fisher_draw is None:
-            dist = self._build(*self.frozen)
-            latent = dist.sample(torch.Size([self._estimation.samples]))
-            self._fisher_draw = Draw(latent, dist.log_prob(latent))
+            self._fisher_draw = self.draw(self._estimation.samples)
         return self._fisher_draw
 
     def _scores(self) -> Tensor:
