@@ -44,6 +44,8 @@ def _as_text(argument: str, sweep: bool) -> str:
     match = _TEXT_OVERRIDE.fullmatch(argument)
     if match is None or re.fullmatch(r".*?=null|(video|export)=(?i:true|false)", argument):
         return argument
+    if sweep and re.fullmatch(r"choice\(.*\)", match[2]):  # as Hydra's sweepers take it
+        return argument
     values = match[2].split(",") if sweep and not match[1].startswith("hydra") else [match[2]]
     escaped = (
         re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + "\\" * len(m[2]) + m[2], v) for v in values

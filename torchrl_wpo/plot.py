@@ -44,7 +44,7 @@ def group_runs(paths: list[Path], metric: str) -> dict[str, dict[str, list[Curve
         if curve := folder.read_metric(metric):
             cfg = folder.read_config()
             settings = _flat(cfg.model_dump(include=_LEARNING_KEYS, exclude_unset=True))
-            runs[cfg.env.factory or cfg.env.name].append((settings, curve))
+            runs[cfg.env.title].append((settings, curve))
     panels: dict[str, dict[str, list[Curve]]] = {env: defaultdict(list) for env in runs}
     for env, members in runs.items():
         for settings, curve in members:

@@ -16,6 +16,8 @@ from torchrl_wpo.trainers import errors
         ("env.name=Pendulm-v1", "Did you mean: `Pendulum`"),
         ("env.name=Pendulum-v9", "v9"),
         ("env.factory=nowhere.make", "env.factory=nowhere.make"),
+        ("env.factory=toy_envs.Clock +env.kwargs.speed=1", "toy_envs.Clock"),
+        ("env.factory=gymnasium.make +env.kwargs.id=CartPole-v1", "gymnasium.make has discrete"),
         ("+env.kwargs.gravity=1", "gravity"),
         ("env.kwargs.g=1", "+env.kwargs"),
         ("total_frame=5", "total_frame is not a config key"),

@@ -116,16 +116,23 @@ def test_an_exact_run_closes_the_gap(algo, env, tmp_path):
     assert metric(tmp_path, "train/regression_error")[-1][1] < 1e-12
 
 
-def test_a_sweep(tmp_path):
+@pytest.mark.parametrize("sweep", ["{}", "choice({})"])
+def test_a_sweep(sweep, tmp_path):
     call(
         train,
         "-m",
         *TINY,
         "seed=0,1",
-        "env.name=Pendulum-v1,MountainCarContinuous-v0",
+        "env.name=" + sweep.format("Pendulum-v1,MountainCarContinuous-v0"),
         f"hydra.sweep.dir={tmp_path}",
     )
     assert len({result(tmp_path / str(job))["eval_return"] for job in range(4)}) == 4
+
+
+@pytest.mark.parametrize(("envs", "warned"), [(34, False), (50, True)])
+def test_a_batch_too_short_for_its_returns_is_pointed_out(envs, warned, tmp_path, capfd):
+    run(tmp_path, *TINY, CLOCK, f"env.num_envs={envs}")
+    assert ("algo.frames_per_batch to 150" in capfd.readouterr().err) == warned
 
 
 EXPERIMENT = """# @package _global_

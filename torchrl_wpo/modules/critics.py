@@ -15,7 +15,7 @@ class BatchNormCritic(Mlp):
     """A perceptron over its joined inputs, with batch normalisation before each ReLU.
 
     Give the loss ``joint_batch=True``, and call :func:`project_weights` after each step, as XQC
-    does.
+    (Palenicek et al.) does.
 
     Args:
         in_features: the sizes of the observation and the action, added.

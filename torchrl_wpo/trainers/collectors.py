@@ -1,5 +1,6 @@
 """Building the collector that a config asks for."""
 
+import logging
 import math
 import multiprocessing
 import os
@@ -18,6 +19,8 @@ from torchrl_wpo.trainers.envs import make_base_env, make_env
 from torchrl_wpo.trainers.errors import RunError, require_extra
 from torchrl_wpo.trainers.finite_mdp import FiniteMDP
 from torchrl_wpo.trainers.samplers import ExactSampler, PaperSampler
+
+_log = logging.getLogger(__name__)
 
 
 def has_own_sampler(algo: config.Algo) -> bool:
@@ -38,7 +41,7 @@ def check_collector(cfg: config.Config, env: Any, mdp: FiniteMDP | None) -> None
         )
     if algo.exact and mdp is None:
         raise RunError(
-            f"algo.exact=true needs a table of transitions, and {cfg.env.name} publishes none: "
+            f"algo.exact=true needs a table of transitions, and {cfg.env.title} publishes none: "
             "try env.name=FrozenLake-v1."
         )
     space = env.observation_space if isinstance(env, gym.Env) else None
@@ -59,6 +62,11 @@ def make_collector(cfg: config.Config, agent: Agent, mdp: FiniteMDP | None, seed
     # An asynchronous batch comes from one worker. The others are shared among them all.
     lanes = cfg.env.num_envs * (1 if kind == "async" else len(envs))
     batch = lanes * math.ceil(cfg.algo.frames_per_batch / lanes)
+    if isinstance(cfg.algo, config.OffPolicy) and batch < lanes * cfg.algo.n_steps:
+        _log.warning(
+            f"A batch holds {batch // lanes} steps of each environment, which cuts the returns "
+            f"short of algo.n_steps. Raise algo.frames_per_batch to {lanes * cfg.algo.n_steps}."
+        )
     # RayCollector does not take −1 for "no end".
     options: dict[str, Any] = {
         "frames_per_batch": batch,

@@ -38,6 +38,10 @@ class Env(Schema):
     action_repeat: Count
     num_envs: Count
 
+    @property
+    def title(self) -> str:
+        return self.factory or self.name
+
 
 class Policy(Schema):
     name: Literal["auto", "gaussian", "cholesky", "mixture", "beta", "custom"]

@@ -62,11 +62,11 @@ def make_base_env(cfg: config.Env, **kwargs: Any) -> gym.Env | EnvBase:
             return gym.make(cfg.name, **{"disable_env_checker": True, **kwargs})
     except gym.error.DependencyNotInstalled as error:
         if "mujoco" in str(error).lower():
-            require_extra("mujoco", "mujoco", cfg.name)
-        raise RunError(f"{cfg.name} needs a package that is missing. {error}") from error
+            require_extra("mujoco", "mujoco", cfg.title)
+        raise RunError(f"{cfg.title} needs a package that is missing. {error}") from error
     except (gym.error.Error, ImportError, OSError, TypeError, ValueError) as error:
         cause = str(error).partition(" was raised from")[0]
-        raise RunError(f"Cannot make env.name={cfg.name} with {kwargs}: {cause}") from error
+        raise RunError(f"Cannot make {cfg.title} with {kwargs}: {cause}") from error
 
 
 def make_env(cfg: config.Env, count: int, **kwargs: Any) -> EnvBase:

@@ -34,7 +34,7 @@ def open_wandb(cfg: config.Config, folder: RunFolder, run_id: str) -> WandbLogge
     logger = cfg.logger
     try:
         return WandbLogger(
-            logger.name or f"{cfg.algo.name}-{cfg.env.name}-{cfg.seed}",
+            logger.name or f"{cfg.algo.name}-{cfg.env.title}-{cfg.seed}",
             save_dir=folder.path,
             id=run_id,
             log_env_packages=False,

@@ -42,8 +42,9 @@ class OffPolicyLearner(Learner):
         row_bytes = 4 * (2 * agent.observations.size + agent.actions.size + 1) + 10
         self.replay = Replay(algo.replay_size, row_bytes, device, algo.replay_recency)
         self.reward_scaler = _make_scaler(algo, agent.actions.size).to(device)
-        self.loss = _make_loss(cfg, agent, self.reward_scaler, device)
-        self.update = _make_stepper(cfg, self.loss, device)
+        switches = _switches(cfg, algo, device)
+        self.loss = _make_loss(algo, cfg.policy, agent, self.reward_scaler, switches["compile"])
+        self.update = _make_stepper(algo, self.loss, switches)
         self._n_step = MultiStep(algo.gamma, algo.n_steps)
         self._n_step.done_keys = ("done",)  # or "terminated" would stay that of the first step
         super().__init__(agent, device, loss=self.loss, update=self.update, replay=self.replay)
@@ -102,10 +103,13 @@ def _make_critic(algo: config.OffPolicy, inputs: int, outputs: int) -> TensorDic
 
 
 def _make_loss(
-    cfg: config.Config, agent: Agent, rewards: RewardScaler, device: torch.device
+    algo: config.Wpo | config.Sac,
+    policy: config.Policy,
+    agent: Agent,
+    rewards: RewardScaler,
+    compiled: bool,
 ) -> Any:
-    algo, actions = cfg.algo, agent.actions.size
-    assert isinstance(algo, config.Wpo | config.Sac)
+    actions, device = agent.actions.size, rewards.scale.device
     options = algo.loss.model_dump()
     outputs = 1
     if options["loss_function"] == "categorical":
@@ -120,31 +124,27 @@ def _make_loss(
         options["alpha_init"] = _FIRST_ALPHA * float(rewards.scale)
     if options["target_entropy"] == "auto":
         # −1 for each dimension of [−1, 1], and Beta has half that
-        options["target_entropy"] = -actions * (1 + math.log(2) * (cfg.policy.name == "beta"))
+        options["target_entropy"] = -actions * (1 + math.log(2) * (policy.name == "beta"))
     options["joint_batch"] = algo.critic_normalization == "batch"
     options["delay_qvalue"] = algo.tau != "auto" or not options["joint_batch"] or _searches(algo)
-    options["deactivate_vmap"] = not _switches(cfg, device)["compile"]  # eager loops are quicker
+    options["deactivate_vmap"] = not compiled  # eager loops are quicker
     if isinstance(algo, config.Sac):
-        if cfg.policy.name not in ("auto", "gaussian", "cholesky"):
+        if policy.name not in ("auto", "gaussian", "cholesky"):
             raise RunError(
-                f"algo=sac needs a Gaussian, and policy={cfg.policy.name} is none: use algo=wpo."
+                f"algo=sac needs a Gaussian, and policy={policy.name} is none: use algo=wpo."
             )
         loss = SoftCriticLoss(agent.actor(), critics, **options)
     else:
         if "." in algo.loss.velocity:
             options["velocity"] = locate("algo.loss.velocity", algo.loss.velocity)
-        loss = WPOLoss(agent.actor(), critics, block_fisher=cfg.policy.block_fisher, **options)
-        if loss.kl_penalty is not None and cfg.policy.name in ("mixture", "beta"):
-            raise RunError(
-                f"The KL penalties need a Gaussian, and policy={cfg.policy.name} is none."
-            )
+        loss = WPOLoss(agent.actor(), critics, block_fisher=policy.block_fisher, **options)
+        if loss.kl_penalty is not None and policy.name in ("mixture", "beta"):
+            raise RunError(f"The KL penalties need a Gaussian, and policy={policy.name} is none.")
     loss.make_value_estimator(gamma=algo.gamma)
     return loss
 
 
-def _make_stepper(cfg: config.Config, loss: Any, device: torch.device) -> Any:
-    algo = cfg.algo
-    assert isinstance(algo, config.Wpo | config.Sac)
+def _make_stepper(algo: config.OffPolicy, loss: Any, switches: dict[str, Any]) -> Any:
     targets = None
     if loss.delay_qvalue or loss.delay_actor:
         targets = SoftUpdate(loss, tau=_AUTO_TAU if algo.tau == "auto" else algo.tau)
@@ -162,13 +162,11 @@ def _make_stepper(cfg: config.Config, loss: Any, device: torch.device) -> Any:
     after_step: list[Callable[[], None]] = [targets.step] if targets else []
     if algo.critic_normalization == "batch":
         after_step.insert(0, partial(project_weights, loss.qvalue_network_params))
-    return UpdateStepper(loss, lr=algo.lr, after_step=after_step, **_switches(cfg, device))
+    return UpdateStepper(loss, lr=algo.lr, after_step=after_step, **switches)
 
 
-def _switches(cfg: config.Config, device: torch.device) -> dict[str, Any]:
+def _switches(cfg: config.Config, algo: config.OffPolicy, device: torch.device) -> dict[str, Any]:
     """``cfg.update``, with each ``auto`` decided."""
-    algo = cfg.algo
-    assert isinstance(algo, config.Wpo | config.Sac)
     if _searches(algo):
         return {"compile": False}
     updates = (

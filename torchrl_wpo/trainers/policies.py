@@ -26,11 +26,11 @@ def make_agent(cfg: config.Config, env: Any) -> Agent:
     off_policy = isinstance(algo, config.OffPolicy)
     if actions.discrete and off_policy:
         raise RunError(
-            f"{cfg.env.name} has discrete actions, and algo={algo.name} needs continuous ones: "
+            f"{cfg.env.title} has discrete actions, and algo={algo.name} needs continuous ones: "
             "use algo=trpo or algo=npg."
         )
     if actions.discrete and cfg.policy.name != "auto":
-        raise RunError(f"{cfg.env.name} has discrete actions: use policy=auto.")
+        raise RunError(f"{cfg.env.title} has discrete actions: use policy=auto.")
     normalize = algo.normalize_observations and not observations.discrete
 
     if isinstance(algo, config.LogLinear):

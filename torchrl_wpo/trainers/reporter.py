@@ -89,10 +89,8 @@ class Reporter:
             ylabel, names = "optimality gap", {self._cfg.algo.name: "eval/optimality_gap"}
         curves = {label: self._folder.read_metric(name) for label, name in names.items()}
         groups = {label: [curve] for label, curve in curves.items() if curve}
-        title = self._cfg.env.factory or self._cfg.env.name
-        save_curves(
-            self._folder.path / "learning_curve.png", {title: groups}, f"{self._unit}s", ylabel
-        )
+        panels = {self._cfg.env.title: groups}
+        save_curves(self._folder.path / "learning_curve.png", panels, f"{self._unit}s", ylabel)
         self._folder.write_result(self._result)
         return self._result
 

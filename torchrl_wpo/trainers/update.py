@@ -12,13 +12,12 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CudaGraphModule
 from torchrl.objectives import LossModule
-from torchrl.trainers import OptimizationStepper, Trainer
 
 # Compiling takes about a minute on a CPU, which this many updates win back.
 _UPDATES_WORTH_COMPILING = 10_000
 
 
-class UpdateStepper(OptimizationStepper):
+class UpdateStepper:
     """One whole update: the loss, its gradient, Adam, and whatever follows the step.
 
     Args:
@@ -97,9 +96,6 @@ class UpdateStepper(OptimizationStepper):
     def critics(self, batch: TensorDictBase) -> TensorDictBase:
         """The same for the loss's ``critic_loss`` alone. The actor and its moments stay."""
         return self._critics(batch)
-
-    def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
-        return self(sub_batch)
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict()}
