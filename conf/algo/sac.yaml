@@ -7,7 +7,7 @@ algo:
   gamma: 0.99
   frames_per_batch: 100 # steps of the policy, over all environments, between two rounds of updates
   warmup_frames: 1000 # collected by the untrained policy, before the first update
-  updates_per_step: 1
+  updates_per_step: 1 # for each step of the policy in one environment; it may be a fraction
   actor_interval: 2 # the actor and α move in one of this many updates (in all, with a line search)
   batch_size: 128
   replay_size: 1000000
@@ -15,7 +15,7 @@ algo:
   n_steps: 3 # of the return; fewer at the end of a batch or an episode
   lr: 1.0e-3
   tau: auto # the targets' rate per update; auto is 0.01, and gives batch-normalised critics no targets
-  averaging_steps: 500 # evaluate and export the actor's mean weights over about this many; 0 is off
+  averaging_steps: 500 # evaluate and export the actor averaged over about this many steps; 0 is off
   normalize_observations: true
   actor_hidden: [256, 256]
   critic_hidden: [256, 256]

@@ -8,13 +8,13 @@ algo:
   gae_lambda: 0.98
   frames_per_batch: 2000
   actor_hidden: [64, 64]
-  critic_steps: 20
+  critic_steps: 20 # of Adam, on the whole batch, in each update
   step_size: 1 # multiplies the loss's step
   schedule: constant # or geometric: the step size grows by 1/gamma in each update
   line_search:
     enabled: true
-    shrink: 0.8
-    trials: 10
+    shrink: 0.8 # each size that is tried, over the one before
+    trials: 10 # if all fail, the actor stays as it was
   loss: # keywords of NPGLoss
     max_kl: 0.01
     damping: 0.01
