@@ -28,10 +28,9 @@ def arms(suite: str) -> dict[tuple[str, str], list[Row]]:
     return groups
 
 
-def with_mean(values: list[float]) -> str:
-    if len(values) == 1:
-        return f"{values[0]:.0f}"
-    return f"**{mean(values):.0f}** ({', '.join(f'{value:.0f}' for value in values)})"
+def with_mean(values: list[float], digits: int = 0) -> str:
+    each = ", ".join(f"{value:.{digits}f}" for value in values)
+    return each if len(values) == 1 else f"**{mean(values):.{digits}f}** ({each})"
 
 
 def learning_rows(suite: str) -> Iterator[Row]:
@@ -55,8 +54,23 @@ def score_rows(suite: str) -> Iterator[Row]:
     best = published["XQC"]
     for name, values in returns.items():
         cells = {env: with_mean(values[env]) if env in values else "" for env in best}
-        ratios = [mean(values[env]) / best[env] for env in values]
-        yield {"": name, **cells, "Score": f"{mean(ratios):.2f}" * (len(values) == len(best))}
+        ratios = ([x / best[env] for x in values.get(env, ())] for env in best)
+        scores = [mean(seed) for seed in zip(*ratios, strict=False)]  # of the finished seeds
+        yield {"": name, **cells, "Score": with_mean(scores, 2) if scores else ""}
+
+
+def ablation_rows(suite: str) -> Iterator[Row]:
+    """Each arm, after the mujoco suite's arms as they stood at the same frame."""
+    changed = arms(suite)
+    ((env, frames),) = {(run["env"], run["frames"]) for runs in changed.values() for run in runs}
+    for (task, label), runs in (arms("mujoco") | changed).items():
+        if task == env:
+            curves = [[y for x, y in run["curve"].items() if int(x) <= frames] for run in runs]
+            yield {
+                env: f"`{label}`",
+                f"Return at {frames:,}": with_mean([curve[-1] for curve in curves]),
+                "Mean of the evaluations so far": with_mean([mean(curve) for curve in curves]),
+            }
 
 
 def measured_rows(values: dict[str, Any], names: tuple[str, ...] = ()) -> Iterator[Row]:
@@ -73,7 +87,8 @@ def table(name: str) -> str:
     if not path.exists():
         return "Not measured."
     if path.suffix == ".jsonl":
-        rows = list((score_rows if path.stem == "mujoco" else learning_rows)(path.stem))
+        special = {"mujoco": score_rows, "ablation": ablation_rows}
+        rows = list(special.get(path.stem.split("_")[0], learning_rows)(path.stem))
     else:
         rows = list(measured_rows(json.loads(path.read_text())))
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
