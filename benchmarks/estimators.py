@@ -1,14 +1,17 @@
-"""The variance of the actor's gradient under each estimator, on a trained run's critic.
+"""The variance of the actor's gradient under each estimator, on the critic of a trained WPO run.
 
-python benchmarks/estimators.py outputs/benchmarks/families/diagonal-HalfCheetah-v4-0
+python benchmarks/estimators.py outputs/benchmarks/ablation/four_samples-HalfCheetah-v4-1
 """
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from timing import report
 
 from torchrl_wpo.geometry.control_variate import ScoreControlVariate
+from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.trainers.run import Run
 from torchrl_wpo.trainers.run_folder import RunFolder
 
@@ -16,37 +19,31 @@ folder = RunFolder(sys.argv[1])
 run = Run(folder.read_config(), folder)
 run.restore()
 learner, loss, weights = run.learner, run.learner.loss, list(run.agent.network.parameters())
+torch.manual_seed(0)
+batches = [learner.normalized(learner.replay.sample(128)) for _ in range(130)]
+warm_up, batches = batches[:30], batches[30:]
 
 
-def draw_batch() -> object:
-    return learner.normalized(learner.replay.sample(256))
+def variances(actor_loss: Callable[[Any], Any]) -> dict[str, float]:
+    def gradient(batch: Any) -> torch.Tensor:
+        parts = torch.autograd.grad(actor_loss(batch)[0], weights)
+        return torch.cat([part.flatten() for part in parts])
 
-
-def gradient(batch: object) -> torch.Tensor:
-    parts = torch.autograd.grad(loss.actor_loss(batch)[0], weights)
-    return torch.cat([part.flatten() for part in parts])
-
-
-def variances(samples: int, antithetic: bool, control_variate: bool) -> dict[str, float]:
     torch.manual_seed(0)
-    batches = [draw_batch() for _ in range(40)]
-    loss.num_samples, loss.antithetic = samples, antithetic
-    loss.control_variate = ScoreControlVariate() if control_variate else None
-    for _ in range(30 if control_variate else 0):
-        gradient(draw_batch())
+    for batch in warm_up:  # fits the control variate
+        gradient(batch)
     draws = torch.stack([torch.stack([gradient(batch) for _ in range(3)]) for batch in batches])
     return {
-        "from the actions": round(float(draws.var(1).mean(0).sum()), 3),
-        "with the choice of states": round(float(draws.var(0).mean(0).sum()), 3),
+        "from the actions": round(float(draws.var(1).mean(0).sum()), 2),
+        "with the choice of states": round(float(draws.var(0).mean(0).sum()), 2),
     }
 
 
-settings = [(1, False, False), (1, False, True)]
-settings += [(n, pairs, on) for n in (2, 4) for pairs in (False, True) for on in (False, True)]
-report(
-    "estimators",
-    {
-        f"{n} samples" + ", antithetic" * pairs + ", control variate" * on: variances(n, pairs, on)
-        for n, pairs, on in settings
-    },
-)
+results = {"SAC, 1 sample": variances(lambda batch: SoftCriticLoss.actor_loss(loss, batch))}
+for samples, pairs in ((1, False), (2, False), (2, True), (4, False), (4, True)):
+    for corrected in (False, True):
+        loss.num_samples, loss.antithetic = samples, pairs
+        loss.control_variate = ScoreControlVariate() if corrected else None
+        name = f"WPO, {samples} sample" + "s" * (samples > 1) + ", antithetic" * pairs
+        results[name + ", control variate" * corrected] = variances(loss.actor_loss)
+report("estimators", results)

@@ -82,7 +82,7 @@ ablation:
 
 ablation_humanoid:
   seeds: 1
-  overrides: total_frames=50000 eval.interval=10000
+  overrides: total_frames=100000
   arms:
     cholesky: {envs: &humanoid [Humanoid-v4], overrides: policy=cholesky}
     kl: {envs: *humanoid, overrides: *kl}
