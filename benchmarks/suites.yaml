@@ -70,12 +70,10 @@ ablation:
   arms:
     cholesky: {envs: &cheetah [HalfCheetah-v4], overrides: policy=cholesky}
     cube_root: {envs: *cheetah, overrides: algo.loss.velocity=cube_root}
-    four_samples:
-      envs: *cheetah
-      overrides: &four_samples algo.loss.num_samples=4 algo.loss.antithetic=true
+    four_samples: {envs: *cheetah, overrides: algo.loss.num_samples=4 algo.loss.antithetic=true}
     kl:
       envs: *cheetah
-      overrides: &kl >-
+      overrides: >-
         algo.loss.entropy_bonus=false algo.loss.kl_mean_weight=0.035 algo.loss.kl_scale_weight=500
     one_step: {envs: *cheetah, overrides: algo.n_steps=1}
     untuned: {envs: *cheetah, overrides: update.compile=false update.bfloat16=false}
@@ -84,10 +82,7 @@ ablation_humanoid:
   seeds: 1
   overrides: total_frames=100000
   arms:
-    cholesky: {envs: &humanoid [Humanoid-v4], overrides: policy=cholesky}
-    kl: {envs: *humanoid, overrides: *kl}
-    cube_root: {envs: *humanoid, overrides: algo.loss.velocity=cube_root}
-    four_samples: {envs: *humanoid, overrides: *four_samples}
+    cholesky: {envs: [Humanoid-v4], overrides: policy=cholesky}
 
 dm_control:
   seeds: 1
