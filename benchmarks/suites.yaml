@@ -69,25 +69,20 @@ ablation:
   overrides: total_frames=30000 eval.interval=10000
   arms:
     cholesky: {envs: &cheetah [HalfCheetah-v4], overrides: policy=cholesky}
-    cube_root: {envs: *cheetah, overrides: &cube_root algo.loss.velocity=cube_root}
-    four_samples:
-      envs: *cheetah
-      overrides: &four_samples algo.loss.num_samples=4 algo.loss.antithetic=true
+    cube_root: {envs: *cheetah, overrides: algo.loss.velocity=cube_root}
+    four_samples: {envs: *cheetah, overrides: algo.loss.num_samples=4 algo.loss.antithetic=true}
     kl:
       envs: *cheetah
-      overrides: &kl >-
+      overrides: >-
         algo.loss.entropy_bonus=false algo.loss.kl_mean_weight=0.035 algo.loss.kl_scale_weight=500
     one_step: {envs: *cheetah, overrides: algo.n_steps=1}
     untuned: {envs: *cheetah, overrides: update.compile=false update.bfloat16=false}
 
 ablation_humanoid:
-  seeds: 1
+  seeds: 3
   overrides: total_frames=100000
   arms:
-    cholesky: {envs: &humanoid [Humanoid-v4], overrides: policy=cholesky}
-    cube_root: {envs: *humanoid, overrides: *cube_root}
-    four_samples: {envs: *humanoid, overrides: *four_samples}
-    kl: {envs: *humanoid, overrides: *kl}
+    cholesky: {envs: [Humanoid-v4], overrides: policy=cholesky}
 
 dm_control:
   seeds: 1
