@@ -319,7 +319,7 @@ class WPOLoss(SoftCriticLoss):
         states = tensordict.copy()
         with torch.no_grad(), Steady(self.actor_network):
             origin = self._policy(states, self.actor_network_params)
-            least = _MIN_REWEIGHTED_SAMPLES if origin.reweights else 1
+            least = _MIN_REWEIGHTED_SAMPLES if origin.importance_sampled else 1
             draw = origin.draw(max(self.num_samples, least), self.antithetic)
             target: Any = None if self.kl_penalty is None else self._target_policy(tensordict)
         alpha = self._alpha
@@ -331,7 +331,9 @@ class WPOLoss(SoftCriticLoss):
             value = self._frozen_value(states, policy.action(latent))
             ndim = value.ndim - 1
             value = value - alpha * policy.action_log_prob(latent, log_prob, ndim)
-            if policy.reweights:  # self-normalised, so that a constant added to Q has no effect
+            if (
+                policy.importance_sampled
+            ):  # self-normalised, so that a constant added to Q has no effect
                 value = (sum_to(log_prob - draw.log_prob, ndim + 1).softmax(0) * value).sum(0)
             else:
                 value = value.mean(0)

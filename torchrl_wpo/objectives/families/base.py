@@ -76,8 +76,8 @@ class ContinuousFamily(Family):
     """A family with a density: a latent distribution, then an optional fixed squash."""
 
     squash: Squash | None
-    reweights = True
-    """Whether :meth:`follow` keeps the samples and reweights them, or moves them."""
+    importance_sampled = True
+    """Whether :meth:`follow` keeps the samples, which then need importance weights."""
 
     def __init__(self, params: Tensors, squash: Squash | None) -> None:
         self.params = params
@@ -139,6 +139,6 @@ class ContinuousFamily(Family):
         assert draw is not None
         latent, log_prob = self.follow(draw)
         surprise = -self.action_log_prob(latent, log_prob, ndim)
-        if self.reweights:
+        if self.importance_sampled:
             surprise = surprise * sum_to(log_prob - draw.log_prob, ndim + 1).exp()
         return surprise.mean(0)

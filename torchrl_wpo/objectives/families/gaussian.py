@@ -15,7 +15,7 @@ from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw, standar
 class Gaussian(ContinuousFamily):
     """``u = μ + Lε``. The parameters are μ and ``L``."""
 
-    reweights = False
+    importance_sampled = False
 
     @abstractmethod
     def _log_diagonal(self, scale: Tensor) -> Tensor:
