@@ -2,51 +2,22 @@
 
 from typing import Any
 
-import tensordict.nn
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
 from torch import Tensor, nn
 from torch import distributions as D
-from torchrl.modules import Delta, IndependentNormal, TanhDelta, TanhNormal, TruncatedNormal
+from torchrl.modules import IndependentNormal, TanhNormal
 
 from torchrl_wpo.geometry.squash import Squash
-from torchrl_wpo.modules.distributions import GaussianMixture, Squashed
+from torchrl_wpo.modules.distributions import Squashed
 from torchrl_wpo.objectives.families.base import Family
-from torchrl_wpo.objectives.families.categorical import CategoricalFamily
-from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian, FullGaussian
+from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian
 from torchrl_wpo.objectives.families.general import (
-    BetaFamily,
     Estimation,
     GeneralFamily,
-    MixtureFamily,
 )
-
-_CATEGORICAL = (D.Categorical, D.OneHotCategorical)
-_DISCRETE = (*_CATEGORICAL, D.Bernoulli, D.Binomial, D.Geometric, D.Multinomial, D.Poisson)
-_HARD_EDGED = (
-    D.Exponential,
-    D.HalfCauchy,
-    D.HalfNormal,
-    D.Pareto,
-    D.Uniform,
-    TruncatedNormal,
-    tensordict.nn.TruncatedNormal,
-)
-_DETERMINISTIC = (Delta, TanhDelta)
-
-
-def check_transportable(kind: type) -> None:
-    """Refuse a class of distribution for which WPO's step does not hold."""
-    if issubclass(kind, _DISCRETE):
-        raise TypeError(
-            f"{kind.__name__} is discrete, and WPO needs a gradient in the action: use NPGLoss."
-        )
-    if issubclass(kind, _HARD_EDGED):
-        raise TypeError(
-            f"{kind.__name__} has density at the edge of its support, where WPO's derivation "
-            "needs none. For bounded actions, use TanhNormal or Beta."
-        )
+from torchrl_wpo.objectives.families.table import Reading, find_row
 
 
 class _Network(nn.Module):
@@ -80,10 +51,7 @@ class FamilyReader:
         if len(heads) > 1 or kind is CompositeDistribution:
             raise TypeError("Composite actions are not supported: join them into one tensor.")
         if isinstance(kind, type):
-            if issubclass(kind, _DETERMINISTIC):
-                raise TypeError(f"{kind.__name__} is deterministic. The policy needs a density.")
-            if transport:
-                check_transportable(kind)
+            find_row(kind, transport=transport)
         names = [key if isinstance(key, str) else key[-1] for key in self._head.dist_keys]
         self._keys = dict(zip(names, self._head.in_keys, strict=True))
 
@@ -123,22 +91,10 @@ class FamilyReader:
         names = [name for name, value in inputs.items() if value.is_floating_point()]
         latent, maybe_squash = _peel(dist, inputs[names[0]])
         core = _core(latent)
-        if self._transport:
-            check_transportable(type(core))
-        if isinstance(core, _CATEGORICAL):
-            return CategoricalFamily(core)
-        # A closed form holds only in its own parameters: a log-scale, say, takes another step.
-        if type(core) is D.Normal and all(name in ("loc", "scale") for name in names):
-            return DiagonalGaussian((core.loc, core.scale), maybe_squash)
-        if type(core) is D.MultivariateNormal and all(n in ("loc", "scale_tril") for n in names):
-            factor = inputs["scale_tril"].tril() if "scale_tril" in inputs else core.scale_tril
-            factor = factor.expand(*core.loc.shape, core.loc.shape[-1])
-            return FullGaussian((core.loc, factor), maybe_squash)
+        row = find_row(type(core), transport=self._transport)
+        if row.family is not None and all(name in (row.parameters or names) for name in names):
+            return row.family(Reading(core, maybe_squash, inputs, ndim, self._estimation))
         shared = (maybe_squash, ndim, self._estimation)
-        if type(core) is D.Beta and sorted(names) == ["concentration0", "concentration1"]:
-            return BetaFamily(D.Beta, (core.concentration1, core.concentration0), *shared)
-        if type(core) is GaussianMixture and sorted(names) == ["loc", "logits", "scale"]:
-            return MixtureFamily(GaussianMixture, (core.logits, core.loc, core.scale), *shared)
 
         def build(*params: Tensor) -> Any:
             rebuilt = kind(**{**inputs, **dict(zip(names, params, strict=True))}, **options)
