@@ -13,6 +13,11 @@ def sum_to(x: Tensor, ndim: int) -> Tensor:
     return x.flatten(ndim).sum(-1) if x.ndim > ndim else x
 
 
+def total(terms: Sequence[Tensor]) -> Tensor:
+    """The sum of one or more tensors. Unlike ``sum``, it spends no operation on a single one."""
+    return sum(terms[1:], terms[0])
+
+
 def align(weight: Tensor, like: Tensor) -> Tensor:
     """Append unit dimensions to ``weight`` until it broadcasts against ``like``."""
     return weight.reshape(weight.shape + (1,) * (like.ndim - weight.ndim))

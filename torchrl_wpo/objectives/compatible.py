@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchrl_wpo.geometry.regression import compatible_fit
 from torchrl_wpo.modules.log_linear import LogLinearPolicy
-from torchrl_wpo.objectives.families.base import Family
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily
+from torchrl_wpo.objectives.policy import Policy
 
 
 class CompatibleRegression:
@@ -33,13 +33,14 @@ class CompatibleRegression:
         self._centred, self._ridge = centred, ridge
 
     def __call__(
-        self, states: TensorDictBase, policy: Family, action: Tensor, target: Tensor, weight: Tensor
+        self, states: TensorDictBase, policy: Policy, target: Tensor, weight: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The flat solution and its mean squared error. The actor has run on ``states``."""
-        assert isinstance(policy, CategoricalFamily)
+        ((key, family),) = policy.parts
+        assert isinstance(family, CategoricalFamily)
         features = self._wrapper.module.features(*(states.get(k) for k in self._wrapper.in_keys))
         probs = policy.frozen[0].exp()
-        action = policy.indicator(action)
+        action = family.indicator(states.get(key))
         mix = action.to(probs.dtype) - probs if self._centred else action
         rows = [x.reshape(-1, *x.shape[states.ndim :]) for x in (features, mix, target, weight)]
         step, error = compatible_fit(rows[0], rows[1], rows[2], rows[3], self._ridge)

@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from torchrl_wpo.geometry.shapes import sum_to
-from torchrl_wpo.objectives.families.base import Family
 from torchrl_wpo.objectives.families.gaussian import Gaussian
+from torchrl_wpo.objectives.policy import Policy
 
 
 class KLWeight(nn.Module):
@@ -36,15 +35,17 @@ class KLPenalty(nn.Module):
         super().__init__()
         self.mean, self.scale = mean, scale
 
-    def forward(
-        self, policy: Family, target: Family, ndim: int
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def forward(self, policy: Policy, target: Policy) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The actor's penalty, the duals' loss and both divergences, in each state."""
-        if not isinstance(policy, Gaussian):
+        if not all(isinstance(family, Gaussian) for family in policy.families):
             raise TypeError("The KL penalties need a Gaussian policy, plain or squashed.")
-        (loc, scale), (target_loc, target_scale) = policy.params, target.frozen
-        kl_mean = sum_to(target.kl((loc, target_scale)), ndim)
-        kl_scale = sum_to(target.kl((target_loc, scale)), ndim)
+        new_means: list[Tensor] = []
+        new_scales: list[Tensor] = []
+        for new, old in zip(policy.families, target.families, strict=True):
+            (loc, scale), (old_loc, old_scale) = new.params, old.frozen
+            new_means += [loc, old_scale]
+            new_scales += [old_loc, scale]
+        kl_mean, kl_scale = target.kl(tuple(new_means)), target.kl(tuple(new_scales))
         mean_penalty, mean_dual = self.mean(kl_mean)
         scale_penalty, scale_dual = self.scale(kl_scale)
         divergences = {"kl_mean": kl_mean.detach(), "kl_scale": kl_scale.detach()}

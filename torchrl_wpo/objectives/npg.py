@@ -16,14 +16,14 @@ from torchrl_wpo.geometry.shapes import Tensors, sum_to
 from torchrl_wpo.geometry.weight_space import WeightSpace, size_to_kl
 from torchrl_wpo.objectives.actor_weights import ActorWeights
 from torchrl_wpo.objectives.compatible import CompatibleRegression
-from torchrl_wpo.objectives.families.base import Draw, Family
+from torchrl_wpo.objectives.families.base import Draw
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
+from torchrl_wpo.objectives.policy import Policy
+from torchrl_wpo.objectives.states import States
 from torchrl_wpo.objectives.utils import (
     require_keys,
     require_shape,
-    state_weight,
-    weighted,
     with_gradient_of,
 )
 
@@ -169,11 +169,11 @@ class NPGLoss(PPOLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         batch = self._with_targets(tensordict)
-        signal, weight = self._signal(batch)
-        actor = ActorWeights(self._reader, self.actor_network_params)
-        states = batch.copy()
+        states, signal, weight = self._signal(batch)
+        actor = ActorWeights(self._reader, self.actor_network_params, self.tensor_keys.action)
+        written = batch.copy()
         with torch.no_grad():
-            policy = actor.policy(states)
+            policy = actor.policy(written)
             draw = self._entropy_draw(policy)
 
             def gain(params: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
@@ -187,32 +187,31 @@ class NPGLoss(PPOLoss):
                 step = space.solve(whole.pull(gradient), self.damping, self.cg_iterations)
             else:
                 report = gain(policy.frozen)[1]
-                action = batch.get(self.tensor_keys.action)
                 if self.entropy_bonus:
-                    log_prob = policy.stored_log_prob(action, batch.ndim).clamp_min(-_MAX_LOG_RATIO)
+                    log_prob = policy.stored_log_prob(batch).clamp_min(-_MAX_LOG_RATIO)
                     signal = signal - self.entropy_coeff * log_prob
-                step, report["regression_error"] = self._fit(states, policy, action, signal, weight)
+                step, report["regression_error"] = self._fit(written, policy, signal, weight)
                 if self.max_kl is not None:
                     space = actor.space(batch, policy, weight)
             if self.max_kl is not None:
                 step = size_to_kl(step, space.curvature, self.max_kl)
 
-        value = -weighted(self, report.pop("objective"), batch)
+        value = -states.reduce(report.pop("objective"))
         out = TensorDict(loss_objective=with_gradient_of(value, actor.surrogate(step)))
         if self.entropy_bonus:
-            value = -self.entropy_coeff * weighted(self, report["entropy"], batch)
+            value = -self.entropy_coeff * states.reduce(report["entropy"])
             out["loss_entropy"] = value + 0 * actor.trainable[0].sum()  # still takes backward()
-            report["entropy"] = weighted(self, report["entropy"], batch, "mean")
+            report["entropy"] = states.reduce(report["entropy"], "mean")
         out.update(report)
         if self._has_critic:
             loss, clip_fraction, explained = self._critic_terms(batch)
-            out["loss_critic"] = weighted(self, sum_to(loss, batch.ndim), batch)
+            out["loss_critic"] = states.reduce(sum_to(loss, batch.ndim))
             extras = {"value_clip_fraction": clip_fraction, "explained_variance": explained}
             out.update({key: value.mean() for key, value in extras.items() if value is not None})
         return out
 
-    def _entropy_draw(self, policy: Family) -> Draw | None:
-        return policy.entropy_draw(self.samples_mc_entropy) if self.entropy_bonus else None
+    def _entropy_draw(self, policy: Policy) -> tuple[Draw | None, ...]:
+        return policy.entropy_draws(self.samples_mc_entropy) if self.entropy_bonus else ()
 
     @property
     def _signal_key(self) -> NestedKey:
@@ -233,13 +232,14 @@ class NPGLoss(PPOLoss):
         return batch
 
     @torch.no_grad()
-    def _signal(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
-        """The advantage (or Q) and the share of the batch, in each state."""
+    def _signal(self, batch: TensorDictBase) -> tuple[States, Tensor, Tensor]:
+        """The states, and in each one the advantage (or Q) and its share of the batch."""
         signal = batch.get(self._signal_key)
         if signal.shape != batch.shape:
             require_shape(self._signal_key, signal, (*batch.shape, 1))
             signal = signal.squeeze(-1)
-        weight = state_weight(self, batch, signal)
+        states = States(self, batch, signal)
+        weight = states.shares()
         signal = torch.where(weight > 0, signal, 0.0)
         if self.normalize_advantage and signal.numel() > 1:
             # PPOLoss would count masked rows in the moments, and overflow on huge advantages.
@@ -248,19 +248,19 @@ class NPGLoss(PPOLoss):
                 1e-6
             )
             signal = (signal / variance.sqrt().clamp_min(1e-6)).to(weight.dtype)
-        return signal, weight
+        return states, signal, weight
 
     def _gains(
         self,
-        policy: Family,
-        draw: Draw | None,
+        policy: Policy,
+        draw: tuple[Draw | None, ...],
         batch: TensorDictBase,
         signal: Tensor,
         weight: Tensor,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """In each state, the objective whose mean has the gradient ``g``. Then its parts."""
         keys = self.tensor_keys
-        log_prob = policy.stored_log_prob(batch.get(keys.action), batch.ndim)
+        log_prob = policy.stored_log_prob(batch)
         old_log_prob = sum_to(batch.get(keys.sample_log_prob).detach(), batch.ndim)
         require_shape(keys.action, log_prob, batch.shape)
         log_ratio = torch.where(weight > 0, log_prob - old_log_prob, 0.0)
@@ -279,7 +279,7 @@ class NPGLoss(PPOLoss):
             / (weight * ratio.square()).sum().clamp_min(1e-30),
         }
         if self.entropy_bonus:
-            entropy = policy.entropy(draw, batch.ndim)
+            entropy = policy.entropy(draw)
             gain = gain + self.entropy_coeff * entropy
             report["entropy"] = entropy.detach()
         return gain, report
@@ -300,13 +300,16 @@ class NPGLoss(PPOLoss):
         if set(self.critic_network.in_keys) & (set(actor.out_keys) - set(actor.in_keys)):
             # A bare value head reads what the actor's trunk writes, and trains that trunk.
             batch = batch.copy()
-            ActorWeights(self._reader, self.actor_network_params).policy(batch)
+            ActorWeights(self._reader, self.actor_network_params, self.tensor_keys.action).policy(
+                batch
+            )
         return self.loss_critic(batch)
 
     def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
         """``loss_critic`` alone, for further steps of the critic without the actor's solve."""
         batch = self._with_targets(tensordict)
-        return weighted(self, sum_to(self._critic_terms(batch)[0], batch.ndim), batch)
+        loss = sum_to(self._critic_terms(batch)[0], batch.ndim)
+        return States(self, batch, loss).reduce(loss)
 
     def frozen_objective(self, tensordict: TensorDictBase) -> Callable[[], Tensor]:
         """The surrogate, entropy included, as a function of the actor's current weights.
@@ -315,9 +318,9 @@ class NPGLoss(PPOLoss):
         passes ``max_kl``.
         """
         batch = self._with_targets(tensordict)
-        signal, weight = self._signal(batch)
-        actor = ActorWeights(self._reader, self.actor_network_params)
-        origin: list[tuple[Family, Draw | None]] = []
+        _, signal, weight = self._signal(batch)
+        actor = ActorWeights(self._reader, self.actor_network_params, self.tensor_keys.action)
+        origin: list[tuple[Policy, tuple[Draw | None, ...]]] = []
 
         def objective() -> Tensor:
             policy = actor.policy(batch.copy())
@@ -329,7 +332,7 @@ class NPGLoss(PPOLoss):
             gain = (weight * self._gains(policy, draw, batch, signal, weight)[0]).sum()
             if self.max_kl is None:
                 return gain
-            kl = (weight * sum_to(first.kl(policy.frozen), batch.ndim)).sum()
+            kl = (weight * first.kl(policy.frozen)).sum()
             return torch.where(kl <= self.max_kl, gain, -math.inf)
 
         return objective

@@ -11,10 +11,11 @@ from torchrl.objectives import SACLoss
 
 from torchrl_wpo._checks import check_choice, check_count
 from torchrl_wpo.objectives.critic_objective import CriticObjective
-from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
-from torchrl_wpo.objectives.utils import Steady, require_keys, require_shape, weighted
+from torchrl_wpo.objectives.policy import Draws, Policy
+from torchrl_wpo.objectives.states import States
+from torchrl_wpo.objectives.utils import Steady, require_keys, require_shape
 
 
 class SoftCriticLoss(SACLoss):
@@ -93,33 +94,32 @@ class SoftCriticLoss(SACLoss):
             return super()._alpha_loss(log_prob)
         return self.log_alpha * torch.zeros_like(log_prob)  # still takes backward()
 
-    def _policy(self, tensordict: TensorDictBase, params: TensorDictBase) -> ContinuousFamily:
+    def _policy(self, tensordict: TensorDictBase, params: TensorDictBase) -> Policy:
         with params.to_module(self.actor_network, preserve_module_state=False):
-            return self._reader(tensordict)  # type: ignore[return-value]
+            return self._reader(tensordict, self.tensor_keys.action)
 
     @staticmethod
-    def _draw(policy: ContinuousFamily, count: int, antithetic: bool = False) -> Draw:
+    def _draw(policy: Policy, count: int, antithetic: bool = False) -> Draws:
         with torch.autocast(policy.params[0].device.type, enabled=False):
-            draw = policy.draw(count, antithetic)
-        if not draw.latent.is_floating_point():
+            draws = policy.draw(count, antithetic)
+        if not all(draw.latent.is_floating_point() for draw in draws):
             raise TypeError("The policy draws discrete actions: use NPGLoss.")
-        return draw
+        return draws
 
-    def _pair(self, states: TensorDictBase, actions: Tensor) -> TensorDictBase:
+    def _pair(self, states: TensorDictBase, actions: dict[NestedKey, Tensor]) -> TensorDictBase:
         """The critic's input for ``[samples, *states, ...]`` actions.
 
         Samples join the first batch dimension: layers such as ``Conv2d`` take no further one.
         """
-        keys = [key for key in self.qvalue_network.in_keys if key != self.tensor_keys.action]
-        states = states.select(*keys, strict=False)
+        keys = [key for key in self.qvalue_network.in_keys if key not in actions]
+        pairs, count = states.select(*keys, strict=False), len(next(iter(actions.values())))
         if states.ndim == 0:
-            states = states.unsqueeze(0)
-        else:
-            actions = actions.flatten(0, 1)
-        count = actions.shape[0] // states.shape[0]
+            pairs = pairs.unsqueeze(0)
         if count > 1:
-            states = states.expand(count, *states.shape).reshape(-1, *states.shape[1:])
-        return states.set(self.tensor_keys.action, actions)
+            pairs = pairs.expand(count, *pairs.shape).reshape(-1, *pairs.shape[1:])
+        for key, action in actions.items():
+            pairs.set(key, action.flatten(0, 1) if states.ndim else action)
+        return pairs
 
     def _predict(self, pairs: TensorDictBase, params: TensorDictBase, batch: torch.Size) -> Tensor:
         """Every critic's output, ``[critics, samples, *states, features]``."""
@@ -144,7 +144,7 @@ class SoftCriticLoss(SACLoss):
         value = self.critic_objective.value(prediction)
         return value.amin(0) if self.ensemble == "min" else value.mean(0)
 
-    def _frozen_value(self, states: TensorDictBase, actions: Tensor) -> Tensor:
+    def _frozen_value(self, states: TensorDictBase, actions: dict[NestedKey, Tensor]) -> Tensor:
         """Q, ``[samples, *states]``, with a gradient in the actions alone."""
         with Steady(self.qvalue_network):
             prediction = self._predict(
@@ -155,10 +155,10 @@ class SoftCriticLoss(SACLoss):
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         states = tensordict.copy()
         policy = self._policy(states, self.actor_network_params)
-        latent, log_prob = policy.follow(policy.draw(1))
-        value = self._frozen_value(states, policy.action(latent))[0]
-        log_prob = policy.action_log_prob(latent, log_prob, value.ndim)[0]
-        loss = weighted(self, self._alpha * log_prob - value, tensordict)
+        draws = policy.follow(policy.draw(1))
+        value = self._frozen_value(states, policy.actions(draws))[0]
+        log_prob = policy.over(value.ndim).log_prob(draws)[0]
+        loss = States(self, tensordict, value).reduce(self._alpha * log_prob - value)
         return loss, {"log_prob": log_prob.detach()}
 
     def _next_states(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -175,7 +175,7 @@ class SoftCriticLoss(SACLoss):
         return states
 
     @torch.no_grad()
-    def _next_draw(self, states: TensorDictBase) -> tuple[ContinuousFamily, Draw]:
+    def _next_draw(self, states: TensorDictBase) -> tuple[Policy, Draws]:
         policy = self._policy(states, self.actor_network_params)
         return policy, self._draw(policy, self.bootstrap_samples)
 
@@ -195,11 +195,12 @@ class SoftCriticLoss(SACLoss):
         keys, batch = self.tensor_keys, tensordict.shape
         require_keys(tensordict, (keys.action, ("next", keys.reward), ("next", keys.done)))
         next_states = self._next_states(tensordict)
-        policy, draw = self._next_draw(next_states)
-        action = tensordict.get(keys.action)
-        require_shape(keys.action, action, draw.latent.shape[1:])
-        pairs = self._pair(tensordict, action.unsqueeze(0))
-        next_pairs = self._pair(next_states, policy.action(draw.latent))
+        policy, draws = self._next_draw(next_states)
+        next_actions = policy.actions(draws)
+        for key, drawn in next_actions.items():
+            require_shape(key, tensordict.get(key), drawn.shape[1:])
+        actions = {key: tensordict.get(key).unsqueeze(0) for key in next_actions}
+        pairs, next_pairs = self._pair(tensordict, actions), self._pair(next_states, next_actions)
 
         if self.joint_batch:
             pairs = torch.cat([pairs, next_pairs])
@@ -214,8 +215,9 @@ class SoftCriticLoss(SACLoss):
         with torch.no_grad():
             value = self._ensemble_value(next_prediction)
             value = value.mean(0) if self.bootstrap == "mean" else value.amax(0)
+            states = States(self, tensordict, value)
             if self.entropy_bonus:
-                log_prob = policy.action_log_prob(draw.latent, draw.log_prob, value.ndim)
+                log_prob = policy.over(states.ndim).log_prob(draws)
                 value = value - self._alpha * log_prob.mean(0)
             value = value.unsqueeze(-1)
             for key in (("next", keys.reward), ("next", keys.done)):
@@ -226,4 +228,4 @@ class SoftCriticLoss(SACLoss):
             target = target.to(prediction.dtype).expand(prediction.shape[:-1])
             td_error = (self.critic_objective.value(prediction) - target).abs().amax(0)
         loss = self.critic_objective(prediction, target).sum(0)
-        return weighted(self, loss, tensordict), {"td_error": td_error}
+        return states.reduce(loss), {"td_error": td_error}

@@ -1,9 +1,7 @@
 """Pieces that both losses use."""
 
 from collections.abc import Iterable
-from typing import Any
 
-import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
@@ -20,20 +18,6 @@ def require_keys(tensordict: TensorDictBase, keys: Iterable[NestedKey]) -> None:
 def require_shape(key: NestedKey, value: Tensor, shape: tuple[int, ...]) -> None:
     if value.shape != shape:
         raise ValueError(f"{key!r} has shape {tuple(value.shape)}, and needs {tuple(shape)}.")
-
-
-def weighted(
-    loss: Any, values: Tensor, tensordict: TensorDictBase, reduction: str | None = None
-) -> Tensor:
-    """``values``, one in each state, under the loss's reduction, masks and priority weights."""
-    priority = loss._maybe_get_priority_weight(tensordict)
-    return loss._reduce_loss(values, tensordict, reduction=reduction, weights=priority)
-
-
-def state_weight(loss: Any, tensordict: TensorDictBase, like: Tensor) -> Tensor:
-    """Each state's share of the batch, after masks and priority weights. The shares sum to 1."""
-    weight = weighted(loss, torch.ones_like(like), tensordict, "none")
-    return (weight / weight.sum().clamp_min(torch.finfo(like.dtype).tiny)).to(like.dtype)
 
 
 def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:

@@ -11,18 +11,19 @@ from torchrl.data import TensorSpec
 
 from torchrl_wpo._checks import check_choice, check_count, check_non_negative, check_positive
 from torchrl_wpo.geometry.control_variate import ScoreControlVariate
-from torchrl_wpo.geometry.shapes import Tensors, pack, sum_to, unpack
+from torchrl_wpo.geometry.shapes import Tensors, pack, sum_to, total, unpack
 from torchrl_wpo.geometry.transport import transport_velocity
 from torchrl_wpo.geometry.velocity import VelocityMap, velocity_map
 from torchrl_wpo.objectives.actor_weights import ActorWeights
 from torchrl_wpo.objectives.critic_objective import CriticObjective
-from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.kl_penalty import KLPenalty, KLWeight
+from torchrl_wpo.objectives.policy import Draws, Policy
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
-from torchrl_wpo.objectives.utils import Steady, state_weight, weighted, with_gradient_of
+from torchrl_wpo.objectives.states import States
+from torchrl_wpo.objectives.utils import Steady, with_gradient_of
 
-_MIN_REWEIGHTED_SAMPLES = 16
+_MIN_IMPORTANCE_SAMPLES = 16
 
 
 class WPOLoss(SoftCriticLoss):
@@ -208,16 +209,17 @@ class WPOLoss(SoftCriticLoss):
         loss_actor, actor = self.actor_loss(tensordict)
         tensordict.set(self.tensor_keys.priority, critic["td_error"])
         log_prob = actor.pop("log_prob")
+        states = States(self, tensordict, log_prob)
         loss_alpha = self._alpha_loss(log_prob) + actor.pop("dual", 0.0)
         out = TensorDict(
             loss_actor=loss_actor,
             loss_qvalue=loss_qvalue,
-            loss_alpha=weighted(self, loss_alpha, tensordict),
+            loss_alpha=states.reduce(loss_alpha),
             batch_size=tensordict.batch_size if self.reduction == "none" else [],
         )
         report = {"alpha": self._alpha}
         for name, value in {"entropy": -log_prob, **actor}.items():
-            report[name] = self._reduce_loss(value, tensordict, reduction="mean")
+            report[name] = states.mean(value)
         for name, value in report.items():
             if self.reduction != "none":
                 out.set(name, value)
@@ -235,79 +237,86 @@ class WPOLoss(SoftCriticLoss):
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The actor's loss, and ``log_prob`` and the diagnostics in each state."""
-        states = tensordict.copy()
-        policy = self._policy(states, self.actor_network_params)
-        device = policy.params[0].device.type
+        batch = tensordict.copy()
+        policy = self._policy(batch, self.actor_network_params)
 
-        def total_value(actions: Tensor) -> tuple[Tensor, Tensor]:
-            value = self._frozen_value(states, actions)
+        def total_value(actions: dict[NestedKey, Tensor]) -> tuple[Tensor, Tensor]:
+            value = self._frozen_value(batch, actions)
             return value.sum(), value.mean(0)
 
         with torch.no_grad():
-            draw = self._draw(policy, self.num_samples, self.antithetic)
-            gradient, value = torch.func.grad(total_value, has_aux=True)(policy.action(draw.latent))
-            ndim, alpha = value.ndim, self._alpha
-            with torch.autocast(device, enabled=False):
-                log_prob = policy.action_log_prob(draw.latent, draw.log_prob, ndim).mean(0)
-                velocity, energy_rate = transport_velocity(
-                    gradient,
-                    -alpha * policy.action_log_prob_gradient(draw) if self.entropy_bonus else 0.0,
-                    draw.latent,
-                    policy.squash,
-                    velocity_map=self.velocity,
-                    move_action=self.transport == "action",
-                    ndim=ndim + 1,
-                )
-                direction = self._direction(policy, draw, velocity, tensordict, value)
+            draws = self._draw(policy, self.num_samples, self.antithetic)
+            gradients, value = torch.func.grad(total_value, has_aux=True)(policy.actions(draws))
+            states, alpha = States(self, tensordict, value), self._alpha
+            policy = policy.over(states.ndim)
+            with torch.autocast(value.device.type, enabled=False):
+                log_prob = policy.log_prob(draws).mean(0)
+                velocities, energy_rate = self._velocities(policy, draws, gradients, alpha)
+                direction = self._direction(policy, draws, velocities, states)
 
         loss = alpha * log_prob - value
         report = {"log_prob": log_prob, "energy_rate": energy_rate.mean(0)}
         if self.fisher == "distribution":
             for step, param in zip(direction, policy.params, strict=True):
-                loss = loss + with_gradient_of(torch.zeros_like(loss), -sum_to(step * param, ndim))
+                surrogate = -sum_to(step * param, states.ndim)
+                loss = loss + with_gradient_of(torch.zeros_like(loss), surrogate)
         if self.kl_penalty is not None:
-            penalty, report["dual"], divergences = self.kl_penalty(
-                policy, self._target_policy(tensordict), ndim
-            )
+            target = self._target_policy(tensordict).over(states.ndim)
+            penalty, report["dual"], divergences = self.kl_penalty(policy, target)
             loss = loss + penalty
             report.update(divergences)
-        loss = weighted(self, loss, tensordict)
+        loss = states.reduce(loss)
         if self.fisher == "parameters":
-            surrogate = self._solve_over_weights(policy, direction, tensordict, value)
+            surrogate = self._solve_over_weights(policy, direction, tensordict, states)
             loss = loss + with_gradient_of(torch.zeros_like(loss), surrogate)
         return loss, report
 
+    def _velocities(
+        self, policy: Policy, draws: Draws, gradients: dict[NestedKey, Tensor], alpha: Tensor
+    ) -> tuple[Tensors, Tensor]:
+        """The velocity of each part's samples, and the energy rate of them all."""
+        flows = [
+            transport_velocity(
+                gradients[key],
+                -alpha * family.action_log_prob_gradient(draw) if self.entropy_bonus else 0.0,
+                draw.latent,
+                family.squash,
+                velocity_map=self.velocity,
+                move_action=self.transport == "action",
+                ndim=policy.ndim + 1,
+            )
+            for (key, family), draw in zip(policy.parts, draws, strict=True)
+        ]
+        return tuple(velocity for velocity, _ in flows), total([rate for _, rate in flows])
+
     def _direction(
-        self,
-        policy: ContinuousFamily,
-        draw: Draw,
-        velocity: Tensor,
-        tensordict: TensorDictBase,
-        value: Tensor,
+        self, policy: Policy, draws: Draws, velocities: Tensors, states: States
     ) -> Tensors:
         """In each state, the step of φ or, for the solve over the weights, the bare cross term."""
         per_state = self.fisher == "distribution"
-        samples = policy.step(draw, velocity) if per_state else policy.cross_term(draw, velocity)
+        samples: list[Tensor] = []
+        for family, draw, velocity in zip(policy.families, draws, velocities, strict=True):
+            samples += (family.step if per_state else family.cross_term)(draw, velocity)
         if self.control_variate is None:
             return tuple(sample.mean(0) for sample in samples)
-        scores = policy.natural_score(draw) if per_state else policy.score(draw)
-        packed = [pack(parts, value.ndim + 1) for parts in (samples, scores)]
-        if draw.paired:  # a pair is one independent sample
+        scores = policy.natural_score(draws) if per_state else policy.score(draws)
+        packed = [pack(parts, states.ndim + 1) for parts in (samples, scores)]
+        if any(draw.paired for draw in draws):  # a pair is one independent sample
             packed = [x.unflatten(0, (2, -1)).mean(0) for x in packed]
-        corrected = self.control_variate(*packed, state_weight(self, tensordict, value))
-        return unpack(corrected.mean(0), policy.params, value.ndim)
+        corrected = self.control_variate(*packed, states.shares())
+        return unpack(corrected.mean(0), policy.params, states.ndim)
 
     def _solve_over_weights(
-        self, policy: ContinuousFamily, cross: Tensors, tensordict: TensorDictBase, value: Tensor
+        self, policy: Policy, cross: Tensors, tensordict: TensorDictBase, states: States
     ) -> Tensor:
-        actor = ActorWeights(self._reader, self.actor_network_params)
-        with torch.autocast(value.device.type, enabled=False):
-            space = actor.space(tensordict, policy, state_weight(self, tensordict, value))
+        actor = ActorWeights(self._reader, self.actor_network_params, self.tensor_keys.action)
+        with torch.autocast(cross[0].device.type, enabled=False):
+            space = actor.space(tensordict, policy, states.shares())
             step = space.solve(space.pull(cross), self.damping, self.cg_iterations)
         return actor.surrogate(step)
 
     @torch.no_grad()
-    def _target_policy(self, tensordict: TensorDictBase) -> ContinuousFamily:
+    def _target_policy(self, tensordict: TensorDictBase) -> Policy:
         return self._policy(tensordict.copy(), self.target_actor_network_params)
 
     def frozen_objective(self, tensordict: TensorDictBase) -> Callable[[], Tensor]:
@@ -316,29 +325,32 @@ class WPOLoss(SoftCriticLoss):
         A line search calls it. Every call uses the same noise: a Gaussian's samples move with
         the weights, and other families reweight at least 16 fixed actions.
         """
-        states = tensordict.copy()
+        batch = tensordict.copy()
         with torch.no_grad(), Steady(self.actor_network):
-            origin = self._policy(states, self.actor_network_params)
-            least = _MIN_REWEIGHTED_SAMPLES if origin.importance_sampled else 1
-            draw = origin.draw(max(self.num_samples, least), self.antithetic)
+            origin = self._policy(batch, self.actor_network_params)
+            weighted = [family.importance_sampled for family in origin.families]
+            least = _MIN_IMPORTANCE_SAMPLES if any(weighted) else 1
+            first = origin.draw(max(self.num_samples, least), self.antithetic)
             target: Any = None if self.kl_penalty is None else self._target_policy(tensordict)
         alpha = self._alpha
 
         def objective() -> Tensor:
             with Steady(self.actor_network):
                 policy = self._policy(tensordict.copy(), self.actor_network_params)
-            latent, log_prob = policy.follow(draw)
-            value = self._frozen_value(states, policy.action(latent))
-            ndim = value.ndim - 1
-            value = value - alpha * policy.action_log_prob(latent, log_prob, ndim)
-            if (
-                policy.importance_sampled
-            ):  # self-normalised, so that a constant added to Q has no effect
-                value = (sum_to(log_prob - draw.log_prob, ndim + 1).softmax(0) * value).sum(0)
-            else:
-                value = value.mean(0)
+            draws = policy.follow(first)
+            value = self._frozen_value(batch, policy.actions(draws))
+            states = States(self, tensordict, value[0])
+            policy = policy.over(states.ndim)
+            value = value - alpha * policy.log_prob(draws)
+            log_ratios = [
+                sum_to(now.log_prob - before.log_prob, states.ndim + 1)
+                for now, before, kept in zip(draws, first, weighted, strict=True)
+                if kept
+            ]
+            # Self-normalised, so that a constant added to Q has no effect.
+            value = (total(log_ratios).softmax(0) * value).sum(0) if log_ratios else value.mean(0)
             if self.kl_penalty is not None:
-                value = value - self.kl_penalty(policy, target, ndim)[0]
-            return weighted(self, value, tensordict, "mean")
+                value = value - self.kl_penalty(policy, target.over(states.ndim))[0]
+            return states.reduce(value, "mean")
 
         return objective

@@ -30,7 +30,7 @@ def standard_noise(like: Tensor, count: int, antithetic: bool) -> Tensor:
 
 
 class Family(ABC):
-    """A policy's distributions over a batch of states, as ``NPGLoss`` sees them.
+    """The distributions over a batch of states, for one action key.
 
     Log-densities and divergences may keep trailing dimensions of independent coordinates.
     Methods that take ``ndim``, the number of state dimensions, sum over those.
@@ -50,6 +50,30 @@ class Family(ABC):
         twin = copy.copy(self)
         twin.params = params
         return twin
+
+    def over(self, ndim: int) -> Self:
+        """This policy, once it is known that its first ``ndim`` dimensions index states."""
+        return self
+
+    @abstractmethod
+    def draw(self, count: int, antithetic: bool = False) -> Draw:
+        """Fresh samples, in ±ε pairs where the family allows."""
+
+    @abstractmethod
+    def score(self, draw: Draw) -> Tensors:
+        """``∇φ log π``, for each sample."""
+
+    @abstractmethod
+    def natural_score(self, draw: Draw) -> Tensors:
+        """``Fφ⁻¹ ∇φ log π``, for each sample."""
+
+    def action(self, latent: Tensor) -> Tensor:
+        """The actions that a draw's samples stand for."""
+        return latent
+
+    def action_log_prob(self, latent: Tensor, log_prob: Tensor, ndim: int) -> Tensor:
+        """The log-probability of those actions, ``[samples, *states]``, from the draw's own."""
+        return sum_to(log_prob, ndim + 1)
 
     @abstractmethod
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
@@ -88,16 +112,8 @@ class ContinuousFamily(Family):
         """The latent log-density, differentiable in both arguments."""
 
     @abstractmethod
-    def draw(self, count: int, antithetic: bool = False) -> Draw:
-        """Fresh samples, in ±ε pairs where the family allows."""
-
-    @abstractmethod
     def step(self, draw: Draw, velocity: Tensor) -> Tensors:
         """``Fφ⁻¹`` times the cross term, for each sample."""
-
-    @abstractmethod
-    def natural_score(self, draw: Draw) -> Tensors:
-        """``Fφ⁻¹ ∇φ log π``, for each sample."""
 
     def cross_term(self, draw: Draw, velocity: Tensor) -> Tensors:
         return derivatives.cross_term(self.log_prob, self.frozen, draw.latent, velocity)
@@ -117,7 +133,6 @@ class ContinuousFamily(Family):
         return latent if self.squash is None else self.squash(latent)
 
     def action_log_prob(self, latent: Tensor, log_prob: Tensor, ndim: int) -> Tensor:
-        """The log-density of the actions, ``[samples, *states]``, from the latent one."""
         log_prob = sum_to(log_prob, ndim + 1)
         if self.squash is None:
             return log_prob

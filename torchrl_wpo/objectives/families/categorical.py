@@ -6,6 +6,7 @@ import tensordict.nn
 import torch
 from torch import Tensor
 from torch import distributions as D
+from torch.nn.functional import one_hot
 from torchrl.modules import MaskedOneHotCategorical, OneHotCategorical
 
 from torchrl_wpo.geometry.fisher import categorical_product
@@ -31,6 +32,7 @@ class CategoricalFamily(Family):
         self._choices = (
             dist._mask if sparse else torch.arange(dist.logits.shape[-1], device=dist.logits.device)
         )
+        self._count = getattr(dist, "num_samples", dist.logits.shape[-1])
         # Masked actions have logits of −∞, which would make 0·∞ in the sums below.
         self.params = (
             dist.logits.clamp_min(torch.finfo(dist.logits.dtype).min / 4).log_softmax(-1),
@@ -45,6 +47,26 @@ class CategoricalFamily(Family):
             action = action.squeeze(-1)
         require_shape("action", action, self._probs.shape[:-1])
         return action.unsqueeze(-1) == self._choices
+
+    def draw(self, count: int, antithetic: bool = False) -> Draw:
+        """The samples are indicators, as :meth:`indicator` gives them."""
+        log_probs = self.frozen[0]
+        # The Gumbel-max trick: torch.multinomial checks its input on the host.
+        uniform = torch.rand_like(log_probs.expand(count, *log_probs.shape))
+        index = (log_probs - (-uniform.log()).log()).argmax(-1, keepdim=True)
+        chosen = index == torch.arange(log_probs.shape[-1], device=index.device)
+        return Draw(chosen, torch.where(chosen, log_probs, 0.0).sum(-1))
+
+    def action(self, latent: Tensor) -> Tensor:
+        index = (latent * self._choices).sum(-1)
+        return one_hot(index, self._count) if self._one_hot else index
+
+    def score(self, draw: Draw) -> Tensors:
+        return (draw.latent.to(self._probs.dtype) - self._probs,)
+
+    def natural_score(self, draw: Draw) -> Tensors:
+        """It is defined up to a constant, as logits are. This one has mean zero under π."""
+        return (torch.where(draw.latent, 1 / self._probs, 0.0) - 1,)
 
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
         return sum_to(torch.where(self.indicator(action), self.params[0], 0.0), ndim)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule
 from torch import Tensor, nn
 from torch import distributions as D
@@ -18,6 +18,7 @@ from torchrl_wpo.objectives.families.general import (
     GeneralFamily,
 )
 from torchrl_wpo.objectives.families.table import Reading, find_row
+from torchrl_wpo.objectives.policy import Part, Policy
 
 
 class _Network(nn.Module):
@@ -56,8 +57,8 @@ class FamilyReader:
         self._keys = dict(zip(names, self._head.in_keys, strict=True))
 
     def __call__(
-        self, tensordict: TensorDictBase, weights: dict[str, Tensor] | None = None
-    ) -> Family:
+        self, tensordict: TensorDictBase, key: NestedKey, weights: dict[str, Tensor] | None = None
+    ) -> Policy:
         """The policy in the states of ``tensordict``, to which the actor writes its outputs.
 
         ``weights`` stand in for the actor's, by their names after the prefix ``actor.``.
@@ -69,14 +70,14 @@ class FamilyReader:
                 self._network, weights, (tensordict,), tie_weights=False
             )
         inputs = {}
-        for name, key in self._keys.items():
-            value = outputs.get(key, None)
+        for name, source in self._keys.items():
+            value = outputs.get(source, None)
             if value is None:
-                raise KeyError(f"The actor's distribution reads {key!r}, which nothing wrote.")
+                raise KeyError(f"The actor's distribution reads {source!r}, which nothing wrote.")
             # Networks may run in half precision. The geometry does not.
             inputs[name] = value.float() if value.dtype in (torch.bfloat16, torch.half) else value
         with torch.autocast(value.device.type, enabled=False):
-            return self._family(inputs, tensordict.ndim)
+            return Policy([Part(key, self._family(inputs, tensordict.ndim))], tensordict.ndim)
 
     def _family(self, inputs: dict[str, Tensor], ndim: int) -> Family:
         kind, options = self._head.distribution_class, dict(self._head.distribution_kwargs.items())

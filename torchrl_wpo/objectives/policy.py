@@ -1,0 +1,108 @@
+"""A policy over a batch of states, as a tuple of independent parts."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchrl_wpo.geometry.shapes import Tensors, sum_to, total
+from torchrl_wpo.objectives.families.base import Draw
+
+Draws = tuple[Draw, ...]
+"""One draw for each part."""
+
+
+class Part(NamedTuple):
+    """The distribution of the action that is stored under one key."""
+
+    key: NestedKey
+    family: Any
+
+
+class Policy:
+    """The product of its parts' distributions. Its parameters φ are theirs, in order.
+
+    Args:
+        parts: the parts.
+        ndim: the number of dimensions that index states, agents included. Log-probabilities,
+            entropies and divergences are summed over all later dimensions, and over the parts.
+    """
+
+    def __init__(self, parts: Sequence[Part], ndim: int) -> None:
+        self.parts, self.ndim = tuple(parts), ndim
+        self.families = tuple(part.family for part in parts)
+
+    @property
+    def params(self) -> Tensors:
+        return tuple(param for family in self.families for param in family.params)
+
+    @property
+    def frozen(self) -> Tensors:
+        return tuple(param.detach() for param in self.params)
+
+    def _by_part(self, tensors: Tensors) -> Iterator[tuple[Any, Tensors]]:
+        """Each family, with its share of tensors that are laid out like φ."""
+        start = 0
+        for family in self.families:
+            yield family, tensors[start : start + len(family.params)]
+            start += len(family.params)
+
+    def _with(self, families: Sequence[Any], ndim: int) -> "Policy":
+        return Policy([Part(p.key, f) for p, f in zip(self.parts, families, strict=True)], ndim)
+
+    def at(self, params: Tensors) -> "Policy":
+        """This policy, with its log-probabilities and entropy as functions of ``params``."""
+        return self._with([family.at(own) for family, own in self._by_part(params)], self.ndim)
+
+    def over(self, ndim: int) -> "Policy":
+        """This policy, once it is known that its first ``ndim`` dimensions index states."""
+        return self._with([family.over(ndim) for family in self.families], ndim)
+
+    def with_draws(self, draws: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+        """Each family, with its own draw."""
+        return zip(self.families, draws, strict=True)
+
+    def draw(self, count: int, antithetic: bool = False) -> Draws:
+        return tuple(family.draw(count, antithetic) for family in self.families)
+
+    def follow(self, draws: Draws) -> Draws:
+        """Another policy's draws, carried over to this one, with gradients in its parameters."""
+        return tuple(Draw(*family.follow(draw)) for family, draw in self.with_draws(draws))
+
+    def actions(self, draws: Draws) -> dict[NestedKey, Tensor]:
+        """The drawn actions by their keys, each ``[samples, *states, ...]``."""
+        pairs = zip(self.parts, draws, strict=True)
+        return {part.key: part.family.action(draw.latent) for part, draw in pairs}
+
+    def log_prob(self, draws: Draws) -> Tensor:
+        """The log-probability of the drawn actions, ``[samples, *states]``."""
+        return total(
+            [f.action_log_prob(d.latent, d.log_prob, self.ndim) for f, d in self.with_draws(draws)]
+        )
+
+    def stored_log_prob(self, batch: TensorDictBase) -> Tensor:
+        """The log-probability of the batch's actions."""
+        return total([f.stored_log_prob(batch.get(key), self.ndim) for key, f in self.parts])
+
+    def score(self, draws: Draws) -> Tensors:
+        """``∇φ log π``, for each sample."""
+        return tuple(x for family, draw in self.with_draws(draws) for x in family.score(draw))
+
+    def natural_score(self, draws: Draws) -> Tensors:
+        """``Fφ⁻¹ ∇φ log π``, for each sample."""
+        return tuple(x for f, draw in self.with_draws(draws) for x in f.natural_score(draw))
+
+    def fisher_product(self, vectors: Tensors) -> Tensors:
+        """``Fφ x`` in each state. The parts are independent, so ``Fφ`` is block-diagonal."""
+        return tuple(x for f, own in self._by_part(vectors) for x in f.fisher_product(own))
+
+    def kl(self, params: Tensors) -> Tensor:
+        """The KL divergence from this policy, held constant, to the one with ``params``."""
+        return total([sum_to(family.kl(own), self.ndim) for family, own in self._by_part(params)])
+
+    def entropy_draws(self, count: int) -> tuple[Draw | None, ...]:
+        return tuple(family.entropy_draw(count) for family in self.families)
+
+    def entropy(self, draws: Sequence[Draw | None]) -> Tensor:
+        return total([family.entropy(draw, self.ndim) for family, draw in self.with_draws(draws)])
