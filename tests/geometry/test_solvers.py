@@ -30,7 +30,9 @@ def test_the_fisher_product_is_symmetric_and_positive_semi_definite(family):
     actor, batch = family_actor(family, hidden=2).double(), transitions(3, dtype=torch.float64)
     reader = FamilyReader(actor, Estimation(4, 0.0), transport=False)
     weights = ActorWeights(reader, TensorDict.from_module(actor), "action")
-    space = weights.space(batch, reader(batch.copy(), "action"), torch.full((3,), 1 / 3))
+    space = weights.space(
+        batch, reader(batch.copy(), "action").fisher_product, torch.full((3,), 1 / 3)
+    )
     size = sum(p.numel() for p in actor.parameters())
     matrix = torch.stack([space.product(x) for x in torch.eye(size).double()])
     torch.testing.assert_close(matrix, matrix.T)

@@ -1,5 +1,7 @@
 """An actor as a pure function of its trainable weights, for ``torch.func``."""
 
+from collections.abc import Callable
+
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
@@ -44,12 +46,14 @@ class ActorWeights:
             with cudnn.flags(enabled=False), mkldnn.flags(enabled=False):
                 return self._reader(states, self._key, named)
 
-    def space(self, states: TensorDictBase, policy: Policy, state_weight: Tensor) -> WeightSpace:
-        """The Fisher matrix of ``policy``, which the actor gives in ``states``."""
+    def space(
+        self, states: TensorDictBase, metric: Callable[[Tensors], Tensors], state_weight: Tensor
+    ) -> WeightSpace:
+        """``metric``, carried over to the weights."""
         return WeightSpace(
             lambda weights: self.policy(states.copy(), weights).params,
             tuple(weight.detach() for weight in self.trainable),
-            policy.fisher_product,
+            metric,
             state_weight,
         )
 

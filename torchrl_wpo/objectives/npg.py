@@ -13,7 +13,7 @@ from torchrl.objectives import PPOLoss
 
 from torchrl_wpo._checks import check_choice, check_count, check_non_negative, check_positive
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
-from torchrl_wpo.geometry.weight_space import WeightSpace, size_to_kl
+from torchrl_wpo.objectives.actor_step import ActorStep
 from torchrl_wpo.objectives.actor_weights import ActorWeights
 from torchrl_wpo.objectives.compatible import CompatibleRegression
 from torchrl_wpo.objectives.families.base import Draw
@@ -171,6 +171,14 @@ class NPGLoss(PPOLoss):
         batch = self._with_targets(tensordict)
         states, signal, weight = self._signal(batch)
         actor = ActorWeights(self._reader, self.actor_network_params, self.tensor_keys.action)
+        solver = ActorStep(
+            actor,
+            Policy.fisher_product,
+            self.damping,
+            self.cg_iterations,
+            self.max_kl,
+            self.fisher_fraction,
+        )
         written = batch.copy()
         with torch.no_grad():
             policy = actor.policy(written)
@@ -182,19 +190,14 @@ class NPGLoss(PPOLoss):
 
             if self._fit is None:
                 gradient, report = torch.func.grad(gain, has_aux=True)(policy.frozen)
-                whole = actor.space(batch, policy, weight)
-                space = self._subsampled(actor, batch, weight) or whole
-                step = space.solve(whole.pull(gradient), self.damping, self.cg_iterations)
+                step = solver.solve(batch, policy, weight, gradient)
             else:
                 report = gain(policy.frozen)[1]
                 if self.entropy_bonus:
                     log_prob = policy.stored_log_prob(batch).clamp_min(-_MAX_LOG_RATIO)
                     signal = signal - self.entropy_coeff * log_prob
                 step, report["regression_error"] = self._fit(written, policy, signal, weight)
-                if self.max_kl is not None:
-                    space = actor.space(batch, policy, weight)
-            if self.max_kl is not None:
-                step = size_to_kl(step, space.curvature, self.max_kl)
+                step = solver.sized(batch, policy, weight, step)
 
         value = -states.reduce(report.pop("objective"))
         out = TensorDict(loss_objective=with_gradient_of(value, actor.surrogate(step)))
@@ -283,17 +286,6 @@ class NPGLoss(PPOLoss):
             gain = gain + self.entropy_coeff * entropy
             report["entropy"] = entropy.detach()
         return gain, report
-
-    def _subsampled(
-        self, actor: ActorWeights, batch: TensorDictBase, weight: Tensor
-    ) -> WeightSpace | None:
-        if self.fisher_fraction == 1 or not batch.ndim:
-            return None
-        count = math.ceil(self.fisher_fraction * len(batch))
-        rows = torch.randperm(len(batch), device=weight.device)[:count]
-        batch, weight = batch[rows], weight[rows]
-        weight = weight / weight.sum().clamp_min(torch.finfo(weight.dtype).tiny)
-        return actor.space(batch, actor.policy(batch.copy()), weight)
 
     def _critic_terms(self, batch: TensorDictBase) -> Any:
         actor = self.actor_network

@@ -14,6 +14,7 @@ from torchrl_wpo.geometry.control_variate import ScoreControlVariate
 from torchrl_wpo.geometry.shapes import Tensors, pack, sum_to, total, unpack
 from torchrl_wpo.geometry.transport import transport_velocity
 from torchrl_wpo.geometry.velocity import VelocityMap, velocity_map
+from torchrl_wpo.objectives.actor_step import ActorStep
 from torchrl_wpo.objectives.actor_weights import ActorWeights
 from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.families.general import Estimation
@@ -311,8 +312,8 @@ class WPOLoss(SoftCriticLoss):
     ) -> Tensor:
         actor = ActorWeights(self._reader, self.actor_network_params, self.tensor_keys.action)
         with torch.autocast(cross[0].device.type, enabled=False):
-            space = actor.space(tensordict, policy, states.shares())
-            step = space.solve(space.pull(cross), self.damping, self.cg_iterations)
+            solver = ActorStep(actor, Policy.fisher_product, self.damping, self.cg_iterations)
+            step = solver.solve(tensordict, policy, states.shares(), cross)
         return actor.surrogate(step)
 
     @torch.no_grad()
