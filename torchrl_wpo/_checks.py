@@ -27,6 +27,12 @@ def check_positive(**values: object) -> None:
             raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
 
 
+def check_fraction(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Real) or not 0 < float(value) <= 1:
+            raise ValueError(f"{name} must be above 0 and at most 1, got {value!r}.")
+
+
 def check_ratio(**ratios: float) -> None:
     for name, ratio in ratios.items():
         if not 1 < ratio < math.inf:

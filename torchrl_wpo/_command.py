@@ -20,6 +20,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from torchrl_wpo import _private
 from torchrl_wpo.trainers.errors import RunError
 
 _PACKAGE = Path(__file__).parent
@@ -56,9 +57,8 @@ def _as_text(argument: str, sweep: bool) -> str:
 def _prepare_hydra() -> None:
     Plugins.instance().register(_OwnConfigs)
     # Hydra misses a "# @package" line that follows a byte-order mark or a "---".
-    read_header = ConfigSource._get_header_dict
-    ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign]
-        lambda config_text: read_header(config_text.removeprefix("\ufeff").removeprefix("---"))
+    _private.clean_config_headers(
+        ConfigSource, lambda text: text.removeprefix("\ufeff").removeprefix("---")
     )
     register_resolvers()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and are not printed

@@ -3,12 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pipelines import FAMILIES, family_actor, transitions
-from tensordict import TensorDict
 
 from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
+from torchrl_wpo.geometry.jacobians import FuncJacobian
 from torchrl_wpo.geometry.velocity import velocity_map
 from torchrl_wpo.geometry.weight_space import WeightSpace
-from torchrl_wpo.objectives.actor_weights import ActorWeights
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
 
@@ -28,11 +27,13 @@ def test_conjugate_gradients_find_the_least_norm_solution_of_a_singular_system(s
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_fisher_product_is_symmetric_and_positive_semi_definite(family):
     actor, batch = family_actor(family, hidden=2).double(), transitions(3, dtype=torch.float64)
-    reader = FamilyReader(actor, Estimation(4, 0.0), transport=False)
-    weights = ActorWeights(reader, TensorDict.from_module(actor), "action")
-    space = weights.space(
-        batch, reader(batch.copy(), "action").fisher_product, torch.full((3,), 1 / 3)
-    )
+    reader, weights = FamilyReader(actor, transport=False), tuple(actor.parameters())
+
+    def read():
+        return reader.family(reader.run(batch.copy()), 1, Estimation(4, 0.0))
+
+    jacobian = FuncJacobian(lambda: read().params, weights)
+    space = WeightSpace(jacobian, weights, read().fisher_product, torch.full((3,), 1 / 3))
     size = sum(p.numel() for p in actor.parameters())
     matrix = torch.stack([space.product(x) for x in torch.eye(size).double()])
     torch.testing.assert_close(matrix, matrix.T)
@@ -42,7 +43,8 @@ def test_the_fisher_product_is_symmetric_and_positive_semi_definite(family):
 
 def test_the_solve_over_a_million_weights_forms_no_matrix():
     weight = torch.zeros(1_000_000)
-    space = WeightSpace(lambda w: (2 * w[0][None],), (weight,), lambda x: x, torch.ones(1))
+    jacobian = FuncJacobian(lambda: (2 * weight[None],), (weight,))
+    space = WeightSpace(jacobian, (weight,), lambda x: x, torch.ones(1))
     torch.testing.assert_close(space.solve(weight + 1, 1.0, 3), weight + 0.2)
 
 

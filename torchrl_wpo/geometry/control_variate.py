@@ -26,6 +26,7 @@ class ScoreControlVariate(nn.Module):
         self.decay = decay
         # The number of coordinates is unknown until the first call, or until a state is loaded.
         self.register_buffer("moments", torch.zeros(2, 0))
+        self.register_load_state_dict_pre_hook(_fit_saved_moments)
 
     def forward(self, samples: Tensor, scores: Tensor, weight: Tensor) -> Tensor:
         """Correct ``samples``, ``[n, *states, P]``. ``weight``, ``[*states]``, sums to 1."""
@@ -43,8 +44,8 @@ class ScoreControlVariate(nn.Module):
             self.moments.lerp_(moments, 1 - self.decay)
         return corrected
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
-        saved = state_dict.get(prefix + "moments")
-        if saved is not None and saved.shape != self.moments.shape:
-            self.moments = torch.zeros_like(saved, device=self.moments.device)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+
+def _fit_saved_moments(module: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    saved = state_dict.get(prefix + "moments")
+    if saved is not None and saved.shape != module.moments.shape:
+        module.moments = torch.zeros_like(saved, device=module.moments.device)

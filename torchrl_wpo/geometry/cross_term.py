@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
+from torchrl_wpo.geometry.autodiff import gradient
 from torchrl_wpo.geometry.shapes import Tensors
 
 LogProb = Callable[[Tensors, Tensor], Tensor]
@@ -15,14 +15,18 @@ def _per_sample(params: Tensors, actions: Tensor) -> Tensors:
     return tuple(p.detach().expand(actions.shape[0], *p.shape).clone() for p in params)
 
 
+def _gradient(function: Callable[[Tensors], Tensor], at: Tensors, nested: bool = False) -> Tensors:
+    return gradient(lambda x: (function(x).sum(), ()), at, nested=nested)[0]
+
+
 def action_score(log_prob: LogProb, params: Tensors, actions: Tensor) -> Tensor:
     """``∇ₐ log π(a)``, shaped like ``actions``."""
-    return torch.func.grad(lambda a: log_prob(params, a).sum())(actions)
+    return _gradient(lambda a: log_prob(params, *a), (actions,))[0]
 
 
 def parameter_score(log_prob: LogProb, params: Tensors, actions: Tensor) -> Tensors:
     """``∇φ log π(a)`` for each sample: ``[samples, *p.shape]`` for each ``p`` in ``params``."""
-    return torch.func.grad(lambda p: log_prob(p, actions).sum())(_per_sample(params, actions))
+    return _gradient(lambda p: log_prob(p, actions), _per_sample(params, actions))
 
 
 def cross_term(log_prob: LogProb, params: Tensors, actions: Tensor, velocity: Tensor) -> Tensors:
@@ -39,6 +43,6 @@ def cross_term(log_prob: LogProb, params: Tensors, actions: Tensor, velocity: Te
     """
 
     def rate(p: Tensors) -> Tensor:
-        return (action_score(log_prob, p, actions) * velocity).sum()
+        return _gradient(lambda a: log_prob(p, *a), (actions,), nested=True)[0] * velocity
 
-    return torch.func.grad(rate)(_per_sample(params, actions))
+    return _gradient(rate, _per_sample(params, actions))

@@ -36,12 +36,25 @@ def categorical_product(probs: Tensor, vector: Tensor) -> Tensor:
     return probs * (vector - (probs * vector).sum(-1, keepdim=True))
 
 
-def beta_solve(params: Tensors, vectors: Tensors) -> Tensors:
-    """``F⁻¹ x`` for Beta(α, β). In float64, as the determinant cancels at large α and β."""
+def _beta_matrix(params: Tensors) -> Tensors:
+    """The entries of Beta(α, β)'s Fisher matrix, ``[[first, −joint], [−joint, second]]``.
+
+    They are in float64, as the determinant cancels at large α and β.
+    """
     alpha, beta = (p.double() for p in params)
-    x, y = vectors
     joint = torch.polygamma(1, alpha + beta)
-    first, second = torch.polygamma(1, alpha) - joint, torch.polygamma(1, beta) - joint
+    return torch.polygamma(1, alpha) - joint, torch.polygamma(1, beta) - joint, joint
+
+
+def beta_product(params: Tensors, vectors: Tensors) -> Tensors:
+    """``F x`` for Beta(α, β)."""
+    (first, second, joint), (x, y) = _beta_matrix(params), vectors
+    return (first * x - joint * y).to(x.dtype), (second * y - joint * x).to(y.dtype)
+
+
+def beta_solve(params: Tensors, vectors: Tensors) -> Tensors:
+    """``F⁻¹ x`` for Beta(α, β)."""
+    (first, second, joint), (x, y) = _beta_matrix(params), vectors
     determinant = first * second - joint**2
     return (
         ((second * x + joint * y) / determinant).to(x.dtype),

@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torchrl_wpo.geometry.autodiff import pull_back
+from torchrl_wpo.geometry.shapes import dot
+
 SUFFICIENT_GAIN = 1e-4
 
 
@@ -34,8 +37,9 @@ def armijo_search(
     """
     with torch.enable_grad():
         start = objective()
-        gradient = torch.autograd.grad(start, weights, materialize_grads=True)
-    slope = sum(float((g * s).sum()) for g, s in zip(gradient, step, strict=True))
+        gradient = pull_back((start,), (torch.ones_like(start),), weights)
+    slope = float(dot(gradient, step))
+    start = start.detach()
     if not slope > 0:
         return 0.0
     with torch.no_grad():

@@ -6,6 +6,12 @@ import torch
 from torch import Tensor
 
 Tensors = tuple[Tensor, ...]
+HALF = (torch.float16, torch.bfloat16)
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    """Networks may run in half precision. The geometry does not."""
+    return x.float() if x.dtype in HALF else x
 
 
 def sum_to(x: Tensor, ndim: int) -> Tensor:
@@ -16,6 +22,11 @@ def sum_to(x: Tensor, ndim: int) -> Tensor:
 def total(terms: Sequence[Tensor]) -> Tensor:
     """The sum of one or more tensors. Unlike ``sum``, it spends no operation on a single one."""
     return sum(terms[1:], terms[0])
+
+
+def dot(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> Tensor:
+    """The inner product of two vectors that are each held in several tensors."""
+    return total([(x * y).sum() for x, y in zip(xs, ys, strict=True)])
 
 
 def align(weight: Tensor, like: Tensor) -> Tensor:

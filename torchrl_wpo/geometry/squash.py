@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchrl_wpo.geometry.shapes import at_least_float32
+
 
 class Squash:
     """``a = centre + radius · tanh(u)``, elementwise, onto ``[low, high]``."""
@@ -20,7 +22,7 @@ class Squash:
     def inverse(self, action: Tensor) -> Tensor:
         """``u`` for a stored action. Saturation loses it, so keep ``u`` wherever it is known."""
         limit = 1 - torch.finfo(action.dtype).resolution
-        return ((action - self.centre) / self.radius).clamp(-limit, limit).atanh()
+        return ((at_least_float32(action) - self.centre) / self.radius).clamp(-limit, limit).atanh()
 
     def log_slope(self, latent: Tensor) -> Tensor:
         """``log da/du``, accurate where tanh has saturated."""

@@ -16,6 +16,7 @@ def transport_velocity(
     velocity_map: VelocityMap,
     move_action: bool,
     ndim: int,
+    simplex: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The velocity of the latent samples ``u``, and the energy rate ``⟨v, ∇(Q − α log π)⟩``.
 
@@ -27,17 +28,21 @@ def transport_velocity(
         velocity_map: applied to the whole gradient, with the action's dimensions flattened.
         move_action: apply the map to the gradient in the action, and not in ``u``.
         ndim: the number of dimensions in ``[samples, *states]``.
+        simplex: the action's last dimension sums to 1, so a velocity must sum to 0.
     """
 
+    def tangent(vector: Tensor) -> Tensor:
+        return vector - vector.mean(-1, keepdim=True) if simplex else vector
+
     def flow(gradient: Tensor) -> tuple[Tensor, Tensor]:
-        flat = gradient.reshape(*gradient.shape[:ndim], -1)
+        flat = tangent(gradient).reshape(*gradient.shape[:ndim], -1)
         velocity = velocity_map(flat)
         if velocity.shape != flat.shape:
             raise ValueError(
                 f"velocity must keep its input's shape, {tuple(flat.shape)}, "
                 f"but returned {tuple(velocity.shape)}."
             )
-        return velocity.reshape(gradient.shape), (velocity * flat).sum(-1)
+        return tangent(velocity.reshape(gradient.shape)), (velocity * flat).sum(-1)
 
     if squash is None:
         return flow(value_gradient + entropy_gradient)

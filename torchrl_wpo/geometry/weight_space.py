@@ -1,65 +1,65 @@
-"""The Fisher matrix over a network's weights, without forming it."""
+"""A metric over a network's weights, without forming its matrix."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
-from torchrl_wpo.geometry.shapes import Tensors, align, pack, unpack
+from torchrl_wpo.geometry.jacobians import Jacobian
+from torchrl_wpo.geometry.shapes import Tensors, align, at_least_float32, dot, pack, unpack
 
 
 class WeightSpace:
-    """``F = Jᵀ Fφ J``, averaged over states, where ``J = ∂φ/∂θ``.
+    """``F = Jᵀ M J``, averaged over states, where ``J = ∂φ/∂θ`` and ``M`` is each state's metric.
 
-    It is positive semi-definite because each state's ``Fφ`` is. Vectors are flat.
+    It is positive semi-definite because each ``M`` is. Vectors are flat.
 
     Args:
-        network: maps the weights θ to the distribution's parameters φ, each ``[*states, ...]``.
+        jacobian: of the distribution's parameters φ, each ``[*states, ...]``, in the weights.
         weights: θ.
-        fisher_product: applies each state's ``Fφ`` to tensors shaped like φ.
-        state_weight: ``[*states]``, summing to 1.
+        metric: applies each state's ``M``, such as its Fisher matrix, to tensors shaped like φ.
+        shares: the weight of each state, ``[*states]``, summing to 1.
+        masked: some shares may be 0. What those states hold is ignored, even if it is not finite.
     """
 
     def __init__(
         self,
-        network: Callable[[Tensors], Tensors],
+        jacobian: Jacobian,
         weights: Tensors,
-        fisher_product: Callable[[Tensors], Tensors],
-        state_weight: Tensor,
+        metric: Callable[[Tensors], Tensors],
+        shares: Tensor,
+        *,
+        masked: bool = False,
     ) -> None:
-        self._weights = weights
-        self._fisher_product = fisher_product
-        self._state_weight = state_weight
-        self._params, self._vjp = torch.func.vjp(network, weights)[:2]
-        self._jvp: Any = None
+        self._jacobian, self._weights, self._metric = jacobian, weights, metric
+        self._shares = shares
+        self._counted = shares > 0 if masked else None
+
+    def _only_counted(self, vectors: Tensors) -> Tensors:
+        if self._counted is None:
+            return vectors
+        return tuple(torch.where(align(self._counted, x), x, 0.0) for x in vectors)
+
+    def _weigh(self, vectors: Tensors) -> Tensors:
+        return self._only_counted(tuple(x * align(self._shares, x) for x in vectors))
 
     def pull(self, vectors: Tensors) -> Tensor:
         """The mean over states of ``Jᵀx``, for ``x`` shaped like φ."""
-        weighted = tuple(x * align(self._state_weight, x) for x in vectors)
-        if self._jvp is not None:
-            return pack(self._vjp(weighted)[0], 0)
-        # The VJP is linear, so its own VJP, at any point, is the JVP. Unlike torch.func.jvp, this
-        # runs the network once for the whole solve, and needs no forward-mode rule from any layer.
-        pulled, self._jvp = torch.func.vjp(self._vjp, weighted)[:2]
-        return pack(pulled[0], 0)
+        return at_least_float32(pack(self._jacobian.pull(self._weigh(vectors)), 0))
 
     def _push(self, vector: Tensor) -> Tensors:
         """``Jx`` in each state."""
-        if self._jvp is None:
-            self.pull(tuple(torch.zeros_like(param) for param in self._params))
-        return self._jvp((unpack(vector, self._weights, 0),))[0]
+        return self._jacobian.push(unpack(vector, self._weights, 0))
 
     def product(self, vector: Tensor) -> Tensor:
         """``F x``."""
-        return self.pull(self._fisher_product(self._push(vector)))
+        return self.pull(self._metric(self._push(vector)))
 
     def curvature(self, vector: Tensor) -> Tensor:
         """``xᵀF x``, at half the cost of a product."""
-        tangent, ndim = self._push(vector), self._state_weight.ndim
-        terms = pack(tangent, ndim) * pack(self._fisher_product(tangent), ndim)
-        return (self._state_weight * terms.sum(-1)).sum()
+        tangent = self._only_counted(self._push(vector))
+        return dot(tangent, self._weigh(self._metric(tangent)))
 
     def solve(self, gradient: Tensor, damping: float, iterations: int) -> Tensor:
         """``(F + damping·I)⁻¹ g``, by conjugate gradients."""

@@ -48,13 +48,14 @@ def project_weights(critics: nn.Module) -> None:
     Args:
         critics: a loss's ``qvalue_network_params``, or a module that holds such critics.
     """
-    weights = dict(critics.named_parameters())
+    weights, buffers = dict(critics.named_parameters()), dict(critics.named_buffers())
     chosen = []
     for name, weight in weights.items():  # a loss keeps only names and shapes, and no modules
         if layer := re.fullmatch(r"((?:.*\.)?hidden\.)(\d+)\.weight", name):
-            shift = weights.get(f"{layer[1]}{int(layer[2]) + 1}.bias")
+            # Only a batch normalisation of each unit keeps such a variance. LayerNorm keeps none.
+            variance = buffers.get(f"{layer[1]}{int(layer[2]) + 1}.running_var")
             unbiased = f"{layer[1]}{layer[2]}.bias" not in weights
-            if unbiased and shift is not None and shift.shape == weight.shape[:-1]:
+            if unbiased and variance is not None and variance.shape == weight.shape[:-1]:
                 chosen.append(weight)
     if not chosen:
         raise ValueError(f"This {type(critics).__name__} holds no weights of a BatchNormCritic.")

@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from torchrl_wpo import _private
+
 
 class Relu(nn.Module):
     """ReLU. Compiled for a CPU, torch's own spends a third of an update on its boolean masks."""
@@ -24,7 +26,7 @@ class BatchNorm(nn.BatchNorm1d):
     num_batches_tracked: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
-        if not (torch.compiler.is_compiling() or torch._C._functorch.is_batchedtensor(input)):
+        if not (torch.compiler.is_compiling() or _private.is_batched(input)):
             return super().forward(input)
         x = input.to(self.weight.dtype)
         mean, variance = self.running_mean, self.running_var

@@ -2,50 +2,151 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_wpo.geometry.shapes import Tensors
+from torchrl_wpo import _private
+from torchrl_wpo.geometry.autodiff import Graph, first_that_works
+from torchrl_wpo.geometry.jacobians import (
+    AutogradJacobian,
+    ChunkedJacobian,
+    DifferenceJacobian,
+    FuncJacobian,
+    UnfitError,
+)
+from torchrl_wpo.geometry.shapes import Tensors, pack
 from torchrl_wpo.geometry.weight_space import WeightSpace, size_to_kl
-from torchrl_wpo.objectives.actor_weights import ActorWeights
+from torchrl_wpo.objectives import chunks
+from torchrl_wpo.objectives.actor import SteadyActor
+from torchrl_wpo.objectives.contexts import unfused
 from torchrl_wpo.objectives.policy import Policy
+from torchrl_wpo.objectives.states import States, normalized
 
 Metric = Callable[[Policy, Tensors], Tensors]
 """Applies each state's metric to tensors that are shaped like the policy's parameters φ."""
 
 
-@dataclass
+class Step(NamedTuple):
+    """A flat change of some weights."""
+
+    weights: Tensors
+    change: Tensor
+
+    def surrogate(self) -> Tensor:
+        """A scalar whose gradient in the weights is minus the change."""
+        if not self.weights:
+            return self.change.sum()
+        return -(self.change.detach() * pack(self.weights, 0)).sum()
+
+
 class ActorStep:
-    """Solves ``(JᵀMJ + damping·I) Δθ = Jᵀg``, where ``J = ∂φ/∂θ`` and ``M`` is the metric."""
+    """Solves ``(JᵀMJ + damping·I) Δθ = Jᵀg``, where ``J = ∂φ/∂θ`` and ``M`` is the metric.
 
-    actor: ActorWeights
-    metric: Metric
-    damping: float
-    iterations: int
-    max_kl: float | None = None
-    fraction: float = 1.0
+    Both sides are means over the states. Use it inside ``actor.held()`` and ``torch.no_grad()``.
 
-    def _space(self, batch: TensorDictBase, policy: Policy, shares: Tensor) -> WeightSpace:
-        return self.actor.space(batch, partial(self.metric, policy), shares)
+    Args:
+        actor: the actor, on the batch.
+        policy: its policy, over ``states``.
+        states: the batch's states.
+        metric: ``M``, such as ``Policy.fisher_product``.
+        max_kl: sizes the step so that ``½ ΔθᵀJᵀMJΔθ`` equals it. Without it, the step follows
+            the loss's reduction, as a gradient would.
+    """
+
+    def __init__(
+        self,
+        actor: SteadyActor,
+        policy: Policy,
+        states: States,
+        metric: Metric,
+        max_kl: float | None = None,
+    ) -> None:
+        self._actor, self._policy, self._states = actor, policy, states
+        self._metric, self._max_kl = metric, max_kl
+        self._shares = states.shares()
 
     def solve(
-        self, batch: TensorDictBase, policy: Policy, shares: Tensor, gradient: Tensors
-    ) -> Tensor:
-        space = whole = self._space(batch, policy, shares)
-        if self.fraction < 1 and batch.ndim:
-            count = math.ceil(self.fraction * len(batch))
-            rows = torch.randperm(len(batch), device=shares.device)[:count]
-            batch, shares = batch[rows], shares[rows]
-            shares = shares / shares.sum().clamp_min(torch.finfo(shares.dtype).tiny)
-            space = self._space(batch, self.actor.policy(batch.copy()), shares)
-        step = space.solve(whole.pull(gradient), self.damping, self.iterations)
-        return step if self.max_kl is None else size_to_kl(step, space.curvature, self.max_kl)
+        self, gradient: Tensors, damping: float, iterations: int, fraction: float = 1.0
+    ) -> Step:
+        """The step for ``g`` in each state, with the metric averaged over ``fraction`` of them."""
+        subset = self._subset(fraction)
 
-    def sized(self, batch: TensorDictBase, policy: Policy, shares: Tensor, step: Tensor) -> Tensor:
-        if self.max_kl is None:
-            return step
-        return size_to_kl(step, self._space(batch, policy, shares).curvature, self.max_kl)
+        def step(kind: Any, weights: Tensors) -> Tensor:
+            space = self._space(kind, weights, self._actor, self._policy, self._shares)
+            target = space.pull(gradient)
+            if subset is not None:
+                space = self._space(kind, weights, *subset)
+            return self._sized(space.solve(target, damping, iterations), lambda: space)
+
+        return self._by_any_jacobian(step)
+
+    def size(self, direction: Tensor) -> Step:
+        """The step along a flat ``direction`` that was found in some other way."""
+
+        def step(kind: Any, weights: Tensors) -> Tensor:
+            whole = (self._actor, self._policy, self._shares)
+            return self._sized(direction, partial(self._space, kind, weights, *whole))
+
+        return self._by_any_jacobian(step)
+
+    def _sized(self, direction: Tensor, space: Callable[[], WeightSpace]) -> Tensor:
+        if self._max_kl is None:
+            return self._states.from_mean(direction)
+        return size_to_kl(direction, space().curvature, self._max_kl)
+
+    def _subset(self, fraction: float) -> tuple[SteadyActor, Policy, Tensor] | None:
+        batch = self._actor.batch
+        if fraction == 1 or not batch.ndim or chunks.is_one_sequence(batch, self._actor.network):
+            return None
+        rows = torch.randperm(len(batch), device=self._shares.device)
+        rows = rows[: math.ceil(fraction * len(batch))]
+        actor, shares = self._actor.on(batch[rows]), normalized(self._shares[rows])
+        return actor, actor.policy().over(shares.shape), shares
+
+    def _space(
+        self, kind: Any, weights: Tensors, actor: SteadyActor, policy: Policy, shares: Tensor
+    ) -> WeightSpace:
+        makers = [(rows, partial(kind, run, weights)) for rows, run in actor.networks(shares.shape)]
+        jacobian = makers[0][1]() if len(makers) == 1 else ChunkedJacobian(makers)
+        metric = partial(self._metric, policy)
+        return WeightSpace(jacobian, weights, metric, shares, masked=self._states.is_weighted)
+
+    def _by_any_jacobian(self, step: Callable[[Any, Tensors], Tensor]) -> Step:
+        return first_that_works(partial(self._by_func, step), partial(self._by_autograd, step))
+
+    def _by_func(self, step: Callable[[Any, Tensors], Tensor]) -> Step:
+        weights = self._actor.weights()
+        if not weights:
+            raise UnfitError("Only autograd's graph can show whether anything is trainable.")
+        if torch.compiler.is_compiling():
+            return Step(weights, step(FuncJacobian, weights))
+        # A tensor from inside torch.func is of no use afterwards, and cannot be pickled.
+        modules = list(self._actor.network.modules())
+        if any(map(_private.has_forward_hooks, modules)):
+            raise UnfitError("A hook may keep a tensor.")
+        change = step(FuncJacobian, weights)
+        kept = (value for module in modules for value in vars(module).values())
+        if any(type(value) is Tensor and _private.is_wrapped(value) for value in kept):
+            raise UnfitError("A layer kept a tensor.")
+        return Step(weights, change)
+
+    @torch.compiler.disable
+    def _by_autograd(self, step: Callable[[Any, Tensors], Tensor]) -> Step:
+        with unfused(self._actor.network):
+            weights = self._every_weight()
+            if not weights:
+                return Step((), self._shares.new_zeros(0))
+            with _private.without_gradient_hooks(weights):  # they may clip, or step an optimiser
+                kinds = (AutogradJacobian, DifferenceJacobian)
+                return Step(weights, first_that_works(*(partial(step, k, weights) for k in kinds)))
+
+    def _every_weight(self) -> Tensors:
+        """The actor's weights, then any other that the policy depends on, such as an encoder's."""
+        with torch.enable_grad():
+            leaves = Graph(self._actor.networks(self._shares.shape)[0][1]()).leaves
+        weights = self._actor.weights()
+        known = {id(tensor) for tensor in (*weights, *self._actor.batch.values(True, True))}
+        return (*weights, *(leaf for leaf in leaves if id(leaf) not in known))

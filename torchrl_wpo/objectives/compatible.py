@@ -17,23 +17,24 @@ class CompatibleRegression:
 
     Args:
         actor: a categorical ``ProbabilisticActor``, in which only that policy has weights.
-        centred: centre the features, as NPG does and Q-NPG does not.
-        ridge: the weight of the penalty on the solution's squared norm.
+        kind: ``"npg"`` centres the features, and ``"q_npg"`` does not.
     """
 
-    def __init__(self, actor: Any, *, centred: bool, ridge: float) -> None:
+    def __init__(self, actor: Any, kind: str) -> None:
         wrappers = (m for m in actor.modules() if isinstance(m, TensorDictModule))
         found = [m for m in wrappers if isinstance(m.module, LogLinearPolicy)]
-        if len(found) != 1 or sum(p.requires_grad for p in actor.parameters()) != 1:
+        if len(found) != 1 or any(
+            p.requires_grad and p is not found[0].module.weight for p in actor.parameters()
+        ):
             raise TypeError(
                 "regression needs an actor with one TensorDictModule(LogLinearPolicy(...)), "
                 "and no other trainable weights."
             )
         self._wrapper = found[0]
-        self._centred, self._ridge = centred, ridge
+        self._centred = kind == "npg"
 
     def __call__(
-        self, states: TensorDictBase, policy: Policy, target: Tensor, weight: Tensor
+        self, states: TensorDictBase, policy: Policy, target: Tensor, weight: Tensor, ridge: float
     ) -> tuple[Tensor, Tensor]:
         """The flat solution and its mean squared error. The actor has run on ``states``."""
         ((key, family),) = policy.parts
@@ -42,6 +43,6 @@ class CompatibleRegression:
         probs = policy.frozen[0].exp()
         action = family.indicator(states.get(key))
         mix = action.to(probs.dtype) - probs if self._centred else action
-        rows = [x.reshape(-1, *x.shape[states.ndim :]) for x in (features, mix, target, weight)]
-        step, error = compatible_fit(rows[0], rows[1], rows[2], rows[3], self._ridge)
+        rows = [x.reshape(-1, *x.shape[policy.ndim :]) for x in (features, mix, target, weight)]
+        step, error = compatible_fit(rows[0], rows[1], rows[2], rows[3], ridge)
         return step.flatten().to(self._wrapper.module.weight.dtype), error

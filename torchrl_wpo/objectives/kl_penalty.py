@@ -1,10 +1,12 @@
 """Penalties on the KL divergence from a target policy (Pfau et al., 2025)."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchrl_wpo._checks import check_non_negative, check_positive
 from torchrl_wpo.objectives.families.gaussian import Gaussian
 from torchrl_wpo.objectives.policy import Policy
 
@@ -50,3 +52,30 @@ class KLPenalty(nn.Module):
         scale_penalty, scale_dual = self.scale(kl_scale)
         divergences = {"kl_mean": kl_mean.detach(), "kl_scale": kl_scale.detach()}
         return mean_penalty + scale_penalty, mean_dual + scale_dual, divergences
+
+
+class KLSetting:
+    """A loss's attribute for the ``"weight"`` or ``"bound"`` of its ``"mean"`` or ``"scale"``."""
+
+    def __init__(self, side: str, field: str) -> None:
+        self._side, self._field = side, field
+
+    def __get__(self, loss: Any, owner: type | None = None) -> Any:
+        if loss is None:
+            return self
+        if loss.kl_penalty is None:
+            return 0.0 if self._field == "weight" else None
+        return getattr(getattr(loss.kl_penalty, self._side), self._field)
+
+    def __set__(self, loss: Any, value: Any) -> None:
+        name, is_bound = f"kl_{self._side}_{self._field}", self._field == "bound"
+        if value == self.__get__(loss):
+            return
+        part = getattr(loss.kl_penalty, self._side, None)
+        if part is None or value is None or (part.bound is not None) != is_bound:
+            raise AttributeError(
+                f"Setting {name} would add or replace a target actor or a dual variable, which the "
+                "optimiser and the target updater do not know. Give it to WPOLoss as a keyword."
+            )
+        (check_positive if is_bound else check_non_negative)(**{name: float(value)})
+        setattr(part, self._field, value)

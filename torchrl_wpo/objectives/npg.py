@@ -1,36 +1,47 @@
 """The natural policy gradient."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor
+from torchrl.modules import ValueNorm, set_recurrent_mode
 from torchrl.objectives import PPOLoss
 
-from torchrl_wpo._checks import check_choice, check_count, check_non_negative, check_positive
-from torchrl_wpo.geometry.shapes import Tensors, sum_to
-from torchrl_wpo.objectives.actor_step import ActorStep
-from torchrl_wpo.objectives.actor_weights import ActorWeights
+from torchrl_wpo import _private
+from torchrl_wpo._checks import check_count, check_fraction, check_non_negative, check_positive
+from torchrl_wpo.geometry.autodiff import gradient, may_read
+from torchrl_wpo.geometry.shapes import Tensors
+from torchrl_wpo.objectives import chunks, loading
+from torchrl_wpo.objectives.actor import SteadyActor
+from torchrl_wpo.objectives.actor_step import ActorStep, Step
 from torchrl_wpo.objectives.compatible import CompatibleRegression
-from torchrl_wpo.objectives.families.base import Draw
+from torchrl_wpo.objectives.contexts import exclusive, one_at_a_time
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Policy
-from torchrl_wpo.objectives.states import States
-from torchrl_wpo.objectives.utils import (
-    require_keys,
-    require_shape,
-    with_gradient_of,
-)
+from torchrl_wpo.objectives.settings import Check, Settings, one_of, optional
+from torchrl_wpo.objectives.states import COUPLED, States
+from torchrl_wpo.objectives.surrogate import MAX_LOG_RATIO, Surrogate
+from torchrl_wpo.objectives.utils import require_keys, with_gradient_of
 
-_MAX_LOG_RATIO = 20.0
+# PPO's clipping holds the KL divergence from the policy that acted to well below this.
+_FAR_KL = 0.2
 
 
-class NPGLoss(PPOLoss):
+def _check_reduction(reduction: object) -> None:
+    if reduction == "none":
+        raise ValueError(COUPLED)
+    one_of(None, "mean", "sum")(reduction=reduction)
+
+
+class NPGLoss(Settings, PPOLoss):
     """The natural policy gradient, in place of ``ClipPPOLoss``.
 
     After ``loss_objective.backward()``, minus the actor's gradient is ``(F + damping·I)⁻¹ g``,
@@ -38,7 +49,8 @@ class NPGLoss(PPOLoss):
     ``E[A·π/π_old]`` and of the entropy bonus, which ``loss_entropy`` therefore only reports.
     :class:`~torchrl_wpo.trainers.LineSearchStepper` makes it TRPO.
 
-    Keywords not listed here mean what they mean to ``ClipPPOLoss``.
+    With several agents, each has its own ratio, and ``g``, ``F`` and the KL divergence are means
+    over states and agents. Keywords not listed here mean what they mean to ``ClipPPOLoss``.
 
     Args:
         actor_network: a ``ProbabilisticActor``, with discrete or continuous actions.
@@ -49,10 +61,11 @@ class NPGLoss(PPOLoss):
         damping: added to the diagonal of ``F`` in the solve.
         cg_iterations: iterations of the solve.
         fisher_fraction: the share of the batch's first dimension, drawn at random, that ``F`` is
-            averaged over.
+            averaged over. A recurrent actor on a batch with one dimension uses all of it.
         fisher_samples: draws in each state, for a family whose ``F`` has no closed form.
-        clip_epsilon: if given (one number, or one for each side), ``g`` is
-            the gradient of PPO's clipped objective.
+        clip_epsilon: if given (one number, or one for each side), ``g`` is the gradient of PPO's
+            clipped objective. Give it if you take several steps on one batch. Without it the
+            attribute is infinite, and a schedule can still write to it.
         regression: for a :class:`~torchrl_wpo.modules.LogLinearPolicy`, replaces the solve with
             a least-squares fit: ``"npg"`` fits the advantage on centred features, and ``"q_npg"``
             fits Q, read from ``value_target``, on raw ones. Adds ``regression_error``.
@@ -76,7 +89,7 @@ class NPGLoss(PPOLoss):
     """
 
     @dataclass
-    class _AcceptedKeys(PPOLoss._AcceptedKeys):
+    class _AcceptedKeys(PPOLoss.default_keys):
         """``PPOLoss``'s keys, and the optional weight of each row."""
 
         priority_weight: NestedKey = "priority_weight"
@@ -84,9 +97,25 @@ class NPGLoss(PPOLoss):
     default_keys = _AcceptedKeys
     tensor_keys: _AcceptedKeys
 
+    CHECKS: ClassVar[dict[str, Check]] = {
+        "max_kl": optional(check_non_negative),
+        "damping": check_non_negative,
+        "cg_iterations": check_count,
+        "fisher_fraction": check_fraction,
+        "fisher_samples": check_count,
+        "regression": one_of(None, "npg", "q_npg"),
+        "ridge": check_non_negative,
+        "entropy_coeff": optional(check_non_negative),
+        "samples_mc_entropy": check_count,
+        "loss_critic_type": one_of("l1", "l2", "smooth_l1"),
+        "reduction": _check_reduction,
+    }
+    chunk_size: int | None = None
+    """The most rows that a network sees at once. ``LineSearchStepper`` sets it."""
+
     def __init__(
         self,
-        actor_network: TensorDictModuleBase,
+        actor_network: TensorDictModuleBase | None = None,
         critic_network: TensorDictModuleBase | None = None,
         *,
         max_kl: float | None = 0.01,
@@ -101,120 +130,185 @@ class NPGLoss(PPOLoss):
         entropy_coeff: float | None = None,
         samples_mc_entropy: int = 1,
         normalize_advantage: bool = False,
+        normalize_advantage_exclude_dims: tuple[int, ...] = (),
+        advantage_norm: ValueNorm | None = None,
         critic_coeff: float | None = None,
         loss_critic_type: str = "smooth_l1",
         clip_value: bool | float | None = None,
         log_explained_variance: bool = True,
         separate_losses: bool = False,
+        delay_actor: bool = False,
+        max_importance_ratio: float | None = None,
         functional: bool = True,
+        actor: TensorDictModuleBase | None = None,
+        critic: TensorDictModuleBase | None = None,
         reduction: str | None = None,
         device: torch.device | None = None,
     ) -> None:
-        if reduction == "none":
-            raise ValueError("The natural step couples the states, so reduction cannot be 'none'.")
-        check_choice("reduction", reduction, None, "mean", "sum")
-        check_choice("regression", regression, None, "npg", "q_npg")
-        check_choice("loss_critic_type", loss_critic_type, "l1", "l2", "smooth_l1")
-        check_count(cg_iterations=cg_iterations, fisher_samples=fisher_samples)
-        check_count(samples_mc_entropy=samples_mc_entropy)
-        check_non_negative(damping=damping, ridge=ridge)
-        check_positive(fisher_fraction=fisher_fraction, max_kl=1 if max_kl is None else max_kl)
+        optional(check_positive)(max_kl=max_kl)
         if not isinstance(entropy_coeff, Tensor | None):
             check_non_negative(entropy_coeff=entropy_coeff)
-        clip = None if clip_epsilon is None else torch.as_tensor(clip_epsilon, dtype=torch.float32)
-        if clip is not None and not (clip.shape in ((), (2,)) and (clip > 0).all()):
-            raise ValueError(f"clip_epsilon must be above 0, or two such, got {clip_epsilon!r}.")
-        if fisher_fraction > 1:
-            raise ValueError(f"fisher_fraction must be at most 1, got {fisher_fraction}.")
+        clip = _clip_range(clip_epsilon)
+        if not (clip > 0).all():
+            raise ValueError(f"clip_epsilon must be above 0, got {clip_epsilon!r}.")
         if isinstance(clip_value, bool):
-            clip_value = (0.2 if clip is None else float(clip.max())) if clip_value else None
-        reader = FamilyReader(actor_network, Estimation(fisher_samples, 0.0), transport=False)
+            clip_value = (
+                (0.2 if clip_epsilon is None else float(clip.max())) if clip_value else None
+            )
+        actor_network = actor_network if actor is None else actor
+        reader = FamilyReader(actor_network, transport=False)
         super().__init__(
             actor_network,
-            critic_network,
+            critic_network if critic is None else critic,
             entropy_bonus=entropy_bonus,
             entropy_coeff=entropy_coeff,
             samples_mc_entropy=samples_mc_entropy,
             normalize_advantage=normalize_advantage,
+            normalize_advantage_exclude_dims=normalize_advantage_exclude_dims,
+            advantage_norm=advantage_norm,
             critic_coeff=critic_coeff,
             loss_critic_type=loss_critic_type,
             clip_value=clip_value,
             log_explained_variance=log_explained_variance,
             separate_losses=separate_losses,
+            delay_actor=delay_actor,
+            max_importance_ratio=max_importance_ratio,
             reduction=reduction,
             device=device,
         )
-        self._reader = reader
+        self._reader, self._warned = reader, False
         self.use_prioritized_weights = "auto"
         self.max_kl = max_kl
         self.damping = damping
         self.cg_iterations = cg_iterations
         self.fisher_fraction = fisher_fraction
-        # A buffer, as in ClipPPOLoss, whose users anneal it in place.
-        self.register_buffer(
-            "clip_epsilon", None if clip is None else clip.to(self.entropy_coeff.device)
-        )
+        self.fisher_samples = fisher_samples
+        self.ridge = ridge
         self.regression = regression
-        self._fit = None
-        if regression is not None:
-            self._fit = CompatibleRegression(
-                actor_network, centred=regression == "npg", ridge=ridge
-            )
+        # A buffer, as in ClipPPOLoss, whose users anneal it in place.
+        self.register_buffer("clip_epsilon", clip.to(self.entropy_coeff.device))
+        self.register_load_state_dict_pre_hook(loading.accept_ppo_state)
+        self.register_state_dict_post_hook(loading.omit_unused_clip)
+        self._list_outputs()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "clip_epsilon":
+            clip = _clip_range(value).to(self.clip_epsilon)
+            same_shape = clip.shape == self.clip_epsilon.shape
+            value = self.clip_epsilon.copy_(clip) if same_shape else clip
+        super().__setattr__(name, value)
+        if name == "regression":
+            self._fit = None if value is None else CompatibleRegression(self.actor_network, value)
+        if name in ("entropy_bonus", "critic_coeff") and "_reader" in vars(self):
+            if self.critic_network is not None and self.critic_coeff:
+                _private.enable_critic_loss(self)
+            self._list_outputs()
+
+    def _list_outputs(self) -> None:
         self.out_keys = (
-            ["loss_objective", "kl_approx", "clip_fraction", "ESS"]
-            + ["entropy", "loss_entropy"] * bool(entropy_bonus)
-            + ["loss_critic"] * self._has_critic
+            ["loss_objective", "kl_approx", "clip_fraction", "ESS", "max_ratio", "mean_ratio"]
+            + ["entropy", "loss_entropy"] * bool(self.entropy_bonus)
+            + ["loss_critic"] * _private.has_critic_loss(self)
         )
+
+    def _clip_sides(self) -> Tensor:
+        if self.clip_epsilon.ndim == 0:
+            self.clip_epsilon = self.clip_epsilon.repeat(2)
+        return self.clip_epsilon
+
+    @property
+    def clip_epsilon_low(self) -> Tensor:
+        """The lower side of the clipping range, as ``ClipPPOLoss`` names it."""
+        return self._clip_sides()[0]
+
+    @clip_epsilon_low.setter
+    def clip_epsilon_low(self, value: float) -> None:
+        self._clip_sides()[0] = value
+
+    @property
+    def clip_epsilon_high(self) -> Tensor:
+        """The upper side."""
+        return self._clip_sides()[1]
+
+    @clip_epsilon_high.setter
+    def clip_epsilon_high(self, value: float) -> None:
+        self._clip_sides()[1] = value
 
     @dispatch
+    @one_at_a_time
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        batch = self._with_targets(tensordict)
-        states, signal, weight = self._signal(batch)
-        actor = ActorWeights(self._reader, self.actor_network_params, self.tensor_keys.action)
-        solver = ActorStep(
-            actor,
-            Policy.fisher_product,
-            self.damping,
-            self.cg_iterations,
-            self.max_kl,
-            self.fisher_fraction,
-        )
-        written = batch.copy()
-        with torch.no_grad():
-            policy = actor.policy(written)
-            draw = self._entropy_draw(policy)
+        batch, surrogate = self._prepare(tensordict, update_norm=True)
+        states, actor, wants_step = surrogate.states, self._actor(batch), torch.is_grad_enabled()
+        with actor.held(), torch.no_grad():
+            policy = actor.policy().over(states.shape)
+            step, report = self._natural_step(actor, policy, surrogate, wants_step)
+        self._warn_if_far(report["kl_approx"])
 
-            def gain(params: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
-                gains, report = self._gains(policy.at(params), draw, batch, signal, weight)
-                return gains.sum(), report
-
-            if self._fit is None:
-                gradient, report = torch.func.grad(gain, has_aux=True)(policy.frozen)
-                step = solver.solve(batch, policy, weight, gradient)
-            else:
-                report = gain(policy.frozen)[1]
-                if self.entropy_bonus:
-                    log_prob = policy.stored_log_prob(batch).clamp_min(-_MAX_LOG_RATIO)
-                    signal = signal - self.entropy_coeff * log_prob
-                step, report["regression_error"] = self._fit(written, policy, signal, weight)
-                step = solver.sized(batch, policy, weight, step)
-
-        value = -states.reduce(report.pop("objective"))
-        out = TensorDict(loss_objective=with_gradient_of(value, actor.surrogate(step)))
+        natural = step.surrogate()
+        objective = -states.reduce(report.pop("objective"))
+        out = TensorDict(loss_objective=with_gradient_of(objective, natural))
         if self.entropy_bonus:
             value = -self.entropy_coeff * states.reduce(report["entropy"])
-            out["loss_entropy"] = value + 0 * actor.trainable[0].sum()  # still takes backward()
+            # It has no gradient of its own, and a backward() on it must still work.
+            out["loss_entropy"] = value + 0 * step.weights[0].sum() if step.weights else value
             report["entropy"] = states.reduce(report["entropy"], "mean")
         out.update(report)
-        if self._has_critic:
-            loss, clip_fraction, explained = self._critic_terms(batch)
-            out["loss_critic"] = states.reduce(sum_to(loss, batch.ndim))
-            extras = {"value_clip_fraction": clip_fraction, "explained_variance": explained}
-            out.update({key: value.mean() for key, value in extras.items() if value is not None})
+        if _private.has_critic_loss(self):
+            out.update(self._critic_terms(batch))
         return out
 
-    def _entropy_draw(self, policy: Policy) -> tuple[Draw | None, ...]:
-        return policy.entropy_draws(self.samples_mc_entropy) if self.entropy_bonus else ()
+    def _natural_step(
+        self, actor: SteadyActor, policy: Policy, surrogate: Surrogate, wanted: bool
+    ) -> tuple[Step, dict[str, Tensor]]:
+        """The step if it is ``wanted``, and the surrogate's diagnostics."""
+        draws = surrogate.entropy_draws(policy)
+        solver = ActorStep(actor, policy, surrogate.states, Policy.fisher_product, self.max_kl)
+
+        def total_gain(params: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
+            gains, report = surrogate(policy.at(params), draws)
+            return gains.sum(), report
+
+        if wanted and self._fit is None:
+            direction, report = gradient(total_gain, policy.frozen)
+            options = (self.damping, self.cg_iterations, self.fisher_fraction)
+            return solver.solve(direction, *options), report
+        report = total_gain(policy.frozen)[1]
+        if self._fit is not None:
+            target = surrogate.signal
+            if self.entropy_bonus:
+                log_prob = policy.stored_log_prob(actor.batch).clamp_min(-MAX_LOG_RATIO)
+                target = target - self.entropy_coeff * log_prob
+            fitted, report["regression_error"] = self._fit(
+                actor.written, policy, target, surrogate.shares, self.ridge
+            )
+            if wanted:
+                return solver.size(fitted), report
+        return Step((), surrogate.shares.new_zeros(0)), report
+
+    def _warn_if_far(self, kl: Tensor) -> None:
+        if self._warned or not may_read(kl):
+            return
+        far = (kl > max(_FAR_KL, 4 * (self.max_kl or 0))) & (self.clip_epsilon == math.inf).all()
+        if far:
+            self._warned = True
+            warnings.warn(
+                f"The policy is a KL divergence of {float(kl):.2g} from the one that collected "
+                "this batch. NPGLoss bounds one step, and not their sum. To take several steps on "
+                "a batch, as a PPO loop does, pass clip_epsilon=0.2. Or take one step on the whole "
+                "batch, with torchrl_wpo.trainers.LineSearchStepper.",
+                stacklevel=2,
+            )
+
+    def _actor(self, batch: TensorDictBase, params: TensorDictBase | None = None) -> SteadyActor:
+        return SteadyActor(
+            self._reader,
+            self.actor_network_params if params is None else params,
+            batch,
+            key=self.tensor_keys.action,
+            estimation=Estimation(self.fisher_samples, 0.0),
+            exploration=self.deterministic_sampling_mode,
+            chunk_size=self.chunk_size,
+        )
 
     @property
     def _signal_key(self) -> NestedKey:
@@ -224,84 +318,66 @@ class NPGLoss(PPOLoss):
     def _with_targets(self, tensordict: TensorDictBase) -> TensorDictBase:
         """A shallow copy of the batch, on which the value estimator has run if nothing had."""
         keys, batch = self.tensor_keys, tensordict.copy()
+        require_keys(batch, (keys.action, keys.sample_log_prob))
+        if batch.get(keys.sample_log_prob).requires_grad:  # the rollout recorded its gradients
+            batch = batch.detach()
         absent = batch.get(self._signal_key, None) is None
-        if absent and self._has_critic and batch.get(("next", keys.reward), None) is not None:
-            self.value_estimator(
-                batch,
-                params=self._cached_critic_network_params_detached,
-                target_params=self.target_critic_network_params,
-            )
-        require_keys(batch, (self._signal_key, keys.action, keys.sample_log_prob))
+        has_reward = batch.get(("next", keys.reward), None) is not None
+        if absent and has_reward and _private.has_critic_loss(self):
+            with set_recurrent_mode(True):
+                self.value_estimator(
+                    batch,
+                    params=self.critic_network_params.detach(),
+                    target_params=self.target_critic_network_params,
+                )
+        require_keys(batch, [self._signal_key])
         return batch
 
-    @torch.no_grad()
-    def _signal(self, batch: TensorDictBase) -> tuple[States, Tensor, Tensor]:
-        """The states, and in each one the advantage (or Q) and its share of the batch."""
-        signal = batch.get(self._signal_key)
-        if signal.shape != batch.shape:
-            require_shape(self._signal_key, signal, (*batch.shape, 1))
-            signal = signal.squeeze(-1)
-        states = States(self, batch, signal)
-        weight = states.shares()
-        signal = torch.where(weight > 0, signal, 0.0)
-        if self.normalize_advantage and signal.numel() > 1:
-            # PPOLoss would count masked rows in the moments, and overflow on huge advantages.
-            signal = signal.double() - (weight * signal.double()).sum()
-            variance = (weight * signal.square()).sum() / (1 - weight.square().sum()).clamp_min(
-                1e-6
-            )
-            signal = (signal / variance.sqrt().clamp_min(1e-6)).to(weight.dtype)
-        return states, signal, weight
+    def _prepare(
+        self, tensordict: TensorDictBase, *, update_norm: bool
+    ) -> tuple[TensorDictBase, Surrogate]:
+        batch, key = self._with_targets(tensordict), self._signal_key
+        if self.advantage_norm is not None:
+            update = update_norm and tensordict.get(key, None) is None
+            batch.set(key, _private.scale_advantage(self, batch.get(key), batch, update=update))
+        surrogate = Surrogate(self, batch, key)
+        if self.delay_actor:
+            target = self._actor(batch, self.target_actor_network_params)
+            with target.held(), torch.no_grad():
+                policy = target.policy().over(surrogate.states.shape)
+                surrogate.reference = policy.stored_log_prob(batch)
+        return batch, surrogate
 
-    def _gains(
-        self,
-        policy: Policy,
-        draw: tuple[Draw | None, ...],
-        batch: TensorDictBase,
-        signal: Tensor,
-        weight: Tensor,
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """In each state, the objective whose mean has the gradient ``g``. Then its parts."""
-        keys = self.tensor_keys
-        log_prob = policy.stored_log_prob(batch)
-        old_log_prob = sum_to(batch.get(keys.sample_log_prob).detach(), batch.ndim)
-        require_shape(keys.action, log_prob, batch.shape)
-        log_ratio = torch.where(weight > 0, log_prob - old_log_prob, 0.0)
-        ratio = log_ratio.clamp_max(_MAX_LOG_RATIO).exp()
-        clipped = ratio
-        if self.clip_epsilon is not None:
-            below, above = self.clip_epsilon.expand(2).to(ratio.dtype)
-            clipped = ratio.clamp(1 - below, 1 + above)
-        gain = torch.minimum(ratio * signal, clipped * signal)
-        ratio = ratio.detach()
-        report = {
-            "objective": gain.detach(),
-            "kl_approx": -(weight * log_ratio.detach()).sum(),
-            "clip_fraction": (weight * (clipped != ratio)).sum(),
-            "ESS": (weight * ratio).sum().square()
-            / (weight * ratio.square()).sum().clamp_min(1e-30),
-        }
-        if self.entropy_bonus:
-            entropy = policy.entropy(draw)
-            gain = gain + self.entropy_coeff * entropy
-            report["entropy"] = entropy.detach()
-        return gain, report
-
-    def _critic_terms(self, batch: TensorDictBase) -> Any:
-        actor = self.actor_network
-        if set(self.critic_network.in_keys) & (set(actor.out_keys) - set(actor.in_keys)):
+    def _critic_terms(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        """``loss_critic`` and its diagnostics, which are averaged over the chunks."""
+        network = self.actor_network
+        if set(self.critic_network.in_keys) & (set(network.out_keys) - set(network.in_keys)):
             # A bare value head reads what the actor's trunk writes, and trains that trunk.
-            batch = batch.copy()
-            ActorWeights(self._reader, self.actor_network_params, self.tensor_keys.action).policy(
-                batch
-            )
-        return self.loss_critic(batch)
+            actor = self._actor(batch)
+            with actor.held():
+                actor.policy()
+            batch = actor.written
+        rows = chunks.cut(batch, self.chunk_size, self.critic_network)
+        if len(rows) == 1:
+            parts = [self.loss_critic(batch)]
+        else:
+            parts = [chunks.forgetful(partial(self._critic_chunk, batch[part])) for part in rows]
+        losses, *extras = zip(*parts, strict=True)
+        loss = losses[0] if len(rows) == 1 else torch.cat(losses)
+        terms = {"loss_critic": States(self, batch, loss).reduce(loss)}
+        for name, values in zip(("value_clip_fraction", "explained_variance"), extras, strict=True):
+            if values[0] is not None:
+                terms[name] = sum(value.mean() for value in values) / len(values)
+        return terms
 
+    def _critic_chunk(self, rows: TensorDictBase) -> Any:
+        with set_recurrent_mode(True):  # a chunk runs again after the loss has returned
+            return self.loss_critic(rows.copy())
+
+    @one_at_a_time
     def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
         """``loss_critic`` alone, for further steps of the critic without the actor's solve."""
-        batch = self._with_targets(tensordict)
-        loss = sum_to(self._critic_terms(batch)[0], batch.ndim)
-        return States(self, batch, loss).reduce(loss)
+        return self._critic_terms(self._with_targets(tensordict))["loss_critic"]
 
     def frozen_objective(self, tensordict: TensorDictBase) -> Callable[[], Tensor]:
         """The surrogate, entropy included, as a function of the actor's current weights.
@@ -309,22 +385,31 @@ class NPGLoss(PPOLoss):
         A line search calls it. It is −∞ where the mean KL from the policy of the first call
         passes ``max_kl``.
         """
-        batch = self._with_targets(tensordict)
-        _, signal, weight = self._signal(batch)
-        actor = ActorWeights(self._reader, self.actor_network_params, self.tensor_keys.action)
-        origin: list[tuple[Policy, tuple[Draw | None, ...]]] = []
+        batch, surrogate = self._prepare(tensordict, update_norm=False)
+        actor, shares = self._actor(batch), surrogate.shares
+        origin: list[Any] = []
+
+        def mean(values: Tensor) -> Tensor:
+            return (shares * torch.where(shares > 0, values, 0.0)).sum()
 
         def objective() -> Tensor:
-            policy = actor.policy(batch.copy())
-            if not origin:
-                # Copies: a parameter may be a view of a weight, which the search moves.
-                copied = policy.at(tuple(param.clone() for param in policy.frozen))
-                origin.append((copied, self._entropy_draw(copied)))
-            first, draw = origin[0]
-            gain = (weight * self._gains(policy, draw, batch, signal, weight)[0]).sum()
-            if self.max_kl is None:
-                return gain
-            kl = (weight * first.kl(policy.frozen)).sum()
-            return torch.where(kl <= self.max_kl, gain, -math.inf)
+            with exclusive(self.actor_network), actor.held():
+                policy = actor.policy().over(shares.shape)
+                if not origin:
+                    # Copies: a parameter may be a view of a weight, which the search moves.
+                    copied = policy.at(tuple(param.clone() for param in policy.frozen))
+                    origin.extend([copied, surrogate.entropy_draws(copied)])
+                first, draws = origin
+                gain = mean(surrogate(policy, draws)[0])
+                if self.max_kl is None:
+                    return gain
+                return torch.where(mean(first.kl(policy.frozen)) <= self.max_kl, gain, -math.inf)
 
         return objective
+
+
+def _clip_range(value: Any) -> Tensor:
+    clip = torch.as_tensor(math.inf if value is None else value, dtype=torch.float32).clone()
+    if clip.shape not in ((), (2,)):
+        raise ValueError(f"clip_epsilon must be one number, or one for each side, got {value!r}.")
+    return clip

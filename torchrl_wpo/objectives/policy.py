@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
@@ -55,9 +56,9 @@ class Policy:
         """This policy, with its log-probabilities and entropy as functions of ``params``."""
         return self._with([family.at(own) for family, own in self._by_part(params)], self.ndim)
 
-    def over(self, ndim: int) -> "Policy":
-        """This policy, once it is known that its first ``ndim`` dimensions index states."""
-        return self._with([family.over(ndim) for family in self.families], ndim)
+    def over(self, shape: torch.Size) -> "Policy":
+        """This policy, once the shape of the states is known, agents included."""
+        return self._with([family.over(shape) for family in self.families], len(shape))
 
     def with_draws(self, draws: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         """Each family, with its own draw."""

@@ -1,28 +1,57 @@
 """The critic's side of WPO."""
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from tensordict import NestedKey, TensorDictBase
-from tensordict.utils import expand_as_right
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.data import Composite
+from torchrl.envs import ExplorationType
 from torchrl.objectives import SACLoss
 
-from torchrl_wpo._checks import check_choice, check_count
+from torchrl_wpo import _private
+from torchrl_wpo._checks import check_count
+from torchrl_wpo.geometry.autodiff import first_that_works
+from torchrl_wpo.geometry.shapes import align
+from torchrl_wpo.objectives import loading
+from torchrl_wpo.objectives.actor import Actor
+from torchrl_wpo.objectives.contexts import Steady, one_at_a_time, widened
 from torchrl_wpo.objectives.critic_objective import CriticObjective
+from torchrl_wpo.objectives.critics import Actions, Critics, Way
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Draws, Policy
+from torchrl_wpo.objectives.settings import Check, Settings, one_of
 from torchrl_wpo.objectives.states import States
-from torchrl_wpo.objectives.utils import Steady, require_keys, require_shape
+from torchrl_wpo.objectives.transitions import next_states
+from torchrl_wpo.objectives.utils import require_keys, require_shape
+
+T = TypeVar("T")
+A = TypeVar("A", bound=Actor)
+_WAYS = tuple(Way)
 
 
-class SoftCriticLoss(SACLoss):
+def _without_autocast(device: str, active: bool) -> Any:
+    return torch.autocast(device, enabled=False) if active else nullcontext()
+
+
+class SoftCriticLoss(Settings, SACLoss):
     """``SACLoss`` with the critic options that :class:`WPOLoss` documents.
 
     Its actor's term is SAC's, so it is also the baseline that differs from WPO in that alone.
     """
+
+    CHECKS: ClassVar[dict[str, Check]] = {
+        "ensemble": one_of("min", "mean"),
+        "bootstrap": one_of("mean", "max"),
+        "bootstrap_samples": check_count,
+        "reduction": one_of("mean", "sum", "none"),
+    }
+    chunk_size: int | None = None
+    """The most rows that a network sees at once. ``LineSearchStepper`` sets it."""
 
     def __init__(
         self,
@@ -35,51 +64,67 @@ class SoftCriticLoss(SACLoss):
         bootstrap_samples: int = 1,
         joint_batch: bool = False,
         critic_objective: CriticObjective | None = None,
-        estimation: Estimation = Estimation(1, 0.0),  # noqa: B008
         **sac: Any,
     ) -> None:
-        check_choice("ensemble", ensemble, "min", "mean")
-        check_choice("bootstrap", bootstrap, "mean", "max")
-        check_choice("reduction", sac.get("reduction"), None, "mean", "sum", "none")
-        check_count(bootstrap_samples=bootstrap_samples)
-        reader = FamilyReader(actor_network, estimation, transport=True)
-        if not entropy_bonus:
-            sac["target_entropy"] = 0.0
+        reader = FamilyReader(actor_network, transport=True)
         super().__init__(actor_network, qvalue_network, **sac)
+        self._entropy_goal = (sac.get("target_entropy", "auto"), sac.get("action_spec"))
+        self._way: Way | None = None
         self._reader = reader
         self.entropy_bonus = entropy_bonus
         self.ensemble = ensemble
         self.bootstrap = bootstrap
         self.bootstrap_samples = bootstrap_samples
         self.joint_batch = joint_batch
-        self.critic_objective = critic_objective or CriticObjective(self.loss_function)
-        self._critic_buffer_keys = [
-            key
-            for key, value in self.qvalue_network_params.items(True, True)
-            if self.delay_qvalue and not isinstance(value, nn.Parameter)
-        ]
-        # SACLoss makes these two at the first call, where they would break a compiled graph.
-        self._default_value_estimator()
+        self.critic_objective = critic_objective
+        # A weight that is shared with the actor is stored as plain data, and is no statistic.
+        own = TensorDict.from_module(self.qvalue_network).items(True, True)
+        self._statistics = [key for key, value in own if not isinstance(value, nn.Parameter)]
+        self.make_value_estimator()  # SACLoss waits for the first call, which may be compiled
+        self.register_load_state_dict_pre_hook(loading.accept_sac_state)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        built = "_reader" in vars(self)  # and not while SACLoss is still being built
+        if name == "critic_objective":
+            self._plain_objective = value is None
+            value = CriticObjective(self.loss_function) if value is None else value
+        if name == "loss_function" and built and self._plain_objective:
+            super().__setattr__("critic_objective", CriticObjective(value))
+        switched = name == "entropy_bonus" and bool(value) != vars(self).get(name)
+        super().__setattr__(name, value)
+        if switched and built:
+            self._restart_target_entropy()
+
+    def _restart_target_entropy(self) -> None:
+        """With no entropy bonus and no spec, 0 stands in for the target, which is saved."""
+        goal = self._entropy_goal[0]
+        unknown = not self.entropy_bonus and not self._knows_target_entropy()
+        if unknown or vars(self).get("_stands_in", False):
+            _private.reset_target_entropy(self, 0.0 if unknown else goal)
+        self._stands_in = unknown
         self._settle_target_entropy()
 
-    def _settle_target_entropy(self) -> None:
-        """Work it out now, if the spec has the action under the present key."""
-        spec = self._action_spec
+    def _knows_target_entropy(self) -> bool:
+        goal, spec = self._entropy_goal
         spec = getattr(self.actor_network, "spec", None) if spec is None else spec
         if isinstance(spec, Composite):
             spec = spec.get(self.tensor_keys.action, None)
-        if spec is not None or self._target_entropy != "auto":
+        return spec is not None or goal != "auto"
+
+    def _settle_target_entropy(self) -> None:
+        """Work it out now if possible. At the first call, it would break a compiled graph."""
+        if self._stands_in or self._knows_target_entropy():
             _ = self.target_entropy
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Any:
         made = super().make_value_estimator(value_type, **hyperparams)
         # Otherwise its discount moves to the device at the first call, perhaps inside a graph.
-        self._value_estimator.to(self.log_alpha.device)
+        self.value_estimator.to(self.log_alpha.device)
         return made
 
     def set_keys(self, **keys: NestedKey) -> None:
         super().set_keys(**keys)
-        if "entropy_bonus" in vars(self):  # not while SACLoss is still being built
+        if "_reader" in vars(self):
             self._settle_target_entropy()
 
     @property
@@ -91,12 +136,27 @@ class SoftCriticLoss(SACLoss):
 
     def _alpha_loss(self, log_prob: Tensor) -> Tensor:
         if self.entropy_bonus:
-            return super()._alpha_loss(log_prob)
+            return -self.log_alpha * (log_prob + self.target_entropy)
         return self.log_alpha * torch.zeros_like(log_prob)  # still takes backward()
 
-    def _policy(self, tensordict: TensorDictBase, params: TensorDictBase) -> Policy:
-        with params.to_module(self.actor_network, preserve_module_state=False):
-            return self._reader(tensordict, self.tensor_keys.action)
+    def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Tensor:
+        """The temperature's loss: in each state or, given the batch, reduced over it."""
+        loss = self._alpha_loss(log_prob)
+        return loss if tensordict is None else States(self, tensordict, loss).reduce(loss)
+
+    def _estimation(self) -> Estimation:
+        return Estimation(1, 0.0)
+
+    def _actor(self, kind: type[A], batch: TensorDictBase, *, target: bool = False) -> A:
+        return kind(
+            self._reader,
+            self.target_actor_network_params if target else self.actor_network_params,
+            batch,
+            key=self.tensor_keys.action,
+            estimation=self._estimation(),
+            exploration=ExplorationType.RANDOM,
+            chunk_size=self.chunk_size,
+        )
 
     @staticmethod
     def _draw(policy: Policy, count: int, antithetic: bool = False) -> Draws:
@@ -106,118 +166,136 @@ class SoftCriticLoss(SACLoss):
             raise TypeError("The policy draws discrete actions: use NPGLoss.")
         return draws
 
-    def _pair(self, states: TensorDictBase, actions: dict[NestedKey, Tensor]) -> TensorDictBase:
-        """The critic's input for ``[samples, *states, ...]`` actions.
+    def _with_critics(self, use: Callable[[Critics], T]) -> T:
+        """``use(critics)``, in the quickest way that their layers allow, which is remembered."""
+        first = max(self._way or Way.VMAP, Way.LOOP if self.deactivate_vmap else Way.VMAP)
 
-        Samples join the first batch dimension: layers such as ``Conv2d`` take no further one.
-        """
-        keys = [key for key in self.qvalue_network.in_keys if key not in actions]
-        pairs, count = states.select(*keys, strict=False), len(next(iter(actions.values())))
-        if states.ndim == 0:
-            pairs = pairs.unsqueeze(0)
-        if count > 1:
-            pairs = pairs.expand(count, *pairs.shape).reshape(-1, *pairs.shape[1:])
-        for key, action in actions.items():
-            pairs.set(key, action.flatten(0, 1) if states.ndim else action)
-        return pairs
+        def attempt(way: Way) -> T:
+            key, randomness = self.tensor_keys.state_action_value, self.vmap_randomness
+            result = use(Critics(self.qvalue_network, key, way, randomness, self.chunk_size))
+            if way is not first:
+                self._way = way
+            return result
 
-    def _predict(self, pairs: TensorDictBase, params: TensorDictBase, batch: torch.Size) -> Tensor:
-        """Every critic's output, ``[critics, samples, *states, features]``."""
-        key = self.tensor_keys.state_action_value
-        if self.deactivate_vmap:  # TorchRL's stand-in for vmap recompiles at every call
-            outputs = []
-            for member in params.unbind(0):
-                with member.to_module(self.qvalue_network, preserve_module_state=False):
-                    outputs.append(self.qvalue_network(pairs.copy()).select(key, strict=False))
-            stacked: Any = torch.stack(outputs)
-            output = stacked.get(key, None)
-        else:
-            output = self._vmap_qnetworkN0(pairs, params).get(key, None)
-        if output is None:
-            raise KeyError(f"The critic wrote no {key!r}: see set_keys(state_action_value=...).")
-        if output.ndim == pairs.ndim + 1:
-            output = output.unsqueeze(-1)
-        output = output.to(torch.promote_types(output.dtype, torch.float32))
-        return output.unflatten(1, (-1, batch[0])) if batch else output
+        return first_that_works(*[partial(attempt, way) for way in _WAYS if way >= first])
 
     def _ensemble_value(self, prediction: Tensor) -> Tensor:
         value = self.critic_objective.value(prediction)
         return value.amin(0) if self.ensemble == "min" else value.mean(0)
 
-    def _frozen_value(self, states: TensorDictBase, actions: dict[NestedKey, Tensor]) -> Tensor:
-        """Q, ``[samples, *states]``, with a gradient in the actions alone."""
-        with Steady(self.qvalue_network):
-            prediction = self._predict(
-                self._pair(states, actions), self._cached_detached_qvalue_params, states.shape
-            )
+    def _frozen_value(self, critics: Critics, states: TensorDictBase, actions: Actions) -> Tensor:
+        """Q, ``[samples, *states]``, with no gradient in the critics. Use it inside ``Steady``."""
+        params = _private.detached_qvalue_params(self)
+        prediction = critics.predict(critics.pair(states, actions), params, states.shape)
         return self._ensemble_value(prediction)
 
+    def _value_gradient(self, batch: TensorDictBase, actions: Actions) -> tuple[Actions, Tensor]:
+        """``∇ₐQ`` for each sample, and the mean of Q in each state.
+
+        An action may also move the Q of a later step or of another agent. That counts, in
+        proportion to the weight of that state, so a masked state has no say.
+        """
+        _private.detached_qvalue_params(self)  # it is cached, so torch.func must not make it
+
+        def total(critics: Critics, actions: Actions) -> tuple[Tensor, Tensor]:
+            with widened(is_half):
+                value = self._frozen_value(critics, batch, actions)
+            states = States(self, batch, value[0])
+            counted = value * states.weights() if states.is_weighted else value
+            return counted.sum(), value.mean(0)
+
+        # No GradScaler protects this backward pass, and float16 would flush small gradients to 0.
+        device = self.log_alpha.device.type
+        is_half = (
+            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+        )
+        with Steady(self.qvalue_network), _without_autocast(device, is_half):
+            gradients, value = self._with_critics(
+                lambda critics: critics.action_gradient(partial(total, critics), actions)
+            )
+        states = States(self, batch, value)
+        if states.is_weighted:
+            for key, gradient in gradients.items():
+                weight = align(states.weights(), gradient[0])
+                gradients[key] = torch.where(weight > 0, gradient / weight, 0.0)
+        return gradients, value
+
+    @one_at_a_time
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        states = tensordict.copy()
-        policy = self._policy(states, self.actor_network_params)
+        actor = self._actor(Actor, tensordict)
+        policy = actor.policy()
         draws = policy.follow(policy.draw(1))
-        value = self._frozen_value(states, policy.actions(draws))[0]
-        log_prob = policy.over(value.ndim).log_prob(draws)[0]
-        loss = States(self, tensordict, value).reduce(self._alpha * log_prob - value)
-        return loss, {"log_prob": log_prob.detach()}
+        with Steady(self.qvalue_network):
+            value = self._with_critics(
+                partial(self._frozen_value, states=actor.written, actions=policy.actions(draws))
+            )[0]
+        states = States(self, tensordict, value)
+        log_prob = policy.over(states.shape).log_prob(draws)[0]
+        return states.reduce(self._alpha * log_prob - value), {"log_prob": log_prob.detach()}
 
-    def _next_states(self, tensordict: TensorDictBase) -> TensorDictBase:
-        states = tensordict.get("next").copy()
-        if self.skip_done_states:
-            # What follows a termination may be invalid. Its value is multiplied by zero, so any
-            # valid state can stand in, which spares the host sync of indexing by a mask.
-            ended = states.get(self.tensor_keys.terminated, states.get(self.tensor_keys.done))
-            for key in (*self.actor_network.in_keys, *self.qvalue_network.in_keys):
-                before, after = tensordict.get(key, None), states.get(key, None)
-                if before is not None and after is not None:
-                    mask = expand_as_right(ended.squeeze(-1), after)
-                    states.set(key, torch.where(mask, before, after))
-        return states
+    def _predict_both(
+        self,
+        critics: Critics,
+        now: tuple[TensorDictBase, Actions],
+        after: tuple[TensorDictBase, Actions],
+    ) -> tuple[Tensor, Tensor]:
+        """The critics' outputs for the stored actions, and their targets' for the next ones."""
+        pairs, next_pairs, batch = critics.pair(*now), critics.pair(*after), now[0].shape
 
-    @torch.no_grad()
-    def _next_draw(self, states: TensorDictBase) -> tuple[Policy, Draws]:
-        policy = self._policy(states, self.actor_network_params)
-        return policy, self._draw(policy, self.bootstrap_samples)
+        @torch.no_grad()
+        def predict_target(pairs: TensorDictBase) -> Tensor:
+            params = self.target_qvalue_network_params
+            if self.delay_qvalue:
+                for key in self._statistics:  # target updaters skip them
+                    params.get(key).copy_(self.qvalue_network_params.get(key))
+            return critics.predict(pairs, params, batch)
 
-    @torch.no_grad()
-    def _predict_target(self, pairs: TensorDictBase, batch: torch.Size) -> Tensor:
-        params = self.target_qvalue_network_params
-        for key in self._critic_buffer_keys:  # target updaters skip normalisation statistics
-            params.get(key).copy_(self.qvalue_network_params.get(key))
-        return self._predict(pairs, params, batch)
+        if not self.joint_batch:
+            next_prediction = predict_target(next_pairs)
+            return critics.predict(pairs, self.qvalue_network_params, batch)[:, 0], next_prediction
+        pairs = torch.cat([pairs, next_pairs])
+        prediction = critics.predict(pairs, self.qvalue_network_params, batch)
+        joint = predict_target(pairs) if self.delay_qvalue else prediction
+        return prediction[:, 0], joint[:, 1:].detach()
 
     def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
         """``loss_qvalue`` alone, for further steps of the critics."""
         return self.qvalue_v2_loss(tensordict)[0]
 
+    def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """:meth:`qvalue_v2_loss`, under the name that ``CrossQLoss`` gives it."""
+        return self.qvalue_v2_loss(tensordict)
+
+    @one_at_a_time
     def qvalue_v2_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss against the value estimator's target, and the largest TD error."""
-        keys, batch = self.tensor_keys, tensordict.shape
+        keys = self.tensor_keys
         require_keys(tensordict, (keys.action, ("next", keys.reward), ("next", keys.done)))
-        next_states = self._next_states(tensordict)
-        policy, draws = self._next_draw(next_states)
-        next_actions = policy.actions(draws)
+        actor = self._actor(Actor, next_states(self, tensordict))
+        with torch.no_grad():
+            policy = actor.policy()
+            draws = self._draw(policy, self.bootstrap_samples)
+            next_actions = policy.actions(draws)
         for key, drawn in next_actions.items():
             require_shape(key, tensordict.get(key), drawn.shape[1:])
         actions = {key: tensordict.get(key).unsqueeze(0) for key in next_actions}
-        pairs, next_pairs = self._pair(tensordict, actions), self._pair(next_states, next_actions)
-
-        if self.joint_batch:
-            pairs = torch.cat([pairs, next_pairs])
-            prediction = self._predict(pairs, self.qvalue_network_params, batch)
-            joint = self._predict_target(pairs, batch) if self.delay_qvalue else prediction
-            next_prediction = joint[:, 1:].detach()
-        else:
-            next_prediction = self._predict_target(next_pairs, batch)
-            prediction = self._predict(pairs, self.qvalue_network_params, batch)
-        prediction = prediction[:, 0]
+        if self._way is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            # Some layers fail only in the backward pass, when it is too late to change the way.
+            with torch.no_grad():
+                self._value_gradient(tensordict, actions)
+            self._way = self._way or Way.VMAP
+        prediction, next_prediction = self._with_critics(
+            partial(
+                self._predict_both, now=(tensordict, actions), after=(actor.written, next_actions)
+            )
+        )
 
         with torch.no_grad():
             value = self._ensemble_value(next_prediction)
             value = value.mean(0) if self.bootstrap == "mean" else value.amax(0)
             states = States(self, tensordict, value)
             if self.entropy_bonus:
-                log_prob = policy.over(states.ndim).log_prob(draws)
+                log_prob = policy.over(states.shape).log_prob(draws)
                 value = value - self._alpha * log_prob.mean(0)
             value = value.unsqueeze(-1)
             for key in (("next", keys.reward), ("next", keys.done)):

@@ -3,8 +3,34 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
+
+from torchrl_wpo import _private
+
+
+def normalized(weights: Tensor) -> Tensor:
+    """``weights``, scaled so that they sum to 1."""
+    return weights / weights.sum().clamp_min(torch.finfo(weights.dtype).tiny)
+
+
+def acting_shape(
+    batch: TensorDictBase, action_key: NestedKey, log_prob: Tensor, advantage: Tensor
+) -> torch.Size:
+    """The shape of an on-policy batch's states: the batch's own, then any dimensions of agents.
+
+    Agents show as further dimensions of the action's group, or of the advantage. Where a team
+    shares one advantage and the group has no such dimension, they show in the log-probability. Its
+    other dimensions are coordinates of one action.
+    """
+    ndim = max(batch.ndim, advantage.ndim - 1)
+    if isinstance(action_key, tuple) and len(action_key) > 1:
+        action = batch.get(action_key)
+        ndim = max(ndim, batch.get(action_key[:-1]).ndim)
+        by_coordinate = action.is_floating_point() and action.shape == log_prob.shape
+        if ndim == batch.ndim and log_prob.ndim - by_coordinate > ndim:
+            ndim += 1
+    return log_prob.shape[:ndim]
 
 
 class States:
@@ -18,16 +44,22 @@ class States:
 
     def __init__(self, loss: Any, batch: TensorDictBase, like: Tensor) -> None:
         self._loss, self._batch, self._like = loss, batch, like
+        self._priority = _private.priority_weight(loss, batch)
         self.shape, self.ndim = like.shape, like.ndim
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the batch has masks or priority weights."""
+        masks = (self._batch.get(key, None) for key in _private.mask_keys(self._loss))
+        return self._priority is not None or any(mask is not None for mask in masks)
 
     def reduce(self, values: Tensor, reduction: str | None = None) -> Tensor:
         """``values``, one in each state, under the masks, priority weights and reduction."""
-        priority = self._loss._maybe_get_priority_weight(self._batch)
-        return self._loss._reduce_loss(values, self._batch, reduction=reduction, weights=priority)
+        return _private.reduce_loss(self._loss, values, self._batch, reduction, self._priority)
 
     def mean(self, values: Tensor) -> Tensor:
         """The plain mean over the states that are not masked, for a diagnostic."""
-        return self._loss._reduce_loss(values, self._batch, reduction="mean")
+        return _private.reduce_loss(self._loss, values, self._batch, "mean", None)
 
     def weights(self) -> Tensor:
         """Each state's priority weight, or 1 if there are none, and 0 where it is masked."""
@@ -35,5 +67,13 @@ class States:
 
     def shares(self) -> Tensor:
         """The weights, scaled so that they sum to 1."""
-        weights = self.weights()
-        return weights / weights.sum().clamp_min(torch.finfo(weights.dtype).tiny)
+        return normalized(self.weights())
+
+    def from_mean(self, mean: Tensor) -> Tensor:
+        """A weighted mean over the states, under the loss's reduction."""
+        if self._loss.reduction == "none":
+            raise ValueError(COUPLED)
+        return mean * self.weights().sum() if self._loss.reduction == "sum" else mean
+
+
+COUPLED = "A solve over the weights couples the states, so reduction cannot be 'none'."

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def require_keys(tensordict: TensorDictBase, keys: Iterable[NestedKey]) -> None:
@@ -23,23 +23,3 @@ def require_shape(key: NestedKey, value: Tensor, shape: tuple[int, ...]) -> None
 def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
     """A loss that reads as ``value`` in the logs, and has the gradient of ``surrogate``."""
     return value.detach() + (surrogate - surrogate.detach())
-
-
-class Steady:
-    """Within it, a network has no dropout, and its normalisation does not mix samples.
-
-    Recurrent layers keep their mode, since cuDNN differentiates them in training mode only.
-    """
-
-    def __init__(self, network: nn.Module) -> None:
-        self._modules = [
-            m for m in network.modules() if m.training and not isinstance(m, nn.RNNBase)
-        ]
-
-    def __enter__(self) -> None:
-        for module in self._modules:
-            module.training = False
-
-    def __exit__(self, *error: object) -> None:
-        for module in self._modules:
-            module.training = True

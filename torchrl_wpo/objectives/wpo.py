@@ -1,7 +1,8 @@
 """Wasserstein Policy Optimization."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -9,20 +10,23 @@ from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor
 from torchrl.data import TensorSpec
 
-from torchrl_wpo._checks import check_choice, check_count, check_non_negative, check_positive
+from torchrl_wpo import _private
+from torchrl_wpo._checks import check_count, check_non_negative, check_positive
 from torchrl_wpo.geometry.control_variate import ScoreControlVariate
-from torchrl_wpo.geometry.shapes import Tensors, pack, sum_to, total, unpack
-from torchrl_wpo.geometry.transport import transport_velocity
+from torchrl_wpo.geometry.shapes import sum_to, total
 from torchrl_wpo.geometry.velocity import VelocityMap, velocity_map
+from torchrl_wpo.objectives.actor import Actor, SteadyActor
 from torchrl_wpo.objectives.actor_step import ActorStep
-from torchrl_wpo.objectives.actor_weights import ActorWeights
+from torchrl_wpo.objectives.contexts import Steady, exclusive, one_at_a_time, widened
 from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.families.general import Estimation
-from torchrl_wpo.objectives.kl_penalty import KLPenalty, KLWeight
-from torchrl_wpo.objectives.policy import Draws, Policy
+from torchrl_wpo.objectives.flow import project, velocities
+from torchrl_wpo.objectives.kl_penalty import KLPenalty, KLSetting, KLWeight
+from torchrl_wpo.objectives.policy import Policy
+from torchrl_wpo.objectives.settings import Check, one_of, optional
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
-from torchrl_wpo.objectives.states import States
-from torchrl_wpo.objectives.utils import Steady, with_gradient_of
+from torchrl_wpo.objectives.states import COUPLED, States
+from torchrl_wpo.objectives.utils import with_gradient_of
 
 _MIN_IMPORTANCE_SAMPLES = 16
 
@@ -41,6 +45,7 @@ class WPOLoss(SoftCriticLoss):
         actor_network: any ``ProbabilisticActor`` with continuous actions.
         qvalue_network: a critic, copied ``num_qvalue_nets`` times with its weights redrawn as
             ``SACLoss`` does, or a list of critics, which keep their weights.
+        value_network: must be ``None``. WPO bootstraps from Q, as ``SACLoss`` does without one.
 
     Keyword Args:
         num_samples: actions drawn in each state. Each costs a critic call.
@@ -97,10 +102,26 @@ class WPOLoss(SoftCriticLoss):
         ['alpha', 'energy_rate', 'entropy', 'loss_actor', 'loss_alpha', 'loss_qvalue']
     """
 
+    CHECKS: ClassVar[dict[str, Check]] = {
+        **SoftCriticLoss.CHECKS,
+        "num_samples": check_count,
+        "velocity_exponent": check_positive,
+        "transport": one_of("latent", "action"),
+        "fisher": one_of("distribution", "parameters"),
+        "fisher_samples": check_count,
+        "damping": optional(check_non_negative),
+        "cg_iterations": check_count,
+    }
+    kl_mean_weight = KLSetting("mean", "weight")
+    kl_scale_weight = KLSetting("scale", "weight")
+    kl_mean_bound = KLSetting("mean", "bound")
+    kl_scale_bound = KLSetting("scale", "bound")
+
     def __init__(
         self,
         actor_network: TensorDictModuleBase,
         qvalue_network: TensorDictModuleBase | list[TensorDictModuleBase],
+        value_network: None = None,
         *,
         num_samples: int = 1,
         antithetic: bool = False,
@@ -133,6 +154,7 @@ class WPOLoss(SoftCriticLoss):
         target_entropy: str | float = "auto",
         delay_actor: bool = False,
         delay_qvalue: bool = True,
+        delay_value: bool = True,
         separate_losses: bool = False,
         reduction: str | None = None,
         skip_done_states: bool = False,
@@ -140,24 +162,12 @@ class WPOLoss(SoftCriticLoss):
         use_prioritized_weights: str | bool = "auto",
         scalar_output_mode: str | None = None,
     ) -> None:
-        if damping is None:
-            damping = 0.1 if block_fisher and fisher == "distribution" else 1e-3
-        check_choice("transport", transport, "latent", "action")
-        check_choice("fisher", fisher, "distribution", "parameters")
-        check_count(num_samples=num_samples, fisher_samples=fisher_samples)
-        check_count(cg_iterations=cg_iterations, num_qvalue_nets=num_qvalue_nets)
-        check_positive(velocity_exponent=velocity_exponent, alpha_init=alpha_init)
-        check_non_negative(
-            damping=damping, kl_mean_weight=kl_mean_weight, kl_scale_weight=kl_scale_weight
-        )
-        bounds = {"kl_mean_bound": kl_mean_bound, "kl_scale_bound": kl_scale_bound}
-        check_positive(**{name: bound for name, bound in bounds.items() if bound is not None})
-        if antithetic and num_samples % 2:
-            raise ValueError(f"antithetic pairs need an even num_samples, got {num_samples}.")
-        if fisher == "parameters" and reduction == "none":
-            raise ValueError(
-                "fisher='parameters' couples the states, so reduction cannot be 'none'."
-            )
+        if value_network is not None:
+            raise TypeError("WPOLoss bootstraps from Q, and has no value_network: leave it out.")
+        check_count(num_qvalue_nets=num_qvalue_nets)
+        check_positive(alpha_init=alpha_init)
+        check_non_negative(kl_mean_weight=kl_mean_weight, kl_scale_weight=kl_scale_weight)
+        optional(check_positive)(kl_mean_bound=kl_mean_bound, kl_scale_bound=kl_scale_bound)
         penalised = any((kl_mean_weight, kl_scale_weight, kl_mean_bound, kl_scale_bound))
         super().__init__(
             actor_network,
@@ -168,7 +178,6 @@ class WPOLoss(SoftCriticLoss):
             bootstrap_samples=bootstrap_samples,
             joint_batch=joint_batch,
             critic_objective=critic_objective,
-            estimation=Estimation(max(fisher_samples, num_samples), damping, block_fisher),
             num_qvalue_nets=num_qvalue_nets,
             loss_function=loss_function,
             alpha_init=alpha_init,
@@ -188,23 +197,65 @@ class WPOLoss(SoftCriticLoss):
         )
         self.num_samples = num_samples
         self.antithetic = antithetic
-        self.velocity = velocity_map(velocity, velocity_exponent)
+        self.velocity_exponent = velocity_exponent
+        self.velocity = velocity
         self.transport = transport
         self.fisher = fisher
+        self.fisher_samples = fisher_samples
+        self.block_fisher = block_fisher
         self.damping = damping
         self.cg_iterations = cg_iterations
-        self.control_variate = ScoreControlVariate().to(self.device) if control_variate else None
+        self.control_variate: Any = bool(control_variate)
         self.kl_penalty = None
         if penalised:
             self.kl_penalty = KLPenalty(
                 KLWeight(kl_mean_weight, kl_mean_bound), KLWeight(kl_scale_weight, kl_scale_bound)
             ).to(self.device)
+        self._check_combination()
+        self._list_outputs()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "control_variate" and isinstance(value, bool):
+            kept = getattr(self, name, None)
+            value = (kept or ScoreControlVariate().to(self.device)) if value else None
+        if name == "velocity":
+            mapping = velocity_map(value, self.velocity_exponent)
+            self._velocity_name, value = value if isinstance(value, str) else None, mapping
+        super().__setattr__(name, value)
+        if name == "velocity_exponent" and vars(self).get("_velocity_name"):
+            self.velocity = self._velocity_name
+        if name in ("reduction", "scalar_output_mode") and hasattr(self, "kl_penalty"):
+            self._list_outputs()
+
+    def _list_outputs(self) -> None:
         keys: list[NestedKey] = ["loss_actor", "loss_qvalue", "loss_alpha"]
         if self.reduction != "none" or self.scalar_output_mode == "non_tensor":
-            keys += ["alpha", "entropy", "energy_rate"] + ["kl_mean", "kl_scale"] * penalised
+            keys += ["alpha", "entropy", "energy_rate"]
+            keys += ["kl_mean", "kl_scale"] * (self.kl_penalty is not None)
         self.out_keys = keys
 
+    def _check_combination(self) -> None:
+        if self.antithetic and self.num_samples % 2:
+            raise ValueError(f"antithetic pairs need an even num_samples, got {self.num_samples}.")
+        if self.fisher == "parameters" and self.reduction == "none":
+            raise ValueError(COUPLED)
+
+    @property
+    def damping(self) -> float:
+        if self._damping is not None:
+            return self._damping
+        return 0.1 if self.block_fisher and self.fisher == "distribution" else 1e-3
+
+    @damping.setter
+    def damping(self, value: float | None) -> None:
+        self._damping = value
+
+    def _estimation(self) -> Estimation:
+        samples = max(self.fisher_samples, self.num_samples)
+        return Estimation(samples, self.damping, self.block_fisher)
+
     @dispatch
+    @one_at_a_time
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         loss_qvalue, critic = self.qvalue_v2_loss(tensordict)
         loss_actor, actor = self.actor_loss(tensordict)
@@ -226,7 +277,8 @@ class WPOLoss(SoftCriticLoss):
                 out.set(name, value)
             elif self.scalar_output_mode == "non_tensor":
                 out.set_non_tensor(name, value)
-        self._clear_weakrefs(
+        _private.clear_weak_references(
+            self,
             tensordict,
             out,
             "actor_network_params",
@@ -236,89 +288,70 @@ class WPOLoss(SoftCriticLoss):
         )
         return out
 
+    @one_at_a_time
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The actor's loss, and ``log_prob`` and the diagnostics in each state."""
-        batch = tensordict.copy()
-        policy = self._policy(batch, self.actor_network_params)
-
-        def total_value(actions: dict[NestedKey, Tensor]) -> tuple[Tensor, Tensor]:
-            value = self._frozen_value(batch, actions)
-            return value.sum(), value.mean(0)
-
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            # Autograd refuses that mode's tensors, and so would whatever kept one for later.
+            with torch.inference_mode(False), torch.no_grad():
+                return self.actor_loss(tensordict.clone())
+        self._check_combination()
+        per_state = self.fisher == "distribution"
+        actor, policy = self._present_policy(tensordict)
         with torch.no_grad():
             draws = self._draw(policy, self.num_samples, self.antithetic)
-            gradients, value = torch.func.grad(total_value, has_aux=True)(policy.actions(draws))
-            states, alpha = States(self, tensordict, value), self._alpha
-            policy = policy.over(states.ndim)
-            with torch.autocast(value.device.type, enabled=False):
-                log_prob = policy.log_prob(draws).mean(0)
-                velocities, energy_rate = self._velocities(policy, draws, gradients, alpha)
-                direction = self._direction(policy, draws, velocities, states)
+            gradients, value = self._value_gradient(actor.written, policy.actions(draws))
+        states, alpha = States(self, tensordict, value), self._alpha
+        policy = policy.over(states.shape)
+        with torch.no_grad(), torch.autocast(value.device.type, enabled=False):
+            log_prob = policy.log_prob(draws).mean(0)
+            flow, energy_rate = velocities(
+                policy,
+                draws,
+                gradients,
+                alpha if self.entropy_bonus else None,
+                velocity_map=self.velocity,
+                move_action=self.transport == "action",
+            )
+            direction = project(policy, draws, flow, states, self.control_variate, solve=per_state)
 
         loss = alpha * log_prob - value
         report = {"log_prob": log_prob, "energy_rate": energy_rate.mean(0)}
-        if self.fisher == "distribution":
+        if per_state:
             for step, param in zip(direction, policy.params, strict=True):
                 surrogate = -sum_to(step * param, states.ndim)
                 loss = loss + with_gradient_of(torch.zeros_like(loss), surrogate)
         if self.kl_penalty is not None:
-            target = self._target_policy(tensordict).over(states.ndim)
+            target = self._target_policy(tensordict).over(states.shape)
             penalty, report["dual"], divergences = self.kl_penalty(policy, target)
             loss = loss + penalty
             report.update(divergences)
         loss = states.reduce(loss)
-        if self.fisher == "parameters":
-            surrogate = self._solve_over_weights(policy, direction, tensordict, states)
-            loss = loss + with_gradient_of(torch.zeros_like(loss), surrogate)
+        if isinstance(actor, SteadyActor) and torch.is_grad_enabled():
+            with actor.held(), torch.no_grad():
+                solver = ActorStep(actor, policy, states, Policy.fisher_product)
+                natural = solver.solve(direction, self.damping, self.cg_iterations)
+            loss = loss + with_gradient_of(torch.zeros_like(loss), natural.surrogate())
         return loss, report
 
-    def _velocities(
-        self, policy: Policy, draws: Draws, gradients: dict[NestedKey, Tensor], alpha: Tensor
-    ) -> tuple[Tensors, Tensor]:
-        """The velocity of each part's samples, and the energy rate of them all."""
-        flows = [
-            transport_velocity(
-                gradients[key],
-                -alpha * family.action_log_prob_gradient(draw) if self.entropy_bonus else 0.0,
-                draw.latent,
-                family.squash,
-                velocity_map=self.velocity,
-                move_action=self.transport == "action",
-                ndim=policy.ndim + 1,
-            )
-            for (key, family), draw in zip(policy.parts, draws, strict=True)
-        ]
-        return tuple(velocity for velocity, _ in flows), total([rate for _, rate in flows])
-
-    def _direction(
-        self, policy: Policy, draws: Draws, velocities: Tensors, states: States
-    ) -> Tensors:
-        """In each state, the step of φ or, for the solve over the weights, the bare cross term."""
-        per_state = self.fisher == "distribution"
-        samples: list[Tensor] = []
-        for family, draw, velocity in zip(policy.families, draws, velocities, strict=True):
-            samples += (family.step if per_state else family.cross_term)(draw, velocity)
-        if self.control_variate is None:
-            return tuple(sample.mean(0) for sample in samples)
-        scores = policy.natural_score(draws) if per_state else policy.score(draws)
-        packed = [pack(parts, states.ndim + 1) for parts in (samples, scores)]
-        if any(draw.paired for draw in draws):  # a pair is one independent sample
-            packed = [x.unflatten(0, (2, -1)).mean(0) for x in packed]
-        corrected = self.control_variate(*packed, states.shares())
-        return unpack(corrected.mean(0), policy.params, states.ndim)
-
-    def _solve_over_weights(
-        self, policy: Policy, cross: Tensors, tensordict: TensorDictBase, states: States
-    ) -> Tensor:
-        actor = ActorWeights(self._reader, self.actor_network_params, self.tensor_keys.action)
-        with torch.autocast(cross[0].device.type, enabled=False):
-            solver = ActorStep(actor, Policy.fisher_product, self.damping, self.cg_iterations)
-            step = solver.solve(tensordict, policy, states.shares(), cross)
-        return actor.surrogate(step)
+    def _present_policy(self, batch: TensorDictBase) -> tuple[Actor, Policy]:
+        """A solve over the weights must meet the very policy that its samples came from."""
+        if self.fisher == "distribution":
+            actor = self._actor(Actor, batch)
+            return actor, actor.policy()
+        action = batch.get(self.tensor_keys.action, None)
+        recorded = action is not None and action.requires_grad  # the rollout kept its gradients
+        steady = self._actor(SteadyActor, batch.detach() if recorded else batch)
+        with steady.held():
+            return steady, steady.policy()
 
     @torch.no_grad()
-    def _target_policy(self, tensordict: TensorDictBase) -> Policy:
-        return self._policy(tensordict.copy(), self.target_actor_network_params)
+    def _target_policy(self, batch: TensorDictBase) -> Policy:
+        if self.fisher == "distribution":
+            return self._actor(Actor, batch, target=True).policy()
+        target = self._actor(SteadyActor, batch, target=True)
+        with target.held():
+            return target.policy()
 
     def frozen_objective(self, tensordict: TensorDictBase) -> Callable[[], Tensor]:
         """``E[Q − α log π]`` less the KL penalties, as a function of the actor's current weights.
@@ -326,22 +359,27 @@ class WPOLoss(SoftCriticLoss):
         A line search calls it. Every call uses the same noise: a Gaussian's samples move with
         the weights, and other families reweight at least 16 fixed actions.
         """
-        batch = tensordict.copy()
-        with torch.no_grad(), Steady(self.actor_network):
-            origin = self._policy(batch, self.actor_network_params)
+        actor = self._actor(SteadyActor, tensordict)
+        with exclusive(self.actor_network), actor.held(), torch.no_grad():
+            origin, batch = actor.policy(), actor.written
             weighted = [family.importance_sampled for family in origin.families]
             least = _MIN_IMPORTANCE_SAMPLES if any(weighted) else 1
             first = origin.draw(max(self.num_samples, least), self.antithetic)
-            target: Any = None if self.kl_penalty is None else self._target_policy(tensordict)
+        target: Any = None if self.kl_penalty is None else self._target_policy(tensordict)
         alpha = self._alpha
 
         def objective() -> Tensor:
-            with Steady(self.actor_network):
-                policy = self._policy(tensordict.copy(), self.actor_network_params)
+            with exclusive(self.actor_network), actor.held(), Steady(self.qvalue_network):
+                return value_of(actor.policy())
+
+        def value_of(policy: Policy) -> Tensor:
             draws = policy.follow(first)
-            value = self._frozen_value(batch, policy.actions(draws))
+            with widened(actor.needs_widening):
+                value = self._with_critics(
+                    partial(self._frozen_value, states=batch, actions=policy.actions(draws))
+                )
             states = States(self, tensordict, value[0])
-            policy = policy.over(states.ndim)
+            policy = policy.over(states.shape)
             value = value - alpha * policy.log_prob(draws)
             log_ratios = [
                 sum_to(now.log_prob - before.log_prob, states.ndim + 1)
@@ -351,7 +389,7 @@ class WPOLoss(SoftCriticLoss):
             # Self-normalised, so that a constant added to Q has no effect.
             value = (total(log_ratios).softmax(0) * value).sum(0) if log_ratios else value.mean(0)
             if self.kl_penalty is not None:
-                value = value - self.kl_penalty(policy, target.over(states.ndim))[0]
+                value = value - self.kl_penalty(policy, target.over(states.shape))[0]
             return states.reduce(value, "mean")
 
         return objective

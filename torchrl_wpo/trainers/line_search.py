@@ -1,17 +1,23 @@
 """The stepper that takes a natural step as it is, with no optimiser between."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor, nn
 from torchrl.objectives import TargetNetUpdater
 from torchrl.trainers import OptimizationStepper, Trainer
 
+from torchrl_wpo import _private
 from torchrl_wpo._checks import check_count, check_positive
+from torchrl_wpo.geometry.autodiff import Graph, gradients_set_aside, pull_back
 from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
+from torchrl_wpo.objectives.contexts import Steady, exclusive
+from torchrl_wpo.trainers.optimizers import GrowingOptimizer, target_actor_waiting
 
 # By this size a step is policy iteration, and a larger one would only overflow.
 _MAX_GROWN_STEP_SIZE = 1e10
@@ -25,7 +31,7 @@ class LineSearchStepper(OptimizationStepper):
     to a TorchRL ``Trainer`` as ``optimization_stepper``, or call it on a batch.
 
     Args:
-        loss: the loss.
+        loss: the loss, or a module that wraps it, such as ``torch.compile(loss)``.
 
     Keyword Args:
         optimizer: makes the optimiser of the weights that the actor does not use, from a list
@@ -38,11 +44,14 @@ class LineSearchStepper(OptimizationStepper):
         shrink: the ratio of each tried size to the one before.
         trials: the number of sizes to try.
         target_updater: stepped after each call.
+        chunk_size: the networks see at most this many rows of the batch's first dimension at
+            once, and the step is still the whole batch's. Use it in place of accumulating
+            gradients, since natural steps do not average.
     """
 
     def __init__(
         self,
-        loss: NPGLoss | WPOLoss,
+        loss: nn.Module,
         *,
         optimizer: Callable[[list[torch.Tensor]], torch.optim.Optimizer] = partial(  # noqa: B008
             torch.optim.Adam, lr=1e-3
@@ -54,7 +63,10 @@ class LineSearchStepper(OptimizationStepper):
         shrink: float = 0.8,
         trials: int = 10,
         target_updater: TargetNetUpdater | None = None,
+        chunk_size: int | None = None,
     ) -> None:
+        if chunk_size is not None:
+            check_count(chunk_size=chunk_size)
         check_count(critic_steps=critic_steps, trials=trials)
         check_positive(step_size=step_size, growth=growth)
         if not 0 < shrink < 1:
@@ -64,65 +76,139 @@ class LineSearchStepper(OptimizationStepper):
         self.step_size, self.growth = step_size, growth
         self.backtrack, self.shrink, self.trials = backtrack, shrink, trials
         self.target_updater = target_updater
-        self._actor_key = "loss_objective" if isinstance(loss, NPGLoss) else "loss_actor"
-        self._actor = [p for p in loss.actor_network_params.parameters() if p.requires_grad]
+        self.chunk_size = chunk_size
+        self._inner = _unwrapped(loss)
+        self._actor_key = "loss_objective" if isinstance(self._inner, NPGLoss) else "loss_actor"
+        self._actor = list(self._inner.actor_network_params.parameters())
         used = {id(weight) for weight in self._actor}
-        self._others = [p for p in loss.parameters() if p.requires_grad and id(p) not in used]
-        self.optimizer = optimizer(self._others) if self._others else None
+        others = [weight for weight in self._inner.parameters() if id(weight) not in used]
+        self._others = GrowingOptimizer(optimizer, others)
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        """The optimiser of the weights that the actor does not use, if any is trainable."""
+        return self._others.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: torch.optim.Optimizer | None) -> None:
+        self._others.optimizer = optimizer
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         """Update, and return the loss's output with ``step_size`` (as taken) and ``rejected``."""
-        out = self.loss(batch)
-        gradient = torch.autograd.grad(out[self._actor_key], self._actor, materialize_grads=True)
-        step = [-self.step_size * part for part in gradient]
-        rest = [out[key] for key in ("loss_critic", "loss_qvalue", "loss_alpha") if key in out]
-        optimizer = self.optimizer if rest else None
-        if optimizer is not None:
-            self._backward(optimizer, sum(rest))
-
-        fraction = 1.0
-        if self.backtrack:
-            objective = self.loss.frozen_objective(batch)
-            fraction = armijo_search(
-                objective, self._actor, step, shrink=self.shrink, trials=self.trials
-            )
-        else:
-            with torch.no_grad():
-                for weight, change in zip(self._actor, step, strict=True):
-                    weight += change
-
-        if optimizer is not None:
-            optimizer.step()
-            for _ in range(self.critic_steps - 1):
-                self._backward(optimizer, self.loss.critic_loss(batch))
-                optimizer.step()
-        if self.target_updater is not None:
-            self.target_updater.step()
-        out = out.detach().update(
-            {"step_size": fraction * self.step_size, "rejected": float(not fraction)}
-        )
+        # The stepper trains the loss's weights alone, and not whatever made the batch.
+        rows = batch.detach() if batch.requires_grad else batch
+        with exclusive(self._inner.actor_network), self._stepping():
+            out = self._update(rows)
+        if rows is not batch and isinstance(self._inner, WPOLoss):
+            batch.update(rows.select(self._inner.tensor_keys.priority))
         ceiling = max(self.step_size, _MAX_GROWN_STEP_SIZE)
         self.step_size = min(self.step_size * self.growth, ceiling)
         return out
 
-    def _backward(self, optimizer: torch.optim.Optimizer, loss: Any) -> None:
-        optimizer.zero_grad()
-        loss.backward(inputs=self._others)
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Autocast must not keep its casts of the weights, which go stale as the weights move."""
+        cached, chunk_size = torch.is_autocast_cache_enabled(), self._inner.chunk_size
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(False)
+        self._inner.chunk_size = self.chunk_size
+        try:
+            yield
+        finally:
+            self._inner.chunk_size = chunk_size
+            torch.set_autocast_cache_enabled(cached)
+
+    def _update(self, batch: TensorDictBase) -> TensorDictBase:
+        self._others.grow()
+        out = self.loss(batch)
+        weights, step = self._actor_step(out[self._actor_key])
+        rest = [out[key] for key in ("loss_critic", "loss_qvalue", "loss_alpha") if key in out]
+        trains_others = bool(rest) and self._backward(sum(rest))
+
+        fraction = self._move_actor(batch, weights, step) if weights else 0.0
+        if trains_others:
+            assert self.optimizer is not None
+            self.optimizer.step()
+            for _ in range(self.critic_steps - 1):
+                if self._backward(self._inner.critic_loss(batch)):
+                    self.optimizer.step()
+        if self.target_updater is not None:
+            with nullcontext() if weights else target_actor_waiting(self._inner):
+                self.target_updater.step()
+        rejected = bool(weights) and not fraction
+        return out.detach().update(
+            {"step_size": fraction * self.step_size, "rejected": float(rejected)}
+        )
+
+    def _actor_step(self, loss: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The weights that the actor's loss moves, and the step of each."""
+        weights = [weight for weight in self._actor if weight.requires_grad]
+        known = {id(weight) for weight in self._inner.parameters()}
+        weights += [leaf for leaf in Graph([loss]).leaves if id(leaf) not in known]
+        with _without_autocast(loss):
+            gradient = pull_back((loss,), (torch.ones_like(loss),), weights)
+        return weights, [-self.step_size * part for part in gradient]
+
+    def _move_actor(
+        self, batch: TensorDictBase, weights: list[Tensor], step: list[Tensor]
+    ) -> float:
+        """Move along ``step``, and return the fraction of it that was taken."""
+        if not self.backtrack:
+            with torch.no_grad():
+                for weight, change in zip(weights, step, strict=True):
+                    weight += change
+            return 1.0
+        objective = self._inner.frozen_objective(batch)
+        critic = getattr(self._inner, "qvalue_network", None)
+        # A checkpointed layer runs again when the slope is measured, and must meet the same mode.
+        with (
+            Steady(self._inner.actor_network),
+            nullcontext() if critic is None else Steady(critic),
+            _without_autocast(step[0]),
+            _private.without_gradient_hooks(weights),
+        ):
+            return armijo_search(objective, weights, step, shrink=self.shrink, trials=self.trials)
+
+    def _backward(self, loss: Any) -> bool:
+        """Give the optimiser's weights their gradients, and say whether there are any."""
+        weights = self._others.trainable()
+        if self.optimizer is None or not weights or not loss.requires_grad:
+            return False
+        self.optimizer.zero_grad()
+        with _without_autocast(loss):
+            if Graph([loss]).is_reentrant:
+                with gradients_set_aside(self._actor):
+                    loss.backward()
+            else:
+                loss.backward(inputs=weights)
+        return True
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         out = self(sub_batch)
         # With a stepper, the trainer's own hook for priorities never fires.
-        if isinstance(self.loss, WPOLoss) and hasattr(
+        if isinstance(self._inner, WPOLoss) and hasattr(
             trainer.replay_buffer, "update_tensordict_priority"
         ):
             trainer.replay_buffer.update_tensordict_priority(sub_batch)
         return out
 
     def state_dict(self) -> dict[str, Any]:
-        optimizer = {} if self.optimizer is None else self.optimizer.state_dict()
-        return {"step_size": self.step_size, "optimizer": optimizer}
+        return {"step_size": self.step_size, **self._others.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.step_size = state_dict["step_size"]
-        if self.optimizer is not None:
-            self.optimizer.load_state_dict(state_dict["optimizer"])
+        self._others.load_state_dict(state_dict)
+
+
+def _unwrapped(loss: Any) -> Any:
+    for module in loss.modules() if isinstance(loss, nn.Module) else ():
+        if isinstance(module, NPGLoss | WPOLoss):
+            return module
+    raise TypeError(
+        f"loss must be an NPGLoss, a WPOLoss or a module around one, got {type(loss).__name__}."
+    )
+
+
+def _without_autocast(like: Tensor) -> torch.autocast:
+    """A backward pass would round its own products under autocast."""
+    return torch.autocast(like.device.type, enabled=False)

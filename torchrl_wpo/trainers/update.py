@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain, repeat
 from types import FunctionType
@@ -12,6 +12,10 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CudaGraphModule
 from torchrl.objectives import LossModule
+
+from torchrl_wpo import _private
+from torchrl_wpo.trainers.optimizers import GrowingOptimizer, target_actor_waiting
+from torchrl_wpo.trainers.watcher import Watcher
 
 # Compiling takes about a minute on a CPU, which this many updates win back.
 _UPDATES_WORTH_COMPILING = 10_000
@@ -42,16 +46,21 @@ class UpdateStepper:
         bfloat16: bool = False,
     ) -> None:
         self.loss = loss
-        self._weights = [p for p in loss.parameters() if p.requires_grad]
+        self._weights = list(loss.parameters())
         self._device = self._weights[0].device
         self._capturable = cuda_graph
-        self.optimizer = torch.optim.Adam(self._weights, lr, fused=True, capturable=cuda_graph)
+        adam = partial(torch.optim.Adam, lr=lr, fused=True, capturable=cuda_graph)
+        self._adam = GrowingOptimizer(adam, self._weights)
         self._after_step = after_step
         self._max_grad_norm = max_grad_norm
         self._bfloat16 = bfloat16
         self._compile = compile
-        self._whole = self._prepare(self._total)
-        self._critics = self._prepare(self._critic_total)
+        self._updates: dict[bool, Callable[[TensorDictBase], TensorDictBase]] = {}
+        self._settings = Watcher(loss)
+
+    @property
+    def optimizer(self) -> Any:
+        return self._adam.optimizer
 
     def _autocast(self) -> torch.autocast:
         # A captured graph cannot hold autocast's cache of weights.
@@ -69,8 +78,9 @@ class UpdateStepper:
             total = self.loss.critic_loss(batch)
         return total, TensorDict(loss_qvalue=total.detach())
 
-    def _prepare(self, total: Any) -> Callable[[TensorDictBase], TensorDictBase]:
-        """The update that minimises the method ``total``."""
+    def _prepare(self, whole: bool) -> Callable[[TensorDictBase], TensorDictBase]:
+        """The update of the whole loss, or of its critics alone."""
+        total = self._total if whole else self._critic_total
         # The first call is eager, so that state which a loss makes lazily is there to be compiled.
         forwards = chain([total], repeat(_compiled(total) if self._compile else total))
 
@@ -82,28 +92,37 @@ class UpdateStepper:
             if self._max_grad_norm is not None:
                 torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm)
             self.optimizer.step()
-            for action in self._after_step:
-                action()
+            with nullcontext() if whole else target_actor_waiting(self.loss):
+                for action in self._after_step:
+                    action()
             return out
 
         if self._capturable:
             return CudaGraphModule(update, warmup=5, in_keys=[], out_keys=[], device=self._device)
         return update
 
+    def _run(self, batch: TensorDictBase, whole: bool) -> TensorDictBase:
+        self._adam.grow()
+        if (self._compile or self._capturable) and self._settings.changed():
+            self._updates.clear()  # a compiled or captured update holds the old ones
+        if whole not in self._updates:
+            self._updates[whole] = self._prepare(whole)
+        return self._updates[whole](batch)
+
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        return self._whole(batch)
+        return self._run(batch, whole=True)
 
     def critics(self, batch: TensorDictBase) -> TensorDictBase:
-        """The same for the loss's ``critic_loss`` alone. The actor and its moments stay."""
-        return self._critics(batch)
+        """The same for the loss's ``critic_loss`` alone. The actor, its target and moments stay."""
+        return self._run(batch, whole=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict()}
+        return self._adam.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group in state_dict["optimizer"]["param_groups"]:  # the device may have changed
             group["capturable"] = self._capturable
-        self.optimizer.load_state_dict(state_dict["optimizer"])
+        self._adam.load_state_dict(state_dict)
 
 
 @contextmanager
@@ -119,7 +138,8 @@ def _without_subnormals() -> Iterator[None]:
 def _compiled(method: Any) -> Any:
     """``method`` as one graph, which is checked against the batch's tensors and nothing else.
 
-    The loss never changes, and checking all of TorchRL's objects would take 1 ms in each call.
+    Checking all of TorchRL's objects would take 1 ms in each call, so the stepper watches the
+    loss's settings itself.
     """
 
     def keep(guards: Sequence[Any]) -> list[bool]:
@@ -140,4 +160,4 @@ def compiling_pays(device: torch.device, updates: float) -> bool:
 
 def bfloat16_pays(device: torch.device) -> bool:
     """On a GPU, networks this small are bound by launches and not by arithmetic."""
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and _private.cpu_has_bfloat16()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_wpo.geometry import cross_term as derivatives
-from torchrl_wpo.geometry.shapes import Tensors, sum_to
+from torchrl_wpo.geometry.shapes import Tensors, at_least_float32, sum_to
 from torchrl_wpo.geometry.squash import Squash
 
 
@@ -51,8 +51,15 @@ class Family(ABC):
         twin.params = params
         return twin
 
-    def over(self, ndim: int) -> Self:
-        """This policy, once it is known that its first ``ndim`` dimensions index states."""
+    def over(self, shape: torch.Size) -> Self:
+        """This policy, once the shape of the states is known, agents included."""
+        for param in self.params:
+            if param.shape[: len(shape)] != shape:
+                raise ValueError(
+                    f"The batch has states of shape {tuple(shape)}, agents included, but a "
+                    f"parameter of the actor's distribution has shape {tuple(param.shape)}. "
+                    "Give the distribution its own parameters in every state."
+                )
         return self
 
     @abstractmethod
@@ -100,6 +107,8 @@ class ContinuousFamily(Family):
     """A family with a density: a latent distribution, then an optional fixed squash."""
 
     squash: Squash | None
+    simplex = False
+    """Whether the action's last dimension sums to 1."""
     importance_sampled = True
     """Whether :meth:`follow` keeps the samples, which then need importance weights."""
 
@@ -144,7 +153,8 @@ class ContinuousFamily(Family):
         return score if self.squash is None else score - self.squash.log_slope_gradient(draw.latent)
 
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
-        latent = (action if self.squash is None else self.squash.inverse(action)).unsqueeze(0)
+        latent = at_least_float32(action) if self.squash is None else self.squash.inverse(action)
+        latent = latent.unsqueeze(0)
         return self.action_log_prob(latent, self.log_prob(self.params, latent), ndim)[0]
 
     def entropy_draw(self, count: int) -> Draw | None:

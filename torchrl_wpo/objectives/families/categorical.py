@@ -1,52 +1,43 @@
 """Categorical policies, for ``NPGLoss``."""
 
-from typing import Any
-
-import tensordict.nn
 import torch
 from torch import Tensor
-from torch import distributions as D
 from torch.nn.functional import one_hot
-from torchrl.modules import MaskedOneHotCategorical, OneHotCategorical
 
 from torchrl_wpo.geometry.fisher import categorical_product
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
 from torchrl_wpo.objectives.families.base import Draw, Family
 from torchrl_wpo.objectives.utils import require_shape
 
-_ONE_HOT = (
-    OneHotCategorical,
-    MaskedOneHotCategorical,
-    D.OneHotCategorical,
-    tensordict.nn.OneHotCategorical,
-)
-
 
 class CategoricalFamily(Family):
-    """Indices, one-hot or masked. The parameters are the log-probabilities."""
+    """A choice among a few actions. The parameters are the log-probabilities.
 
-    def __init__(self, dist: Any) -> None:
-        self._one_hot = isinstance(dist, _ONE_HOT)
-        # A mask given as indices leaves logits for those actions alone.
-        sparse = getattr(dist, "_sparse_mask", False)
+    Args:
+        logits: ``[*states, ..., choices]``.
+        choices: the action that each logit stands for, if not its own index.
+        width: the length of a one-hot action, or ``None`` if actions are indices.
+    """
+
+    def __init__(self, logits: Tensor, choices: Tensor | None, width: int | None) -> None:
+        self._width, self._sparse = width, choices is not None
         self._choices = (
-            dist._mask if sparse else torch.arange(dist.logits.shape[-1], device=dist.logits.device)
+            torch.arange(logits.shape[-1], device=logits.device) if choices is None else choices
         )
-        self._count = getattr(dist, "num_samples", dist.logits.shape[-1])
         # Masked actions have logits of −∞, which would make 0·∞ in the sums below.
-        self.params = (
-            dist.logits.clamp_min(torch.finfo(dist.logits.dtype).min / 4).log_softmax(-1),
-        )
+        self.params = (logits.clamp_min(torch.finfo(logits.dtype).min / 4).log_softmax(-1),)
         self._probs = self.frozen[0].exp()
 
     def indicator(self, action: Tensor) -> Tensor:
         """Which of the logits each action is, as booleans."""
-        if self._one_hot:
-            action = action.long().argmax(-1)
+        if self._width is not None:
+            action = action.float().argmax(-1)
         elif action.ndim == self._probs.ndim:
             action = action.squeeze(-1)
         require_shape("action", action, self._probs.shape[:-1])
-        return action.unsqueeze(-1) == self._choices
+        match = action.unsqueeze(-1) == self._choices
+        # A list of choices may be padded with the index of a real action.
+        return match & (match.cumsum(-1) == 1) if self._sparse else match
 
     def draw(self, count: int, antithetic: bool = False) -> Draw:
         """The samples are indicators, as :meth:`indicator` gives them."""
@@ -59,7 +50,13 @@ class CategoricalFamily(Family):
 
     def action(self, latent: Tensor) -> Tensor:
         index = (latent * self._choices).sum(-1)
-        return one_hot(index, self._count) if self._one_hot else index
+        return index if self._width is None else one_hot(index, self._width)
+
+    def every_action(self) -> Tensor:
+        """``[choices, *states, ...]``."""
+        count = self._probs.shape[-1]
+        chosen = torch.eye(count, dtype=torch.bool, device=self._probs.device)
+        return self.action(chosen.expand(*self._probs.shape, count).movedim(-2, 0))
 
     def score(self, draw: Draw) -> Tensors:
         return (draw.latent.to(self._probs.dtype) - self._probs,)

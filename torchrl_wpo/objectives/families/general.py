@@ -1,7 +1,7 @@
 """Families whose cross term comes from ``torch.func``."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -18,6 +18,12 @@ class Estimation(NamedTuple):
     samples: int
     damping: float
     mixture_blocks: bool = False
+
+
+def _spread(param: Tensor, shape: torch.Size) -> Tensor:
+    """``param``, expanded along those dimensions of the states in which its size is 1."""
+    sizes = [state if own == 1 else own for own, state in zip(param.shape, shape, strict=False)]
+    return param.expand(*sizes, *param.shape[len(sizes) :]) if sizes else param
 
 
 class GeneralFamily(ContinuousFamily):
@@ -49,6 +55,14 @@ class GeneralFamily(ContinuousFamily):
         self._fisher_draw: Draw | None = None
         self._fisher_scores: Tensor | None = None
 
+    def over(self, shape: torch.Size) -> Self:
+        """Each agent gets a Fisher matrix of its own, and its own copy of a shared parameter."""
+        ndim = len(shape)
+        twin = self.at(tuple(_spread(param, shape) for param in self.params))
+        if ndim != self._ndim:
+            twin._ndim, twin._fisher_scores = ndim, None
+        return super(GeneralFamily, twin).over(shape)
+
     def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
         return self._build(*params).log_prob(latent)
 
@@ -79,7 +93,8 @@ class GeneralFamily(ContinuousFamily):
         return self._solve(self.score(draw))
 
     def fisher_product(self, vectors: Tensors) -> Tensors:
-        product = fisher.sampled_product(self._scores(), pack(vectors, self._ndim))
+        scores = self._scores()
+        product = fisher.sampled_product(scores, pack(vectors, self._ndim))
         return unpack(product, self.params, self._ndim)
 
     def kl(self, params: Tensors) -> Tensor:
@@ -93,6 +108,17 @@ class BetaFamily(GeneralFamily):
 
     def _solve(self, vectors: Tensors) -> Tensors:
         return fisher.beta_solve(self.frozen, vectors)
+
+    def fisher_product(self, vectors: Tensors) -> Tensors:
+        return fisher.beta_product(self.frozen, vectors)
+
+    def entropy_draw(self, count: int) -> Draw | None:
+        return None if self.squash is None else self.draw(count)
+
+    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
+        if draw is not None:
+            return super().entropy(draw, ndim)
+        return sum_to(self._build(*self.params).entropy(), ndim)
 
 
 class MixtureFamily(GeneralFamily):

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensordict.nn
+import torch
 from torch import Tensor
 from torch import distributions as D
 from torchrl import modules as rl
 
+from torchrl_wpo import _private
+from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.geometry.squash import Squash
 from torchrl_wpo.modules.distributions import GaussianMixture
 from torchrl_wpo.objectives.families.base import Family
@@ -21,9 +24,11 @@ class Reading(NamedTuple):
 
     core: Any
     squash: Squash | None
-    inputs: dict[str, Tensor]
     ndim: int
     estimation: Estimation
+
+    def tensors(self, *names: str) -> tuple[Tensor, ...]:
+        return tuple(at_least_float32(getattr(self.core, name)) for name in names)
 
 
 class Row(NamedTuple):
@@ -31,63 +36,90 @@ class Row(NamedTuple):
 
     Attributes:
         family: makes its closed form, if it has one.
-        parameters: the constructor's arguments for which that form holds, or ``None`` for any.
-            WPO's step in each state depends on them: a log-scale, say, takes another step.
+        parameters: the constructor's arguments in which that form takes WPO's step in each state.
+            Other arguments, such as a log-scale, give another step.
         no_transport: why WPO refuses it.
         no_density: why both losses refuse it.
+        above_one: attributes below 1 of which it has density at the edge of its support.
     """
 
     family: Callable[[Reading], Family] | None = None
-    parameters: tuple[str, ...] | None = None
+    parameters: tuple[str, ...] = ()
     no_transport: str | None = None
     no_density: str | None = None
-
-
-def _categorical(read: Reading) -> Family:
-    return CategoricalFamily(read.core)
+    above_one: tuple[str, ...] = ()
 
 
 def _diagonal(read: Reading) -> Family:
-    return DiagonalGaussian((read.core.loc, read.core.scale), read.squash)
+    return DiagonalGaussian(read.tensors("loc", "scale"), read.squash)
 
 
 def _full(read: Reading) -> Family:
-    loc, inputs = read.core.loc, read.inputs
-    factor = inputs["scale_tril"].tril() if "scale_tril" in inputs else read.core.scale_tril
-    return FullGaussian((loc, factor.expand(*loc.shape, loc.shape[-1])), read.squash)
+    loc, factor = read.tensors("loc", "scale_tril")
+    return FullGaussian((loc, factor.tril()), read.squash)
 
 
 def _beta(read: Reading) -> Family:
-    params = (read.core.concentration1, read.core.concentration0)
+    params = read.tensors("concentration1", "concentration0")
     return BetaFamily(D.Beta, params, read.squash, read.ndim, read.estimation)
 
 
 def _mixture(read: Reading) -> Family:
-    params = (read.core.logits, read.core.loc, read.core.scale)
+    params = read.tensors("logits", "loc", "scale")
     return MixtureFamily(GaussianMixture, params, read.squash, read.ndim, read.estimation)
 
 
-_DISCRETE = Row(no_transport="is discrete, and WPO needs a gradient in the action: use NPGLoss.")
-_CATEGORICAL = _DISCRETE._replace(family=_categorical)
+def _indices(read: Reading) -> Family:
+    return CategoricalFamily(*read.tensors("logits"), _private.sparse_choices(read.core), None)
+
+
+def _one_hot(read: Reading) -> Family:
+    (logits,) = read.tensors("logits")
+    width = getattr(read.core, "num_samples", logits.shape[-1])
+    return CategoricalFamily(logits, _private.sparse_choices(read.core), width)
+
+
+def _bernoulli(read: Reading) -> Family:
+    (logits,) = read.tensors("logits")
+    return CategoricalFamily(torch.stack([torch.zeros_like(logits), logits], -1), None, None)
+
+
+DISCRETE = "is discrete, and WPO needs a gradient in the action: use NPGLoss."
 _HARD_EDGED = Row(
     no_transport="has density at the edge of its support, where WPO's derivation needs none. "
     "For bounded actions, use TanhNormal or Beta."
 )
-_DETERMINISTIC = Row(no_density="is deterministic. The policy needs a density.")
+_DETERMINISTIC = Row(
+    no_density="is deterministic. The policy needs a density: use TanhNormal, for example."
+)
+_CONCENTRATIONS = ("concentration1", "concentration0")
 
 TABLE: dict[type, Row] = {
     D.Normal: Row(_diagonal, ("loc", "scale")),
     D.MultivariateNormal: Row(_full, ("loc", "scale_tril")),
-    D.Beta: Row(_beta, ("concentration1", "concentration0")),
+    D.Beta: Row(_beta, _CONCENTRATIONS, above_one=_CONCENTRATIONS),
     GaussianMixture: Row(_mixture, ("logits", "loc", "scale")),
-    D.Categorical: _CATEGORICAL,
-    D.OneHotCategorical: _CATEGORICAL,
-    D.Bernoulli: _DISCRETE,
-    D.Binomial: _DISCRETE,
-    D.Geometric: _DISCRETE,
-    D.Multinomial: _DISCRETE,
-    D.Poisson: _DISCRETE,
+    D.Gamma: Row(above_one=("concentration",)),
+    D.Weibull: Row(above_one=("concentration",)),
+    D.Kumaraswamy: Row(above_one=_CONCENTRATIONS),
+    D.Dirichlet: Row(above_one=("concentration",)),
+    D.Categorical: Row(_indices, no_transport=DISCRETE),
+    rl.MaskedCategorical: Row(_indices, no_transport=DISCRETE),
+    D.OneHotCategorical: Row(_one_hot, no_transport=DISCRETE),
+    D.OneHotCategoricalStraightThrough: Row(_one_hot, no_transport=DISCRETE),
+    rl.OneHotCategorical: Row(_one_hot, no_transport=DISCRETE),
+    rl.MaskedOneHotCategorical: Row(_one_hot, no_transport=DISCRETE),
+    tensordict.nn.OneHotCategorical: Row(_one_hot, no_transport=DISCRETE),
+    D.Bernoulli: Row(_bernoulli, no_transport=DISCRETE),
+    D.Binomial: Row(no_transport=DISCRETE),
+    D.Geometric: Row(no_transport=DISCRETE),
+    D.Multinomial: Row(no_transport=DISCRETE),
+    D.NegativeBinomial: Row(no_transport=DISCRETE),
+    D.Poisson: Row(no_transport=DISCRETE),
+    rl.LLMMaskedCategorical: Row(no_transport=DISCRETE),
+    D.ContinuousBernoulli: _HARD_EDGED,
     D.Exponential: _HARD_EDGED,
+    D.GeneralizedPareto: _HARD_EDGED,
     D.HalfCauchy: _HARD_EDGED,
     D.HalfNormal: _HARD_EDGED,
     D.Pareto: _HARD_EDGED,
@@ -99,13 +131,18 @@ TABLE: dict[type, Row] = {
 }
 
 
-def find_row(kind: type, *, transport: bool) -> Row:
-    """The row of ``kind``, or of its nearest parent. It raises if the class is refused."""
+def find_row(kind: type, *, transport: bool) -> tuple[type, Row]:
+    """The nearest class to ``kind`` in the table, and its row. It raises if that is refused.
+
+    Args:
+        kind: a class of distribution.
+        transport: refuse those that WPO cannot move.
+    """
     for known in kind.__mro__:
         if known in TABLE:
             row = TABLE[known]
             reason = row.no_density or (row.no_transport if transport else None)
             if reason is not None:
                 raise TypeError(f"{kind.__name__} {reason}")
-            return row if known is kind or row is _CATEGORICAL else Row()
-    return Row()
+            return known, row
+    return kind, Row()

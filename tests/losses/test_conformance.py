@@ -1,0 +1,150 @@
+"""Every actor of the zoo, through both losses, against TorchRL's losses and dense matrices."""
+
+import contextlib
+import copy
+import pickle
+
+import cloudpickle
+import pytest
+import torch
+import zoo
+from pipelines import weights
+from torch import distributions as D
+from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.modules import set_recurrent_mode
+from torchrl.objectives import ClipPPOLoss, SACLoss
+
+from torchrl_wpo import NPGLoss, WPOLoss
+from torchrl_wpo.trainers import LineSearchStepper
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script", "ignore:None of the inputs")
+SAC = {"target_entropy": -2.0, "delay_qvalue": False, "deactivate_vmap": True}
+
+
+def trainable(actor):
+    return [weight for weight in actor.parameters() if weight.requires_grad]
+
+
+def step(value, actor):
+    """Minus the gradient, by the plain backward() that users' loops call."""
+    actor.zero_grad()
+    value.backward(retain_graph=True)
+    grads = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in trainable(actor)]
+    return -torch.cat([grad.flatten() for grad in grads])
+
+
+def assert_near(actual, expected, tolerance):
+    assert expected.norm() > 0
+    assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
+def seeded(call, *args):
+    torch.manual_seed(1)
+    return call(*args)
+
+
+def inner(dist):
+    """What torch knows the KL divergence of. A squash changes no divergence."""
+    if isinstance(dist, zoo.parts.Wider):
+        dist = dist.twin()
+    if isinstance(dist, zoo.parts.Softened):
+        return D.Categorical(dist.mixed())
+    if isinstance(dist, D.Categorical):
+        return D.Categorical(logits=dist.logits.clamp_min(-50))
+    return inner(dist.base_dist) if hasattr(dist, "base_dist") else dist
+
+
+def dense_fisher(case, batch):
+    """``JᵀHJ``: H is the Hessian of torch's KL divergence, and J takes one pass for each row."""
+    with set_recurrent_mode(True), set_exploration_type(ExplorationType.DETERMINISTIC):
+        dist = inner(case.actor.get_dist(batch.copy()))
+    names = {D.MultivariateNormal: ["loc", "scale_tril"], D.Categorical: ["logits"]}
+    names[D.Bernoulli] = ["logits"]
+    names = names.get(type(dist)) or list(dist.arg_constraints)
+    params = [getattr(dist, name) for name in names]
+    flat = torch.cat([param.flatten() for param in params])
+
+    def at(values):
+        pieces = values.split([param.numel() for param in params])
+        given = {n: x.view_as(p) for n, x, p in zip(names, pieces, params, strict=True)}
+        if "scale_tril" in given:
+            given["scale_tril"] = given["scale_tril"].tril()
+        return type(dist)(**given)
+
+    def kl(values):
+        if isinstance(dist, D.Laplace):  # its KL has a kink, so take its known Fisher matrix
+            return ((values - flat.detach()) / dist.scale.detach().flatten().repeat(2)).square().sum() / 2  # fmt: skip
+        return D.kl_divergence(at(flat.detach()), at(values)).sum()
+
+    hessian = torch.autograd.functional.hessian(kl, flat.detach(), vectorize=True)
+    jacobian = torch.stack([step(-entry, case.actor) for entry in flat])
+    return jacobian, hessian / torch.Size(case.states).numel()
+
+
+def damped_solve(jacobian, hessian, gradient):
+    fisher = jacobian.T @ hessian @ jacobian
+    return torch.linalg.solve(fisher + 0.1 * torch.eye(len(fisher)), gradient), fisher
+
+
+def check_npg(case, batch, jacobian, hessian):
+    actor, options = case.actor, {"entropy_coeff": 0.1, "entropy_bonus": has_entropy(case, batch)}
+    theirs = ClipPPOLoss(actor, case.critic().double(), **options)
+    expected = theirs(batch)
+    gradient = step(expected["loss_objective"] + expected.get("loss_entropy", 0), actor)
+
+    zoo.set_random_layers(actor, training=True)  # the loss must switch them off by itself
+    loss = NPGLoss(actor, theirs.critic_network, max_kl=None, damping=1e7, **options)
+    out = loss(batch)
+    assert_near(1e7 * step(out["loss_objective"], actor), gradient, 1e-4)
+    for key in set(expected.keys()) - {"explained_variance"}:
+        torch.testing.assert_close(
+            out[key], expected[key].mean().to(out[key]), atol=1e-6, rtol=1e-6
+        )
+
+    natural, fisher = damped_solve(jacobian, hessian, gradient)
+    loss.damping, loss.cg_iterations, loss.max_kl = 0.1, 40, 0.01
+    loss.fisher_samples = 16 if case.exact else 5000
+    sized = natural * (0.02 / (natural @ fisher @ natural)).sqrt()
+    assert_near(step(loss(batch)["loss_objective"], actor), sized, 1e-3 if case.exact else 0.1)
+
+
+def has_entropy(case, batch):
+    """Estimated entropies differ by their noise, so only closed forms are compared."""
+    with torch.no_grad(), set_recurrent_mode(True), contextlib.suppress(NotImplementedError):
+        return case.actor.get_dist(batch.copy()).entropy().isfinite().all().item()
+    return False
+
+
+def check_wpo(case, batch, jacobian, hessian):
+    actor, critic = case.actor, case.critic(action=True).double()
+    losses = [kind(actor, critic, alpha_init=0.2, **SAC) for kind in (SACLoss, WPOLoss)]
+    theirs, ours = losses
+    ours.load_state_dict(theirs.state_dict())
+    many = torch.cat([batch] * 2000)
+    expected, actual = (step(seeded(x.actor_loss, many.copy())[0], actor) for x in losses)
+    assert_near(actual, expected, 0.1)  # their entropy terms agree in expectation
+
+    theirs.log_alpha.data.fill_(-50)
+    ours.entropy_bonus = False
+    expected, actual = (step(seeded(x.actor_loss, batch.copy())[0], actor) for x in losses)
+    assert_near(actual, expected, 1e-6)
+
+    # SAC's gradient is Jᵀ(Δμ, Δσ), which gives the step over the weights wherever J has full rank.
+    per_state = torch.linalg.lstsq(jacobian.T, expected, driver="gelsd").solution
+    if torch.linalg.matrix_rank(jacobian) == len(jacobian):
+        cross = jacobian.T @ hessian @ per_state * torch.Size(case.states).numel()
+        ours.fisher, ours.damping, ours.cg_iterations = "parameters", 0.1, 40
+        zoo.set_random_layers(actor, training=True)
+        actual = step(seeded(ours.actor_loss, batch)[0], actor)
+        assert_near(actual, damped_solve(jacobian, hessian, cross)[0], 1e-3)
+
+
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_both_losses_take_the_right_step(name):
+    case = zoo.build(name)
+    batch = case.rollout()
+    jacobian, hessian = dense_fisher(case, batch)
+    check_npg(case, batch, jacobian, hessian)
+    zoo.set_random_layers(case.actor, training=False)
+    if case.gaussian:
+        check_wpo(case, batch, jacobian, hessian)

@@ -1,0 +1,114 @@
+"""Every private member of another library that the package reads, writes or calls.
+
+``tests/test_private.py`` tests each function here, and checks that no other module reaches such a
+member. It also lists the private methods that our subclasses override.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+# TorchRL's losses
+
+
+def priority_weight(loss: Any, batch: TensorDictBase) -> Tensor | None:
+    """The batch's priority weights, if it has some and the loss uses them."""
+    return loss._maybe_get_priority_weight(batch)
+
+
+def mask_keys(loss: Any) -> tuple[NestedKey, ...]:
+    """The keys under which the loss looks for masks."""
+    return loss._loss_mask_keys()
+
+
+def reduce_loss(
+    loss: Any, values: Tensor, batch: TensorDictBase, reduction: str | None, weights: Tensor | None
+) -> Tensor:
+    """``values`` under the batch's masks, ``weights``, and ``reduction`` or the loss's own."""
+    return loss._reduce_loss(values, batch, reduction=reduction, weights=weights)
+
+
+def clear_weak_references(loss: Any, *tensordicts: TensorDictBase | str) -> None:
+    """A compiled graph cannot return TensorDicts that hold them. Names are the loss's own."""
+    loss._clear_weakrefs(*tensordicts)
+
+
+def detached_qvalue_params(loss: Any) -> TensorDictBase:
+    """``SACLoss``'s cached view of its critics' weights, with no gradient."""
+    return loss._cached_detached_qvalue_params
+
+
+def reset_target_entropy(loss: Any, target: str | float) -> None:
+    """Make ``SACLoss`` work out its target entropy again, from ``target``."""
+    del loss._target_entropy
+    loss._target_entropy = target
+
+
+def has_critic_loss(loss: Any) -> bool:
+    """Whether ``PPOLoss`` trains a critic."""
+    return loss._has_critic
+
+
+def enable_critic_loss(loss: Any) -> None:
+    loss._has_critic = True
+
+
+def scale_advantage(loss: Any, advantage: Tensor, batch: TensorDictBase, *, update: bool) -> Tensor:
+    """Apply ``PPOLoss``'s ``advantage_norm``."""
+    return loss._scale_advantage(advantage, batch, update=update)
+
+
+# TorchRL's distributions
+
+
+def sparse_choices(distribution: Any) -> Tensor | None:
+    """The actions that a ``MaskedCategorical``'s logits stand for, if it was given indices."""
+    return distribution._mask if getattr(distribution, "_sparse_mask", False) else None
+
+
+# torch
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is inside ``vmap``."""
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether ``tensor`` was made inside ``torch.func.grad`` or ``torch.func.vjp``."""
+    return torch._C._functorch.is_gradtrackingtensor(tensor)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+@contextmanager
+def without_gradient_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Within it, hooks on the gradients of ``weights`` do not run."""
+    tables = [t for w in weights for t in (w._backward_hooks, w._post_accumulate_grad_hooks) if t]
+    saved = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)
+
+
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+# Hydra
+
+
+def clean_config_headers(config_source: Any, clean: Callable[[str], str]) -> None:
+    """Make Hydra's ``ConfigSource`` pass a file through ``clean`` before it reads the header."""
+    read = config_source._get_header_dict
+    config_source._get_header_dict = staticmethod(lambda config_text: read(clean(config_text)))

@@ -1,0 +1,129 @@
+"""Derivatives by ``torch.func`` where it serves, and by plain autograd where it does not.
+
+``torch.func`` compiles as one graph. It fails on operations that have no rule for it, on code that
+reads a tensor's memory, and under saved-tensor hooks such as ``save_on_cpu``.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from torchrl_wpo.geometry.shapes import Tensors
+
+T = TypeVar("T")
+
+
+def first_that_works(*ways: Callable[[], T]) -> T:
+    """The result of the first way that raises nothing.
+
+    Layers report a missing rule with many kinds of error, so every kind leads on to the next way.
+    A fault in the user's own code fails them all, and the last way raises it.
+    """
+    for way in ways[:-1]:
+        try:
+            return way()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            pass
+    return ways[-1]()
+
+
+def may_read(tensor: Tensor) -> bool:
+    """Whether Python may branch on ``tensor``. A compiled or captured graph cannot."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def gradient(
+    function: Callable[[Tensors], tuple[Tensor, T]], inputs: Tensors, *, nested: bool = False
+) -> tuple[Tensors, T]:
+    """The gradient of ``function``'s first result, a scalar, and its second result.
+
+    Args:
+        function: it must depend on nothing else that requires a gradient, unless ``nested``.
+        inputs: where to evaluate it.
+        nested: this gradient is differentiated again, by an enclosing call.
+    """
+    by_func = partial(torch.func.grad(function, has_aux=True), inputs)
+    return first_that_works(by_func, partial(_by_autograd, function, inputs, nested))
+
+
+@torch.compiler.disable
+@torch.enable_grad()
+def _by_autograd(function: Any, inputs: Tensors, nested: bool) -> tuple[Tensors, Any]:
+    leaves = tuple(x.detach().requires_grad_() for x in inputs)
+    value, extra = function(leaves)
+    if nested:
+        return torch.autograd.grad(value, leaves, create_graph=True, materialize_grads=True), extra
+    if value.requires_grad:
+        value.backward()  # autograd.grad would skip a missing second derivative in silence
+    return tuple(torch.zeros_like(x) if x.grad is None else x.grad for x in leaves), extra
+
+
+class Graph:
+    """What autograd's graph holds behind some tensors.
+
+    Attributes:
+        leaves: the tensors that receive their gradient.
+        has_python: whether part of the backward pass is a custom ``autograd.Function``.
+        is_reentrant: whether it holds a checkpoint with ``use_reentrant=True``. Such a checkpoint
+            hides the leaves within it, and works with a plain ``backward()`` alone.
+    """
+
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
+        self.leaves = [x for x in outputs if x.requires_grad and x.is_leaf]
+        self.has_python = self.is_reentrant = False
+        waiting: list[Any] = [x.grad_fn for x in outputs]
+        seen: set[Any] = {None}
+        while waiting:
+            node = waiting.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            if isinstance(node, BackwardCFunction):
+                self.has_python = True
+                self.is_reentrant |= type(node).__name__ == "CheckpointFunctionBackward"
+            elif hasattr(node, "variable"):
+                self.leaves.append(node.variable)
+            waiting.extend(parent for parent, _ in node.next_functions)
+
+
+@contextmanager
+def gradients_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Within it, ``leaves`` start with no ``grad``. Afterwards they have their old one."""
+    saved = [leaf.grad for leaf in leaves]
+    for leaf in leaves:
+        leaf.grad = None
+    try:
+        yield
+    finally:
+        for leaf, grad in zip(leaves, saved, strict=True):
+            leaf.grad = grad
+
+
+def pull_back(outputs: Tensors, vectors: Tensors, leaves: Sequence[Tensor]) -> Tensors:
+    """The vector-Jacobian product on a graph that exists already. The graph is kept."""
+    live = [(x, vector) for x, vector in zip(outputs, vectors, strict=True) if x.requires_grad]
+    outputs, vectors = tuple(x for x, _ in live), tuple(vector for _, vector in live)
+    found: Sequence[Tensor | None] = [None] * len(leaves)
+    graph = Graph(outputs)
+    if graph.is_reentrant:
+        with gradients_set_aside([*leaves, *graph.leaves]):
+            torch.autograd.backward(outputs, vectors, retain_graph=True)
+            found = [leaf.grad for leaf in leaves]
+    elif live and leaves:
+        found = torch.autograd.grad(outputs, leaves, vectors, retain_graph=True, allow_unused=True)
+    return dense(found, leaves)
+
+
+def dense(gradients: Sequence[Tensor | None], leaves: Sequence[Tensor]) -> Tensors:
+    """Zeros for a leaf that was not reached, and a dense tensor for a sparse embedding's."""
+    pairs = zip(gradients, leaves, strict=True)
+    return tuple(torch.zeros_like(leaf) if x is None else x.to_dense() for x, leaf in pairs)

@@ -1,0 +1,53 @@
+"""Changing the tensors that a network's operations receive, without changing the network.
+
+A mode sees a weight wherever the network keeps it, and only in the thread that entered the mode.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchrl_wpo.geometry.shapes import HALF
+
+
+def _map(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) in (tuple, list):
+        return type(value)([_map(change, item) for item in value])
+    return value
+
+
+def _call(function: Any, change: Callable[[Tensor], Tensor], args: Any, kwargs: Any) -> Any:
+    named = {name: _map(change, value) for name, value in (kwargs or {}).items()}
+    return function(*_map(change, args), **named)
+
+
+class Substitute(TorchFunctionMode):
+    """Within it, each operation gets the tensors of ``new`` in place of those of ``old``."""
+
+    def __init__(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._new = {id(before): after for before, after in zip(old, new, strict=True)}
+
+    def _substitute(self, tensor: Tensor) -> Tensor:
+        return self._new.get(id(tensor), tensor)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _call(func, self._substitute, args, kwargs)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.float32) if tensor.dtype in HALF else tensor
+
+
+class Widen(TorchFunctionMode):
+    """Within it, each operation gets float32 in place of half precision."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").endswith("_"):  # it may write to its first argument
+            return func(*args, **(kwargs or {}))
+        return _call(func, _widen, args, kwargs)

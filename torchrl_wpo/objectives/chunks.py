@@ -1,0 +1,47 @@
+"""Cutting a batch along its first dimension, so that a network's activations fit in memory."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+T = TypeVar("T")
+WHOLE = slice(None)
+
+
+def has_memory(network: nn.Module) -> bool:
+    """Whether ``network`` reads the batch's last dimension as time."""
+    if "is_init" in getattr(network, "in_keys", ()):
+        return True
+    return any(isinstance(module, nn.RNNBase) for module in network.modules())
+
+
+def is_one_sequence(batch: TensorDictBase, network: nn.Module) -> bool:
+    """Whether the batch's rows are consecutive steps to ``network``, and so cannot be reordered."""
+    return batch.ndim == 1 and has_memory(network)
+
+
+def cut(batch: TensorDictBase, size: int | None, network: nn.Module) -> list[slice]:
+    """Slices of at most ``size`` rows. An episode that ``network`` remembers is never cut."""
+    if size is None or batch.ndim == 0 or len(batch) <= size:
+        return [WHOLE]
+    if not is_one_sequence(batch, network):
+        return [slice(start, start + size) for start in range(0, len(batch), size)]
+    is_init = batch.get("is_init", None)
+    if is_init is None:
+        return [WHOLE]
+    starts = is_init.reshape(len(batch), -1).all(-1).nonzero().flatten().tolist()
+    edges = [0]
+    for start, end in pairwise([*starts, len(batch)]):
+        if start > edges[-1] and end - edges[-1] > size:
+            edges.append(start)
+    return [slice(*pair) for pair in pairwise([*edges, len(batch)])]
+
+
+def forgetful(function: Callable[[], T]) -> T:
+    """``function()``, which keeps no activations, and runs again in the backward pass."""
+    return checkpoint(function, use_reentrant=False) if torch.is_grad_enabled() else function()

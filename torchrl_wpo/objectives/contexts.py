@@ -1,0 +1,125 @@
+"""The conditions under which the losses run a user's networks."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torchrl.modules import ConsistentDropout
+
+from torchrl_wpo.geometry.autodiff import may_read
+from torchrl_wpo.geometry.tensor_modes import Widen
+
+T = TypeVar("T")
+_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+
+
+def bound(network: nn.Module, params: TensorDictBase) -> Any:
+    """Within it, ``network`` runs on ``params``."""
+    return params.to_module(network, preserve_module_state=False)
+
+
+def exclusive(actor: nn.Module) -> Any:
+    """A lock for a loss's networks, whose weights and modes change while the loss runs."""
+    if torch.compiler.is_compiling():
+        return nullcontext()
+    return _LOCKS.setdefault(actor, threading.RLock())
+
+
+def one_at_a_time(method: Callable[..., T]) -> Callable[..., T]:
+    """Makes a loss's method hold that lock."""
+
+    @functools.wraps(method)
+    def locked(loss: Any, *args: Any, **kwargs: Any) -> T:
+        with exclusive(loss.actor_network):
+            return method(loss, *args, **kwargs)
+
+    return locked
+
+
+def widened(active: bool) -> Any:
+    """If ``active``, operations within it get float32 in place of half precision."""
+    return Widen() if active else nullcontext()
+
+
+class Steady:
+    """Within it, a network has no dropout, and its normalisation does not mix samples.
+
+    A layer that stores its noise, as ``NoisyLinear`` and ``ConsistentDropout`` do, keeps its mode:
+    that noise is part of the policy that acted. Recurrent layers keep theirs and lose only their
+    dropout, since cuDNN differentiates them in training mode alone.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        self._changes: list[tuple[nn.Module, str, Any, Any]] = []
+        for module in network.modules():
+            if isinstance(module, nn.RNNBase):
+                self._changes.append((module, "dropout", 0.0, module.dropout))
+            elif module.training and not (
+                isinstance(module, ConsistentDropout) or hasattr(type(module), "reset_noise")
+            ):
+                self._changes.append((module, "training", False, True))
+
+    def __enter__(self) -> None:
+        for module, name, steady, _ in self._changes:
+            setattr(module, name, steady)
+
+    def __exit__(self, *error: object) -> None:
+        for module, name, _, usual in self._changes:
+            setattr(module, name, usual)
+
+
+class SameNoise(Generic[T]):
+    """``function``, whose later calls draw the random numbers that its first call drew.
+
+    Some networks are random in any mode. A solve or a search must see one function throughout.
+
+    Args:
+        function: runs a network.
+        like: a tensor on its device.
+    """
+
+    def __init__(self, function: Callable[[], T], like: Tensor) -> None:
+        self._function, self._like = function, like
+        self._first: list[Tensor] | None = None
+
+    def _generators(self) -> list[torch.Generator]:
+        if self._like.is_cuda:
+            return [torch.default_generator, torch.cuda.default_generators[self._like.get_device()]]
+        return [torch.default_generator]
+
+    def __call__(self) -> T:
+        if not may_read(self._like):
+            return self._function()
+        generators = self._generators()
+        now = [generator.get_state() for generator in generators]
+        if self._first is None:
+            self._first = now
+            return self._function()
+        try:
+            for generator, state in zip(generators, self._first, strict=True):
+                generator.set_state(state)
+            return self._function()
+        finally:
+            for generator, state in zip(generators, now, strict=True):
+                generator.set_state(state)
+
+
+@contextmanager
+def unfused(network: nn.Module) -> Iterator[None]:
+    """Within it, a network avoids fused and compiled kernels, which lack a second derivative."""
+    with ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if any(isinstance(module, nn.RNNBase) for module in network.modules()):
+            libraries: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.mkldnn)
+            for library in libraries:
+                stack.callback(setattr, library, "enabled", library.enabled)
+                library.enabled = False
+        yield

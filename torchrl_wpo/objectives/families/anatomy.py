@@ -1,0 +1,104 @@
+"""Taking a distribution apart, as far as its classes can be trusted to behave as they say."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributions as D
+from torchrl.modules import TanhNormal
+from torchrl.modules.distributions.continuous import SafeTanhTransform
+
+from torchrl_wpo.geometry.squash import Squash
+from torchrl_wpo.modules.distributions import Squashed, SquashedGaussian
+
+SAMPLERS = ("sample", "rsample", "sample_and_log_prob", "rsample_and_log_prob")
+# The last three are the ones that a transform overrides.
+_BEHAVIOUR = (*SAMPLERS, "log_prob", "entropy", "_call", "_inverse", "log_abs_det_jacobian")
+
+
+def behaves_as(instance: Any, *kinds: type) -> bool:
+    """Whether ``instance`` belongs to one of ``kinds``, and samples and scores as that one does."""
+    own = type(instance)
+    if any(name in vars(instance) for name in _BEHAVIOUR):
+        return False
+    return own in kinds or any(
+        issubclass(own, kind)
+        and all(getattr(own, name, None) is getattr(kind, name, None) for name in _BEHAVIOUR)
+        for kind in kinds
+    )
+
+
+def core_of(dist: Any) -> Any:
+    """The distribution inside wrappers that only declare coordinates independent."""
+    while behaves_as(dist, D.Independent):
+        dist = dist.base_dist
+    return dist
+
+
+def root_of(dist: Any) -> Any:
+    """The same, and inside shifts and scalings too, which keep the edges of a support."""
+    dist = core_of(dist)
+    while type(dist) is D.TransformedDistribution and all(
+        isinstance(step, D.AffineTransform) for step in _steps(dist)
+    ):
+        dist = core_of(dist.base_dist)
+    return dist
+
+
+def squash_between(low: Any, high: Any, like: Tensor) -> Squash:
+    low, high = (
+        x if isinstance(x, int | float) else torch.as_tensor(x).to(like, non_blocking=like.is_cuda)
+        for x in (low, high)
+    )
+    return Squash(low, high)
+
+
+def is_learned(*values: Any) -> bool:
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def _steps(dist: Any) -> list[Any]:
+    return [step for chain in dist.transforms for step in getattr(chain, "parts", [chain])]
+
+
+def _is_tanh(transform: Any) -> bool:
+    if behaves_as(transform, D.TanhTransform, SafeTanhTransform):
+        return True
+    if type(transform).__module__.startswith("torch."):
+        return False
+    # Many codebases carry a tanh transform of their own, so try it on a few numbers.
+    x = torch.tensor([-2.0, -0.5, 0.25, 1.0])
+    try:
+        y = transform(x)
+        found = torch.stack([y, transform.log_abs_det_jacobian(x, y).exp()])
+    except (RuntimeError, ValueError, IndexError):  # its shapes or its device are not a tanh's
+        return False
+    expected = torch.stack([x.tanh(), 1 - x.tanh().square()])
+    return not found.requires_grad and torch.allclose(found.to(x), expected, atol=1e-4)
+
+
+def split_squash(dist: Any, like: Tensor) -> tuple[Any, Squash | None]:
+    """A distribution's latent part, and its final tanh if it has one with fixed bounds.
+
+    If the class overrides how it samples or scores, the latent part does not describe it, and
+    ``None`` stands in its place.
+    """
+    dist = core_of(dist)
+    if isinstance(dist, Squashed):
+        if is_learned(dist.squash.centre, dist.squash.radius):
+            return dist, None
+        trusted = behaves_as(dist, Squashed, SquashedGaussian)
+        return dist.base_dist if trusted else None, dist.squash
+    if not isinstance(dist, D.TransformedDistribution):
+        return dist, None
+    steps = _steps(dist)
+    centre, radius = 0.0, 1.0
+    while steps and behaves_as(steps[-1], D.AffineTransform):
+        affine = steps.pop()
+        centre, radius = centre + radius * affine.loc, radius * affine.scale
+    if is_learned(centre, radius) or not steps or not _is_tanh(steps.pop()):
+        return dist, None
+    squash = squash_between(centre - radius, centre + radius, like)
+    if not behaves_as(dist, D.TransformedDistribution, TanhNormal):
+        return None, squash
+    return D.TransformedDistribution(dist.base_dist, steps) if steps else dist.base_dist, squash

@@ -1,0 +1,56 @@
+"""Hooks that let each loss load the state dict of the TorchRL loss that it replaces."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+_SIDES = ("clip_epsilon_low", "clip_epsilon_high")
+
+
+def _keep_if_absent(loss: nn.Module, state: dict[str, Any], prefix: str, *children: str) -> None:
+    """Let each child that the state says nothing about stay as it is."""
+    for name, child in loss.named_children():
+        start = f"{prefix}{name}."
+        if name.lstrip("_") in children and not any(key.startswith(start) for key in state):
+            state.update(child.state_dict(prefix=start))
+
+
+def _copy_entries(state: dict[str, Any], source: str, target: str) -> None:
+    if not any(key.startswith(target) for key in state):
+        entries = {key: value for key, value in state.items() if key.startswith(source)}
+        state.update({target + key.removeprefix(source): value for key, value in entries.items()})
+
+
+def _start_target_as_actor(loss: Any, state: dict[str, Any], prefix: str) -> None:
+    if loss.delay_actor:
+        name = "actor_network_params."
+        _copy_entries(state, prefix + name, f"{prefix}target_{name}")
+
+
+def accept_sac_state(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """``SACLoss`` has no KL duals and no control variate, and seldom a target actor."""
+    _start_target_as_actor(loss, state, prefix)
+    _keep_if_absent(loss, state, prefix, "kl_penalty", "control_variate", "value_estimator")
+
+
+def accept_ppo_state(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """``ClipPPOLoss`` always has a clipping range, and may store it as two numbers."""
+    for name in ("actor_network", "critic_network"):  # its names with functional=False
+        _copy_entries(state, f"{prefix}{name}.", f"{prefix}{name}_params.")
+        for key in [key for key in state if key.startswith(f"{prefix}{name}.")]:
+            del state[key]
+    _start_target_as_actor(loss, state, prefix)
+    _keep_if_absent(loss, state, prefix, "value_estimator")
+    if all(prefix + side in state for side in _SIDES):
+        state[prefix + "clip_epsilon"] = torch.stack([state.pop(prefix + side) for side in _SIDES])
+    loss.clip_epsilon = state.setdefault(
+        prefix + "clip_epsilon", loss.clip_epsilon.clone()
+    ).tolist()
+
+
+def omit_unused_clip(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A loss that does not clip stores no range."""
+    if (loss.clip_epsilon == math.inf).all():
+        del state[prefix + "clip_epsilon"]

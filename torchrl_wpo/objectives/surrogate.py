@@ -1,0 +1,127 @@
+"""The importance-sampled objective whose natural gradient ``NPGLoss`` takes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
+
+from torchrl_wpo.geometry.shapes import at_least_float32, sum_to
+from torchrl_wpo.objectives.families.base import Draw
+from torchrl_wpo.objectives.policy import Policy
+from torchrl_wpo.objectives.states import States, acting_shape
+from torchrl_wpo.objectives.utils import require_shape
+
+MAX_LOG_RATIO = 20.0
+
+
+class Surrogate:
+    """``A·π/π_old``, with the entropy bonus, in each state of one batch.
+
+    Args:
+        loss: the ``NPGLoss`` whose settings apply.
+        batch: the batch.
+        signal_key: the key of the advantage, or of what stands in for it.
+
+    Attributes:
+        states: the batch's states, agents included.
+        shares: the weight of each state. They sum to 1.
+        signal: the advantage in each state, normalised if the loss says so.
+        reference: the log-probabilities that the ratio is clipped around.
+    """
+
+    def __init__(self, loss: Any, batch: TensorDictBase, signal_key: NestedKey) -> None:
+        keys = loss.tensor_keys
+        self._loss, self._batch = loss, batch
+        signal = batch.get(signal_key).detach()
+        stored = at_least_float32(batch.get(keys.sample_log_prob).detach())
+        shape = acting_shape(batch, keys.action, stored, signal)
+        self._stored = self.reference = sum_to(stored, len(shape))
+        signal = _per_state(signal, signal_key, shape, batch.ndim)
+        signal = signal.to(torch.promote_types(signal.dtype, torch.float32))
+        self.states = States(loss, batch, signal.expand(shape))
+        self.shares = self.states.shares()
+        self._counted = self.shares > 0
+        if loss.normalize_advantage and signal.numel() > 1:
+            shares = self.shares.sum_to_size(signal.shape)
+            signal = _standardized(signal, shares, loss.normalize_advantage_exclude_dims)
+        self.signal = torch.where(self._counted, signal, 0.0)
+
+    def entropy_draws(self, policy: Policy) -> tuple[Draw | None, ...]:
+        loss = self._loss
+        return policy.entropy_draws(loss.samples_mc_entropy) if loss.entropy_bonus else ()
+
+    def __call__(
+        self, policy: Policy, draws: Sequence[Draw | None]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """In each state, the objective whose mean has the gradient ``g``. Then its diagnostics."""
+        loss, shares = self._loss, self.shares
+        log_prob = policy.stored_log_prob(self._batch)
+        require_shape(loss.tensor_keys.action, log_prob, self.states.shape)
+        log_ratio = torch.where(self._counted, log_prob - self.reference, 0.0)
+        ratio = log_ratio.clamp_max(MAX_LOG_RATIO).exp()
+        below, above = loss.clip_epsilon.to(ratio).expand(2)
+        clipped = ratio.clamp(1 - below, 1 + above)
+        gain = torch.minimum(ratio * self.signal, clipped * self.signal)
+        is_clipped, ratio, log_ratio = clipped != ratio, ratio.detach(), log_ratio.detach()
+        if loss.delay_actor or loss.max_importance_ratio is not None:
+            correction = self._correction(log_ratio)
+            gain, ratio = gain * correction, ratio * correction
+        mean_ratio = (shares * ratio).sum()
+        report = {
+            "objective": gain.detach(),
+            "kl_approx": -(shares * log_ratio).sum(),
+            "clip_fraction": (shares * is_clipped).sum(),
+            "ESS": mean_ratio.square() / (shares * ratio.square()).sum().clamp_min(1e-30),
+            "max_ratio": (ratio * self._counted).max(),
+            "mean_ratio": mean_ratio,
+        }
+        if loss.entropy_bonus:
+            entropy = policy.entropy(draws)
+            gain = gain + loss.entropy_coeff * entropy
+            report["entropy"] = entropy.detach()
+        return gain, report
+
+    def _correction(self, log_ratio: Tensor) -> Tensor:
+        """The ratio of the reference to the policy that acted, capped as ``ClipPPOLoss`` does."""
+        log_weight = torch.where(self._counted, self.reference - self._stored, 0.0)
+        if self._loss.max_importance_ratio is not None:
+            log_weight = log_weight.minimum(self._loss.max_importance_ratio.log() - log_ratio)
+        return log_weight.clamp_max(MAX_LOG_RATIO).exp()
+
+
+def _per_state(signal: Tensor, key: NestedKey, shape: torch.Size, batch_ndim: int) -> Tensor:
+    """``signal`` without its last dimension of size 1. A team's keeps size 1 over the agents."""
+    given = signal
+    if signal.ndim > len(shape) and signal.shape[-1] == 1:
+        signal = signal.squeeze(-1)
+    signal = signal.reshape(signal.shape + (1,) * (len(shape) - signal.ndim))
+    team = (*shape[:batch_ndim], *[1] * (len(shape) - batch_ndim))
+    if signal.shape != team:
+        require_shape(key, given if signal.shape != shape else signal[..., None], (*shape, 1))
+    return signal
+
+
+def _standardized(signal: Tensor, shares: Tensor, excluded: Sequence[int]) -> Tensor:
+    """``PPOLoss`` would count masked rows in the moments, and overflow on huge advantages.
+
+    ``excluded`` counts dimensions as in the batch, where the advantage has a last one of size 1.
+    """
+    count = signal.ndim + 1
+    if not all(-count <= dim < count for dim in excluded):
+        raise ValueError(
+            f"normalize_advantage_exclude_dims is {excluded}, but the advantage has {count} "
+            "dimensions."
+        )
+    dims = [
+        dim for dim in range(signal.ndim) if dim not in excluded and dim - count not in excluded
+    ]
+    if not dims:
+        return signal
+    wide, shares = torch.where(shares > 0, signal, 0.0).double(), shares.double()
+    shares = shares / shares.sum(dims, keepdim=True).clamp_min(1e-300)
+    wide = wide - (shares * wide).sum(dims, keepdim=True)
+    unbiased = (1 - shares.square().sum(dims, keepdim=True)).clamp_min(1e-6)
+    variance = (shares * wide.square()).sum(dims, keepdim=True) / unbiased
+    return (wide / variance.sqrt().clamp_min(1e-6)).to(signal.dtype)
