@@ -104,6 +104,25 @@ def minus_gradient(value, module):
     return -torch.cat([part.flatten() for part in parts])
 
 
+def backward_step(value, module):
+    """The same for the trainable weights, by the plain backward() that users' loops call."""
+    module.zero_grad()
+    value.backward(retain_graph=True)
+    trainable = [weight for weight in module.parameters() if weight.requires_grad]
+    grads = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in trainable]
+    return -torch.cat([grad.flatten() for grad in grads])
+
+
+def assert_near(actual, expected, tolerance):
+    assert expected.norm() > 0
+    assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
+def seeded(call, *args):
+    torch.manual_seed(1)
+    return call(*args)
+
+
 def wpo_step(actor, function, batch=None, **options):
     loss = bandit_loss(actor, function, **{"num_samples": 200_000, **options})
     return minus_gradient(loss.actor_loss(states() if batch is None else batch)[0], actor).numpy()

@@ -70,17 +70,21 @@ class Case:
         batch["next", "done"] = batch["next", "terminated"] = torch.rand(column) < 0.2
         return batch
 
-    def critic(self, action=False):
+    def critic(self, action=False, centralized=True):
         keys = [self.key("observation")] + [self.key("action")] * action
         size, out = FEATURES + 2 * action, "state_action_value" if action else "state_value"
         if self.group:
-            network = rl.MultiAgentMLP(size, 1, AGENTS, centralized=True, share_params=False, num_cells=[4])  # fmt: skip
+            network = rl.MultiAgentMLP(
+                size, 1, AGENTS, centralized=centralized, share_params=False, num_cells=[4]
+            )
         else:
             network = rl.MLP(size, 1, num_cells=[4])
         return TensorDictModule(network, keys, [out])
 
 
-def _actor(modules, in_keys, kind=rl.TanhNormal, cls=rl.ProbabilisticActor, action="action", **options):  # fmt: skip
+def _actor(
+    modules, in_keys, kind=rl.TanhNormal, cls=rl.ProbabilisticActor, action="action", **options
+):
     return cls(
         TensorDictSequential(*modules),
         in_keys=in_keys,
@@ -96,7 +100,9 @@ def _gaussian_head(width=WIDTH, key="hidden"):
 
 
 def _stem(*layers):
-    return TensorDictModule(nn.Sequential(nn.Linear(FEATURES, WIDTH), *layers), "observation", "hidden")  # fmt: skip
+    return TensorDictModule(
+        nn.Sequential(nn.Linear(FEATURES, WIDTH), *layers), "observation", "hidden"
+    )
 
 
 def layer(*layers, width=WIDTH, **case):
@@ -110,7 +116,9 @@ def module(tensordict_module, width=WIDTH, **case):
 
 
 def memory(kind, shape=(2, 4), width=WIDTH, **options):
-    return module(kind(WIDTH, WIDTH, in_key="hidden", out_key="embed", **options), width, shape=shape)  # fmt: skip
+    return module(
+        kind(WIDTH, WIDTH, in_key="hidden", out_key="embed", **options), width, shape=shape
+    )
 
 
 def gaussian(kind, cls=rl.ProbabilisticActor, case=None, **options):
@@ -122,28 +130,41 @@ def family(kind, names, head=None, size=4, exact=True, extras=None, **options):
     """A distribution over what ``head`` makes of ``size`` features, and over ``extras``."""
     head, extras = head or nn.Identity(), extras or {}
     network = nn.Sequential(nn.Linear(WIDTH, getattr(head, "in_features", size)), head)
-    actor = _actor([_stem(), TensorDictModule(network, "hidden", names)], [*names, *extras], kind, **options)  # fmt: skip
+    actor = _actor(
+        [_stem(), TensorDictModule(network, "hidden", names)], [*names, *extras], kind, **options
+    )
     return Case(actor, gaussian=False, exact=exact, extras=extras)
 
 
 def team(network, kind=rl.TanhNormal, names=NAMES, **case):
     keys = [("agents", name) for name in names]
     body = nn.Sequential(network, NormalParamExtractor()) if len(names) > 1 else network
-    actor = _actor([TensorDictModule(body, [("agents", "observation")], keys)], keys, kind, action=("agents", "action"))  # fmt: skip
+    actor = _actor(
+        [TensorDictModule(body, [("agents", "observation")], keys)],
+        keys,
+        kind,
+        action=("agents", "action"),
+    )
     return Case(actor, **{"shape": (2,), "group": ("agents",), **case})
 
 
 def team_mlp(shared, centralized=False, **options):
-    return rl.MultiAgentMLP(FEATURES, 4, AGENTS, centralized=centralized, share_params=shared, num_cells=[3], **options)  # fmt: skip
+    return rl.MultiAgentMLP(
+        FEATURES, 4, AGENTS, centralized=centralized, share_params=shared, num_cells=[3], **options
+    )
 
 
 def team_conv():
-    network = rl.MultiAgentConvNet(AGENTS, False, False, in_features=1, num_cells=[2], kernel_sizes=1, strides=1)  # fmt: skip
+    network = rl.MultiAgentConvNet(
+        AGENTS, False, False, in_features=1, num_cells=[2], kernel_sizes=1, strides=1
+    )
     return nn.Sequential(Call(lambda f, x: f(x[..., None, None, :]), network), nn.Linear(6, 4))
 
 
 def shared_trunk():
-    head = rl.ProbabilisticActor(_gaussian_head(), NAMES, distribution_class=rl.TanhNormal, return_log_prob=True)  # fmt: skip
+    head = rl.ProbabilisticActor(
+        _gaussian_head(), NAMES, distribution_class=rl.TanhNormal, return_log_prob=True
+    )
     value = rl.ValueOperator(nn.Linear(WIDTH, 1), ["hidden"])
     return Case(rl.ActorValueOperator(_stem(nn.Tanh()), head, value).get_policy_operator())
 

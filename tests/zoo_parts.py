@@ -33,12 +33,6 @@ def hooked(layer, method, hook):
     return layer
 
 
-def clipping_gradients(layer):
-    """Its bound is too wide to touch the oracles' gradients, and would touch a solve's."""
-    layer.weight.register_hook(lambda grad: grad.clamp(-0.5, 0.5))
-    return layer
-
-
 def tied(width):
     first, second = nn.Linear(width, width), nn.Linear(width, width)
     second.weight = first.weight

@@ -1,46 +1,20 @@
 """Every actor of the zoo, through both losses, against TorchRL's losses and dense matrices."""
 
 import contextlib
-import copy
-import pickle
 
-import cloudpickle
 import pytest
 import torch
 import zoo
-from pipelines import weights
+from pipelines import assert_near, backward_step, seeded
 from torch import distributions as D
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import ClipPPOLoss, SACLoss
 
 from torchrl_wpo import NPGLoss, WPOLoss
-from torchrl_wpo.trainers import LineSearchStepper
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script", "ignore:None of the inputs")
 SAC = {"target_entropy": -2.0, "delay_qvalue": False, "deactivate_vmap": True}
-
-
-def trainable(actor):
-    return [weight for weight in actor.parameters() if weight.requires_grad]
-
-
-def step(value, actor):
-    """Minus the gradient, by the plain backward() that users' loops call."""
-    actor.zero_grad()
-    value.backward(retain_graph=True)
-    grads = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w in trainable(actor)]
-    return -torch.cat([grad.flatten() for grad in grads])
-
-
-def assert_near(actual, expected, tolerance):
-    assert expected.norm() > 0
-    assert (actual - expected).norm() <= tolerance * expected.norm()
-
-
-def seeded(call, *args):
-    torch.manual_seed(1)
-    return call(*args)
 
 
 def inner(dist):
@@ -73,11 +47,13 @@ def dense_fisher(case, batch):
 
     def kl(values):
         if isinstance(dist, D.Laplace):  # its KL has a kink, so take its known Fisher matrix
-            return ((values - flat.detach()) / dist.scale.detach().flatten().repeat(2)).square().sum() / 2  # fmt: skip
+            return (
+                (values - flat.detach()) / dist.scale.detach().flatten().repeat(2)
+            ).square().sum() / 2
         return D.kl_divergence(at(flat.detach()), at(values)).sum()
 
     hessian = torch.autograd.functional.hessian(kl, flat.detach(), vectorize=True)
-    jacobian = torch.stack([step(-entry, case.actor) for entry in flat])
+    jacobian = torch.stack([backward_step(-entry, case.actor) for entry in flat])
     return jacobian, hessian / torch.Size(case.states).numel()
 
 
@@ -90,12 +66,12 @@ def check_npg(case, batch, jacobian, hessian):
     actor, options = case.actor, {"entropy_coeff": 0.1, "entropy_bonus": has_entropy(case, batch)}
     theirs = ClipPPOLoss(actor, case.critic().double(), **options)
     expected = theirs(batch)
-    gradient = step(expected["loss_objective"] + expected.get("loss_entropy", 0), actor)
+    gradient = backward_step(expected["loss_objective"] + expected.get("loss_entropy", 0), actor)
 
     zoo.set_random_layers(actor, training=True)  # the loss must switch them off by itself
     loss = NPGLoss(actor, theirs.critic_network, max_kl=None, damping=1e7, **options)
     out = loss(batch)
-    assert_near(1e7 * step(out["loss_objective"], actor), gradient, 1e-4)
+    assert_near(1e7 * backward_step(out["loss_objective"], actor), gradient, 1e-4)
     for key in set(expected.keys()) - {"explained_variance"}:
         torch.testing.assert_close(
             out[key], expected[key].mean().to(out[key]), atol=1e-6, rtol=1e-6
@@ -105,7 +81,9 @@ def check_npg(case, batch, jacobian, hessian):
     loss.damping, loss.cg_iterations, loss.max_kl = 0.1, 40, 0.01
     loss.fisher_samples = 16 if case.exact else 5000
     sized = natural * (0.02 / (natural @ fisher @ natural)).sqrt()
-    assert_near(step(loss(batch)["loss_objective"], actor), sized, 1e-3 if case.exact else 0.1)
+    assert_near(
+        backward_step(loss(batch)["loss_objective"], actor), sized, 1e-3 if case.exact else 0.1
+    )
 
 
 def has_entropy(case, batch):
@@ -121,12 +99,12 @@ def check_wpo(case, batch, jacobian, hessian):
     theirs, ours = losses
     ours.load_state_dict(theirs.state_dict())
     many = torch.cat([batch] * 2000)
-    expected, actual = (step(seeded(x.actor_loss, many.copy())[0], actor) for x in losses)
+    expected, actual = (backward_step(seeded(x.actor_loss, many.copy())[0], actor) for x in losses)
     assert_near(actual, expected, 0.1)  # their entropy terms agree in expectation
 
     theirs.log_alpha.data.fill_(-50)
     ours.entropy_bonus = False
-    expected, actual = (step(seeded(x.actor_loss, batch.copy())[0], actor) for x in losses)
+    expected, actual = (backward_step(seeded(x.actor_loss, batch.copy())[0], actor) for x in losses)
     assert_near(actual, expected, 1e-6)
 
     # SAC's gradient is Jᵀ(Δμ, Δσ), which gives the step over the weights wherever J has full rank.
@@ -135,7 +113,7 @@ def check_wpo(case, batch, jacobian, hessian):
         cross = jacobian.T @ hessian @ per_state * torch.Size(case.states).numel()
         ours.fisher, ours.damping, ours.cg_iterations = "parameters", 0.1, 40
         zoo.set_random_layers(actor, training=True)
-        actual = step(seeded(ours.actor_loss, batch)[0], actor)
+        actual = backward_step(seeded(ours.actor_loss, batch)[0], actor)
         assert_near(actual, damped_solve(jacobian, hessian, cross)[0], 1e-3)
 
 

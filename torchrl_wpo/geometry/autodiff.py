@@ -89,7 +89,8 @@ class Graph:
             seen.add(node)
             if isinstance(node, BackwardCFunction):
                 self.has_python = True
-                self.is_reentrant |= type(node).__name__ == "CheckpointFunctionBackward"
+                is_checkpoint = type(node).__name__ == "CheckpointFunctionBackward"
+                self.is_reentrant |= getattr(node, "is_reentrant", is_checkpoint)
             elif hasattr(node, "variable"):
                 self.leaves.append(node.variable)
             waiting.extend(parent for parent, _ in node.next_functions)
@@ -127,3 +128,31 @@ def dense(gradients: Sequence[Tensor | None], leaves: Sequence[Tensor]) -> Tenso
     """Zeros for a leaf that was not reached, and a dense tensor for a sparse embedding's."""
     pairs = zip(gradients, leaves, strict=True)
     return tuple(torch.zeros_like(leaf) if x is None else x.to_dense() for x, leaf in pairs)
+
+
+def with_backward_inside(
+    context: Callable[[], Any], output: Tensor, leaves: Sequence[Tensor], sources: Sequence[Tensor]
+) -> Tensor:
+    """``output``, whose backward pass will run inside ``context()``.
+
+    Args:
+        context: makes the context.
+        output: was computed from ``leaves``.
+        leaves: detached stand-ins for ``sources``.
+        sources: the tensors that receive the gradient.
+    """
+    return _Enclosed.apply((context, output, leaves), *sources)
+
+
+class _Enclosed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inner: Any, *sources: Tensor) -> Tensor:
+        ctx.inner, output = inner, inner[1]
+        ctx.is_reentrant = Graph([output]).is_reentrant
+        return output.detach().clone()
+
+    @staticmethod
+    def backward(ctx: Any, *vectors: Tensor) -> Any:
+        context, output, leaves = ctx.inner
+        with context():
+            return None, *pull_back((output,), vectors, leaves)

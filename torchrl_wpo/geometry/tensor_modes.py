@@ -12,6 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from torchrl_wpo.geometry.shapes import HALF
 
+_IN_PLACE = frozenset(
+    getattr(Tensor, name)
+    for name in dir(Tensor)
+    if name == "__setitem__" or (name.endswith("_") and not name.startswith("_"))
+)
+
 
 def _map(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
@@ -48,6 +54,6 @@ class Widen(TorchFunctionMode):
     """Within it, each operation gets float32 in place of half precision."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").endswith("_"):  # it may write to its first argument
+        if func in _IN_PLACE:  # it would write to a copy
             return func(*args, **(kwargs or {}))
         return _call(func, _widen, args, kwargs)

@@ -1,6 +1,7 @@
 """Running the ensemble of critics, and differentiating it in the action."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from functools import partial
 from typing import Any
@@ -10,8 +11,8 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl.modules import set_recurrent_mode
 
-from torchrl_wpo.geometry.autodiff import pull_back
-from torchrl_wpo.geometry.shapes import Tensors, at_least_float32
+from torchrl_wpo.geometry.autodiff import pull_back, with_backward_inside
+from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.objectives import chunks
 from torchrl_wpo.objectives.contexts import bound
 
@@ -116,11 +117,12 @@ class Critics:
         own = params.apply(cut)
         output = self._member(pairs.apply(cut), own)
 
-        def backward(vector: Tensor) -> Tensors:
+        @contextmanager
+        def in_place() -> Iterator[None]:
             with bound(self._network, own), set_recurrent_mode(True):
-                return pull_back((output,), (vector,), leaves)
+                yield
 
-        return _WithBackward.apply(output.detach(), backward, *sources)
+        return with_backward_inside(in_place, output, leaves, sources)
 
     def action_gradient(
         self, objective: Callable[[Actions], tuple[Tensor, Tensor]], actions: Actions
@@ -138,16 +140,3 @@ def _action_gradient_by_autograd(objective: Any, actions: Actions) -> tuple[Acti
     total, extra = objective(leaves)
     gradients = pull_back((total,), (torch.ones_like(total),), list(leaves.values()))
     return dict(zip(leaves, gradients, strict=True)), extra.detach()
-
-
-class _WithBackward(torch.autograd.Function):
-    """``output``, as a function of ``sources`` whose backward pass is ``backward``."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, backward: Any, *sources: Tensor) -> Tensor:
-        ctx.run = backward
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, vector: Tensor) -> Any:  # type: ignore[override]
-        return None, None, *ctx.run(vector)

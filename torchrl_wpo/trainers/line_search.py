@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import TargetNetUpdater
 from torchrl.trainers import OptimizationStepper, Trainer
 
@@ -16,7 +17,7 @@ from torchrl_wpo._checks import check_count, check_positive
 from torchrl_wpo.geometry.autodiff import Graph, gradients_set_aside, pull_back
 from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
-from torchrl_wpo.objectives.contexts import Steady, exclusive
+from torchrl_wpo.objectives.contexts import Steady, bound, exclusive
 from torchrl_wpo.trainers.optimizers import GrowingOptimizer, target_actor_waiting
 
 # By this size a step is policy iteration, and a larger one would only overflow.
@@ -162,7 +163,9 @@ class LineSearchStepper(OptimizationStepper):
         critic = getattr(self._inner, "qvalue_network", None)
         # A checkpointed layer runs again when the slope is measured, and must meet the same mode.
         with (
+            bound(self._inner.actor_network, self._inner.actor_network_params),
             Steady(self._inner.actor_network),
+            set_recurrent_mode(True),
             nullcontext() if critic is None else Steady(critic),
             _without_autocast(step[0]),
             _private.without_gradient_hooks(weights),

@@ -1,0 +1,140 @@
+"""A closed form serves only a class whose behaviour it describes."""
+
+import pytest
+import torch
+import zoo
+import zoo_parts as parts
+from pipelines import Logistic, bandit_loss, free_actor, on_policy_batch, states, wpo_step
+from torch import distributions as D
+from torchrl.modules import TanhNormal
+
+from torchrl_wpo import NPGLoss
+from torchrl_wpo.modules import TanhMultivariateNormal
+from torchrl_wpo.objectives.families.general import Estimation
+from torchrl_wpo.objectives.families.reader import FamilyReader
+
+
+def shifted(parent):
+    class Shifted(parent):
+        def sample(self, sample_shape=()):
+            return super().sample(sample_shape) + 3
+
+        def log_prob(self, value):
+            return super().log_prob(value - 3)
+
+    return Shifted
+
+
+def peak(at):
+    return lambda action: -(action - at).square()
+
+
+@pytest.mark.parametrize(
+    ("parent", "params"),
+    [
+        (D.Normal, {"loc": [0.1], "scale": [0.5]}),
+        (TanhNormal, {"loc": [0.1], "scale": [0.5]}),
+        (TanhMultivariateNormal, {"loc": [0.1], "scale_tril": [[0.5]]}),
+        (D.Beta, {"concentration1": [8.0], "concentration0": [9.0]}),
+    ],
+)
+def test_a_subclass_that_shifts_its_actions_takes_its_parents_step_on_a_shifted_q(parent, params):
+    actor = free_actor(shifted(parent), **params)
+    options = {"num_samples": 100_000, "transport": "action"}
+    expected = wpo_step(free_actor(parent, **params), peak(0.9), **options)
+    assert wpo_step(actor, peak(3.9), **options) == pytest.approx(expected, rel=0.05)
+    batch = on_policy_batch(actor, 8, dtype=torch.float64)
+    assert NPGLoss(actor)(batch)["kl_approx"].abs() < 1e-9
+
+
+def test_a_squashed_subclass_moves_its_own_latent_samples():
+    """It acts with twice its scale, so this is case B with half of its Δσ."""
+    actor = free_actor(parts.Wider, loc=[0.3], scale=[0.25])
+    assert wpo_step(actor, peak(0.6)) == pytest.approx([0.65792, -0.58053 / 2], rel=0.02)
+    parent = free_actor(TanhNormal, loc=[0.3], scale=[0.5])
+    log_probs = [
+        bandit_loss(x, peak(0), num_samples=100_000).actor_loss(states())[1]["log_prob"].item()
+        for x in (actor, parent)
+    ]
+    assert log_probs[0] == pytest.approx(log_probs[1], abs=0.01)
+
+
+def test_a_subclass_that_overrides_only_rsample_is_sampled_by_it():
+    class Moved(D.Normal):
+        def rsample(self, sample_shape=()):
+            return super().rsample(sample_shape) + 3
+
+        def log_prob(self, value):
+            return super().log_prob(value - 3)
+
+    step = wpo_step(free_actor(Moved, loc=[0.0], scale=[1.0]), peak(4.0))
+    assert step == pytest.approx([2, -2], rel=0.03)
+
+
+def test_learned_bounds_take_a_step_and_fixed_ones_keep_the_closed_form():
+    case = zoo.family(
+        TanhNormal,
+        ["loc", "scale", "high"],
+        parts.Call(lambda x: (x[:, :2], *x[:, 2:].exp().chunk(2, -1))),
+        6,
+    )
+    loss = NPGLoss(case.actor)
+    loss(case.rollout(torch.float32))["loss_objective"].backward()
+    assert list(case.actor.parameters())[-1].grad[4:].abs().min() > 0
+
+
+def test_a_velocity_stays_on_the_simplex():
+    """Q is constant on the simplex, though its gradient is not zero."""
+    actor = free_actor(D.Dirichlet, concentration=[3.0, 4.0, 5.0])
+    assert abs(wpo_step(actor, lambda a: a.sum(-1), num_samples=100)).max() < 1e-9
+    pair = wpo_step(
+        free_actor(D.Dirichlet, concentration=[2.5, 4.0]),
+        lambda a: peak(0.6)(a[..., 0]),
+        damping=0.0,
+    )
+    assert pair == pytest.approx([18.5247 / 2, 21.6698 / 2], rel=0.05)  # Beta's, shared by two
+
+
+class Coin(Logistic):
+    support = D.constraints.boolean
+
+
+def stretched(concentration1, concentration0):
+    return D.TransformedDistribution(
+        D.Beta(concentration1, concentration0), D.AffineTransform(-1, 2)
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "params", "message"),
+    [
+        (D.Beta, {"concentration1": [0.7], "concentration0": [3.0]}, "concentration1 is below 1"),
+        (stretched, {"concentration1": [3.0], "concentration0": [0.7]}, "concentration0 is below"),
+        (D.Gamma, {"concentration": [0.5], "rate": [1.0]}, "concentration is below 1"),
+        (Coin, {"centre": [0.0], "width": [1.0]}, "is discrete"),
+    ],
+)
+def test_what_the_derivation_rules_out_is_refused(kind, params, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        wpo_step(free_actor(kind, **params), peak(0), num_samples=1)
+
+
+@pytest.mark.parametrize(
+    "name", ["masked_one_hot", "padded_indices", "bernoulli", "cholesky", "beta"]
+)
+def test_each_family_draws_as_its_distribution_does_and_gives_its_natural_score(name):
+    case = zoo.build(name)
+    batch, reader = case.observations(torch.float64), FamilyReader(case.actor, transport=False)
+    family = reader.family(reader.run(batch.copy()), 1, Estimation(1, 0.0))
+    dist, draw = case.actor.get_dist(batch.copy()), family.draw(4000)
+    log_prob = family.action_log_prob(draw.latent, draw.log_prob, 1)
+    action = family.action(draw.latent)[0].to(dist.sample().dtype)
+    torch.testing.assert_close(log_prob[0], dist.log_prob(action))
+    scores, natural = family.score(draw), family.natural_score(draw)
+    assert all(x.mean(0).abs().max() < 0.1 * x.std(0).max() for x in scores)
+    products = family.fisher_product(tuple(x[0] for x in natural))
+    for product, score in zip(products, scores, strict=True):
+        torch.testing.assert_close(
+            product,
+            score[0].tril() if score.shape[-2:] == (2, 2) and name == "cholesky" else score[0],
+        )

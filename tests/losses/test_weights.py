@@ -1,0 +1,177 @@
+"""Which weights a step moves, and how it gets their Jacobian."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import zoo
+import zoo_parts as parts
+from pipelines import assert_near, backward_step, weights
+from torch import nn
+from torchrl.objectives import ClipPPOLoss
+
+from torchrl_wpo import NPGLoss
+from torchrl_wpo.geometry import jacobians
+from torchrl_wpo.trainers import LineSearchStepper
+
+PLAIN = {"max_kl": None, "damping": 1e7, "entropy_bonus": False}
+
+
+def gradients(actor, batch, trained):
+    """Ours under a huge damping, and ClipPPOLoss's."""
+    ours = 1e7 * backward_step(NPGLoss(actor, **PLAIN)(batch)["loss_objective"], trained)
+    theirs = ClipPPOLoss(actor, None, entropy_bonus=False)(batch)["loss_objective"]
+    return ours, backward_step(theirs, trained)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("perceptron", "FuncJacobian"),
+        ("shared_agents", "FuncJacobian"),
+        ("aliased_weight", "FuncJacobian"),
+        ("numpy_hook", "AutogradJacobian"),
+        ("lstm", "AutogradJacobian"),
+        ("attention", "AutogradJacobian"),
+        ("once_differentiable", "DifferenceJacobian"),
+    ],
+)
+def test_each_fallback_serves_only_where_it_must_and_is_close_in_float32(
+    name, expected, monkeypatch
+):
+    case, used = zoo.build(name), []
+    batch = case.rollout()
+    exact = backward_step(
+        NPGLoss(case.actor, entropy_bonus=False)(batch)["loss_objective"], case.actor
+    )
+    for kind in (jacobians.FuncJacobian, jacobians.AutogradJacobian, jacobians.DifferenceJacobian):
+
+        def push(self, vectors, push=kind.push):
+            used.append(type(self).__name__)
+            return push(self, vectors)
+
+        monkeypatch.setattr(kind, "push", push)
+    batch = batch.apply(lambda x: x.float() if x.is_floating_point() else x)
+    out = NPGLoss(case.actor.float(), entropy_bonus=False)(batch)
+    assert_near(backward_step(out["loss_objective"], case.actor).double(), exact, 0.01)
+    assert used[-1] == expected
+
+
+class ClippedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.sign()
+
+
+def test_a_gradient_that_is_no_derivative_is_refused_and_nothing_moves():
+    case = zoo.layer(parts.Call(ClippedGradient.apply))
+    batch, before = case.rollout(torch.float32), weights(case.actor)
+    with pytest.raises(RuntimeError, match=r"no second derivative.*Freeze the weights"):
+        NPGLoss(case.actor)(batch)
+    assert torch.equal(weights(case.actor), before)
+    case.actor[0].module[0].requires_grad_(False)
+    assert_near(*gradients(case.actor.double(), case.rollout(), case.actor), 1e-4)
+
+
+def test_a_fault_in_the_users_layer_is_raised_as_it_is():
+    case = zoo.layer(parts.Call(lambda x: x if not x.requires_grad else 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        NPGLoss(case.actor)(case.rollout(torch.float32))
+
+
+def test_an_encoder_that_ran_before_the_loss_joins_the_step():
+    case, encoder = zoo.build("perceptron"), nn.Linear(3, 3).double()
+    batch = case.rollout()
+    batch["observation"] = encoder(batch["observation"])
+    batch["action_log_prob"] = case.actor.get_dist(batch.copy()).log_prob(batch["action"]).detach()
+    assert_near(*gradients(case.actor, batch, nn.ModuleList([case.actor, encoder])), 1e-4)
+
+
+def test_a_rollout_that_recorded_its_gradients_is_data():
+    case = zoo.build("independent_normal")
+    batch, loss = case.rollout(), NPGLoss(case.actor)
+    expected = backward_step(loss(batch)["loss_objective"], case.actor)
+    zero = sum((weight - weight.detach()).sum() for weight in case.actor.parameters())
+    for key in ("observation", "action", "action_log_prob"):
+        batch[key] = batch[key] + zero
+    assert_near(backward_step(loss(batch)["loss_objective"], case.actor), expected, 1e-9)
+
+
+def test_a_weight_that_no_module_registers_takes_the_step():
+    gain = nn.Parameter(torch.ones(4))
+    case = zoo.layer(parts.Call(lambda x: gain * x))
+    batch = case.rollout(torch.float32)
+    assert_near(*gradients(case.actor, batch, nn.ParameterList([gain])), 1e-3)
+    LineSearchStepper(NPGLoss(case.actor))(batch)
+    assert (gain != 1).all()
+
+
+def test_hooks_on_gradients_run_once_and_not_inside_the_solve():
+    case, seen = zoo.build("lstm"), []
+    batch, loss = case.rollout(), NPGLoss(case.actor, entropy_bonus=False)
+    expected = backward_step(loss(batch)["loss_objective"], case.actor)
+    next(case.actor.parameters()).register_hook(seen.append)
+    assert_near(backward_step(loss(batch)["loss_objective"], case.actor), expected, 1e-9)
+    assert len(seen) == 1
+
+
+def test_a_layer_that_keeps_its_output_can_still_be_pickled():
+    case = zoo.build("kept_activation")
+    NPGLoss(case.actor)(case.rollout())
+    (kept,) = (m.last for m in case.actor.modules() if isinstance(m, parts.Remembering))
+    assert pickle.loads(pickle.dumps(kept)).shape == (6, 4)
+
+
+def test_an_actor_that_is_always_random_is_one_function_to_the_solve_and_the_search():
+    noise = torch.randn(6, 4)
+    fixed = zoo.layer(parts.Call(lambda x: x + noise), nn.Tanh())
+    random = zoo.layer(parts.Call(lambda x: x + torch.randn(6, 4)), nn.Tanh())
+    random.actor.load_state_dict(fixed.actor.state_dict())
+    batch, steps = fixed.rollout(torch.float32), []
+    for actor in (fixed.actor, random.actor):
+        torch.manual_seed(0)
+        loss = NPGLoss(actor, entropy_bonus=False)
+        steps.append(backward_step(loss(batch)["loss_objective"], actor))
+    assert_near(*steps, 1e-5)
+    objective = loss.frozen_objective(batch)
+    assert objective() == objective()
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_the_stepper_follows_layers_that_are_frozen_and_unfrozen_later(resumed):
+    case = zoo.build("perceptron")
+    critic, stem = case.critic().double(), case.actor[0].module[0]
+    critic.module[0].requires_grad_(False)
+    stem.requires_grad_(False)
+    loss = NPGLoss(case.actor, critic)
+    stepper = LineSearchStepper(loss)
+
+    def moved():
+        before = [weights(part) for part in (stem, critic.module[0], critic.module[2])]
+        stepper(case.rollout())
+        after = [weights(part) for part in (stem, critic.module[0], critic.module[2])]
+        return [not torch.equal(*pair) for pair in zip(before, after, strict=True)]
+
+    assert moved() == [False, False, True]
+    loss.requires_grad_(True)
+    assert moved() == [True, True, True]
+    if resumed:
+        state, stepper = copy.deepcopy(stepper.state_dict()), LineSearchStepper(loss)
+        stepper.load_state_dict(state)
+    stem.requires_grad_(False)
+    critic.module[2].requires_grad_(False)
+    assert moved() == [False, True, False]
+    assert stepper.optimizer.state[critic.module[0].weight]["step"] == 2
+
+
+def test_weights_inside_a_distribution_are_refused_by_name():
+    width = nn.Parameter(torch.ones(2))
+    laplace = parts.joint(lambda loc: torch.distributions.Laplace(loc, width.exp()))
+    case = zoo.family(laplace, ["loc"], size=2)
+    with pytest.raises(TypeError, match=r"weights of its own.*in_keys"):
+        NPGLoss(case.actor)(case.rollout(torch.float32))

@@ -1,0 +1,169 @@
+"""Other libraries' private members: one module reaches them, and a rename there fails here."""
+
+import ast
+from pathlib import Path
+
+import pytest
+import torch
+from hydra.plugins.config_source import ConfigSource
+from pipelines import family_actor, mlp_critic, transitions
+from tensordict import TensorDict
+from torch import nn
+from torchrl.checkpoint import Checkpoint
+from torchrl.envs import Transform
+from torchrl.modules import MaskedCategorical, PercentileValueNorm, ValueOperator
+from torchrl.objectives import PPOLoss, SACLoss
+
+import torchrl_wpo
+from torchrl_wpo import _private
+
+OVERRIDDEN = {
+    "_alpha": SACLoss,
+    "_alpha_loss": SACLoss,
+    "_AcceptedKeys": PPOLoss,
+    "_step": Transform,
+    "_publish_path": Checkpoint,
+}
+
+
+@pytest.fixture
+def sac():
+    return SACLoss(family_actor("tanh"), mlp_critic(), delay_qvalue=False)
+
+
+def ppo(**options):
+    return PPOLoss(family_actor("tanh"), ValueOperator(nn.Linear(3, 1)), **options)
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def test_no_other_module_reaches_a_private_member():
+    """A private name counts as the package's own if the package defines or assigns it."""
+    own, used = set(), {}
+    for path in Path(torchrl_wpo.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())) if path.name != "_private.py" else ():
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                own.add(node.name)
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                own.add(node.attr)
+            elif isinstance(node, ast.Attribute) and is_private(node.attr):
+                used[node.attr] = path.name
+            elif isinstance(node, ast.ImportFrom) and not node.module.startswith("torchrl_wpo"):
+                names = [*node.module.split("."), *(alias.name for alias in node.names)]
+                used.update({name: path.name for name in names if is_private(name)})
+    assert {name: file for name, file in used.items() if name not in own} == {}
+
+
+def test_every_function_has_a_test():
+    functions = [
+        name
+        for name, value in vars(_private).items()
+        if getattr(value, "__module__", None) == _private.__name__
+    ]
+    source = Path(__file__).read_text()
+    assert [name for name in functions if f"_private.{name}(" not in source] == []
+
+
+@pytest.mark.parametrize("name", OVERRIDDEN)
+def test_what_our_subclasses_override_still_exists(name):
+    assert hasattr(OVERRIDDEN[name], name)
+
+
+def test_masks_weights_and_reductions(sac):
+    batch = TensorDict(priority_weight=torch.tensor([1.0, 3, 9]), batch_size=[3])
+    batch["collector", "mask"] = torch.tensor([True, True, False])
+    weights = _private.priority_weight(sac, batch)
+    assert ("collector", "mask") in _private.mask_keys(sac)
+    assert _private.reduce_loss(sac, torch.tensor([4.0, 8, 100]), batch, None, weights) == 7
+
+
+def test_clear_weak_references(sac, monkeypatch):
+    batch, cleared = transitions(2), []
+    monkeypatch.setattr("torchrl.objectives.common.is_compiling", lambda: True)
+    monkeypatch.setattr(TensorDict, "clear_refs_for_compile_", lambda self: cleared.append(self))
+    _private.clear_weak_references(sac, batch)
+    assert cleared[0] is batch
+
+
+def test_detached_qvalue_params(sac):
+    pairs = zip(
+        _private.detached_qvalue_params(sac).values(True, True),
+        sac.qvalue_network_params.values(True, True),
+        strict=True,
+    )
+    assert all(view.is_set_to(weight) and not view.requires_grad for view, weight in pairs)
+
+
+def test_reset_target_entropy(sac):
+    for target, expected in [(5.0, 5), ("auto", -2)]:
+        _private.reset_target_entropy(sac, target)
+        assert sac.target_entropy == expected
+
+
+def test_the_critics_switch():
+    loss = ppo(critic_coeff=0.0)
+    assert not _private.has_critic_loss(loss)
+    _private.enable_critic_loss(loss)
+    assert _private.has_critic_loss(loss)
+
+
+def test_scale_advantage():
+    norm, batch = (
+        PercentileValueNorm(),
+        TensorDict(value_target=1e4 * torch.randn(64, 1), batch_size=[64]),
+    )
+    scaled = _private.scale_advantage(
+        ppo(advantage_norm=norm), torch.ones(64, 1), batch, update=True
+    )
+    assert scaled[0] == 1 / norm.scale() < 1
+
+
+def test_sparse_choices():
+    logits, indices = torch.zeros(4), torch.tensor([3, 1])
+    assert _private.sparse_choices(MaskedCategorical(logits, indices=indices)) is indices
+    assert _private.sparse_choices(MaskedCategorical(logits, mask=logits == 0)) is None
+
+
+def test_tensors_inside_torch_func():
+    seen = []
+
+    def look(x):
+        seen.append((_private.is_batched(x), _private.is_wrapped(x)))
+        return x.sum()
+
+    for function in (look, torch.vmap(look), torch.func.grad(look)):
+        function(torch.ones(2))
+    assert seen == [(False, False), (True, False), (False, True)]
+
+
+@pytest.mark.parametrize("method", ["register_forward_hook", "register_forward_pre_hook"])
+def test_has_forward_hooks(method):
+    layer = nn.Identity()
+    assert not _private.has_forward_hooks(layer)
+    getattr(layer, method)(print)
+    assert _private.has_forward_hooks(layer)
+
+
+def test_without_gradient_hooks():
+    weight, seen = nn.Parameter(torch.ones(())), []
+    weight.register_hook(seen.append)
+    weight.register_post_accumulate_grad_hook(seen.append)
+    with _private.without_gradient_hooks([weight]):
+        (2 * weight).backward()
+    assert not seen
+    (2 * weight).backward()
+    assert len(seen) == 2
+
+
+def test_cpu_has_bfloat16():
+    assert isinstance(_private.cpu_has_bfloat16(), bool)
+
+
+def test_clean_config_headers():
+    class Source(ConfigSource):
+        pass
+
+    _private.clean_config_headers(Source, lambda text: text.removeprefix("junk"))
+    assert Source._get_header_dict("junk# @package here")["package"] == "here"
