@@ -73,6 +73,25 @@ def ablation_rows(suite: str) -> Iterator[Row]:
             }
 
 
+def agent_rows(suite: str) -> Iterator[Row]:
+    """Each loss's gain over the untrained policy, and its share of the stock loss's gain."""
+    runs = sorted(read_results(HERE / "results" / f"{suite}.jsonl"), key=lambda run: run["seed"])
+    for pair in (("SACLoss", "WPOLoss"), ("ClipPPOLoss", "NPGLoss")):
+        gains = []
+        for label in pair:
+            own = [run for run in runs if run["label"] == label]
+            curves = [list(run["curve"].values()) for run in own]
+            gains.append(mean(curve[-1] - curve[0] for curve in curves))
+            yield {
+                "Loss": f"`{label}`",
+                "Frames": f"{int(list(own[0]['curve'])[-1]):,}",
+                "Untrained": with_mean([curve[0] for curve in curves], 2),
+                "Final return": with_mean([curve[-1] for curve in curves], 2),
+                "Share of the stock loss's gain": f"{gains[-1] / gains[0]:.0%}",
+                "CPU seconds": round(mean(run["seconds"] for run in own)),
+            }
+
+
 def measured_rows(values: dict[str, Any], names: tuple[str, ...] = ()) -> Iterator[Row]:
     """A row for each innermost mapping, named by the keys that lead to it."""
     inner = {name: value for name, value in values.items() if isinstance(value, dict)}
@@ -87,7 +106,7 @@ def table(name: str) -> str:
     if not path.exists():
         return "Not measured."
     if path.suffix == ".jsonl":
-        special = {"mujoco": score_rows, "ablation": ablation_rows}
+        special = {"mujoco": score_rows, "ablation": ablation_rows, "agents": agent_rows}
         rows = list(special.get(path.stem.split("_")[0], learning_rows)(path.stem))
     else:
         rows = list(measured_rows(json.loads(path.read_text())))

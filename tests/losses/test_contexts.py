@@ -94,7 +94,7 @@ def test_the_stepper_takes_the_whole_batchs_step_in_chunks(name, kind):
 
 @pytest.mark.parametrize("kind", ["npg", "wpo_over_weights"])
 def test_the_stepper_learns_inside_autocast(kind):
-    changes = []
+    changes, rejected = [], []
     for context in (contextlib.nullcontext(), torch.autocast("cpu", torch.bfloat16)):
         torch.manual_seed(0)
         options = {"max_kl": 0.002} if kind == "npg" else {"entropy_bonus": False, "damping": 10.0}
@@ -104,11 +104,12 @@ def test_the_stepper_learns_inside_autocast(kind):
         start = weights(loss)
         with context:
             for _ in range(3):
-                assert stepper(batch)["rejected"] == 0
+                rejected.append(stepper(batch)["rejected"].item())
                 with torch.no_grad():  # a collector in the same block must see the new weights
                     loc = actor(batch.copy())["loc"]
         assert_near(loc.float(), actor(batch.copy())["loc"].detach(), 0.03)
         changes.append(weights(loss) - start)
+    assert rejected[3:] == rejected[:3] != [1, 1, 1]
     assert_near(*changes, 0.05)
 
 

@@ -40,7 +40,7 @@ def peak(at):
 )
 def test_a_subclass_that_shifts_its_actions_takes_its_parents_step_on_a_shifted_q(parent, params):
     actor = free_actor(shifted(parent), **params)
-    options = {"num_samples": 100_000, "transport": "action"}
+    options = {"num_samples": 100_000, "transport": "action", "damping": 0.0}
     expected = wpo_step(free_actor(parent, **params), peak(0.9), **options)
     assert wpo_step(actor, peak(3.9), **options) == pytest.approx(expected, rel=0.05)
     batch = on_policy_batch(actor, 8, dtype=torch.float64)

@@ -1,0 +1,40 @@
+"""The examples of a swap, run briefly."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def numbers_printed(capsys, monkeypatch, name, arguments, pattern):
+    monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return [float(number) for number in re.findall(pattern, capsys.readouterr().out)]
+
+
+def test_ppo_swapped_for_trpo(capsys, monkeypatch):
+    arguments = "--frames 4000"
+    first, second = numbers_printed(
+        capsys, monkeypatch, "swap_ppo_for_trpo.py", arguments, r"return (\d+)"
+    )
+    assert second > first
+
+
+def test_several_agents(capsys, monkeypatch):
+    pytest.importorskip("vmas")
+    rewards = numbers_printed(
+        capsys, monkeypatch, "several_agents.py", "--updates 3", r"steps (\S+)"
+    )
+    assert rewards[2] > rewards[0]
+
+
+def test_a_recurrent_actor(capsys, monkeypatch):
+    arguments = "--frames 4000"
+    (steps,) = numbers_printed(
+        capsys, monkeypatch, "recurrent_actor.py", arguments, r"episodes: (\d+)"
+    )
+    assert 8 <= steps <= 500
