@@ -2,5 +2,5 @@
 
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["NPGLoss", "WPOLoss"]

@@ -1,10 +1,8 @@
 """The natural policy gradient."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -16,23 +14,22 @@ from torchrl.objectives import PPOLoss
 
 from torchrl_wpo import _private
 from torchrl_wpo._checks import check_count, check_fraction, check_non_negative, check_positive
-from torchrl_wpo.geometry.autodiff import gradient, may_read
+from torchrl_wpo.geometry.autodiff import gradient
 from torchrl_wpo.geometry.shapes import Tensors
-from torchrl_wpo.objectives import chunks, loading
+from torchrl_wpo.objectives import loading
 from torchrl_wpo.objectives.actor import SteadyActor
 from torchrl_wpo.objectives.actor_step import ActorStep, Step
+from torchrl_wpo.objectives.clipping import Clipping, clip_range
 from torchrl_wpo.objectives.compatible import CompatibleRegression
 from torchrl_wpo.objectives.contexts import exclusive, one_at_a_time
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Policy
 from torchrl_wpo.objectives.settings import Check, Settings, one_of, optional
-from torchrl_wpo.objectives.states import COUPLED, States
+from torchrl_wpo.objectives.states import COUPLED
 from torchrl_wpo.objectives.surrogate import MAX_LOG_RATIO, Surrogate
 from torchrl_wpo.objectives.utils import require_keys, with_gradient_of
-
-# PPO's clipping holds the KL divergence from the policy that acted to well below this.
-_FAR_KL = 0.2
+from torchrl_wpo.objectives.value_terms import value_terms
 
 
 def _check_reduction(reduction: object) -> None:
@@ -41,7 +38,7 @@ def _check_reduction(reduction: object) -> None:
     one_of(None, "mean", "sum")(reduction=reduction)
 
 
-class NPGLoss(Settings, PPOLoss):
+class NPGLoss(Settings, Clipping, PPOLoss):
     """The natural policy gradient, in place of ``ClipPPOLoss``.
 
     After ``loss_objective.backward()``, minus the actor's gradient is ``(F + damping·I)⁻¹ g``,
@@ -148,7 +145,7 @@ class NPGLoss(Settings, PPOLoss):
         optional(check_positive)(max_kl=max_kl)
         if not isinstance(entropy_coeff, Tensor | None):
             check_non_negative(entropy_coeff=entropy_coeff)
-        clip = _clip_range(clip_epsilon)
+        clip = clip_range(clip_epsilon)
         if not (clip > 0).all():
             raise ValueError(f"clip_epsilon must be above 0, got {clip_epsilon!r}.")
         if isinstance(clip_value, bool):
@@ -176,7 +173,7 @@ class NPGLoss(Settings, PPOLoss):
             reduction=reduction,
             device=device,
         )
-        self._reader, self._warned = reader, False
+        self._reader = reader
         self.use_prioritized_weights = "auto"
         self.max_kl = max_kl
         self.damping = damping
@@ -192,10 +189,6 @@ class NPGLoss(Settings, PPOLoss):
         self._list_outputs()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "clip_epsilon":
-            clip = _clip_range(value).to(self.clip_epsilon)
-            same_shape = clip.shape == self.clip_epsilon.shape
-            value = self.clip_epsilon.copy_(clip) if same_shape else clip
         super().__setattr__(name, value)
         if name == "regression":
             self._fit = None if value is None else CompatibleRegression(self.actor_network, value)
@@ -210,29 +203,6 @@ class NPGLoss(Settings, PPOLoss):
             + ["entropy", "loss_entropy"] * bool(self.entropy_bonus)
             + ["loss_critic"] * _private.has_critic_loss(self)
         )
-
-    def _clip_sides(self) -> Tensor:
-        if self.clip_epsilon.ndim == 0:
-            self.clip_epsilon = self.clip_epsilon.repeat(2)
-        return self.clip_epsilon
-
-    @property
-    def clip_epsilon_low(self) -> Tensor:
-        """The lower side of the clipping range, as ``ClipPPOLoss`` names it."""
-        return self._clip_sides()[0]
-
-    @clip_epsilon_low.setter
-    def clip_epsilon_low(self, value: float) -> None:
-        self._clip_sides()[0] = value
-
-    @property
-    def clip_epsilon_high(self) -> Tensor:
-        """The upper side."""
-        return self._clip_sides()[1]
-
-    @clip_epsilon_high.setter
-    def clip_epsilon_high(self, value: float) -> None:
-        self._clip_sides()[1] = value
 
     @dispatch
     @one_at_a_time
@@ -285,20 +255,6 @@ class NPGLoss(Settings, PPOLoss):
                 return solver.size(fitted), report
         return Step((), surrogate.shares.new_zeros(0)), report
 
-    def _warn_if_far(self, kl: Tensor) -> None:
-        if self._warned or not may_read(kl):
-            return
-        far = (kl > max(_FAR_KL, 4 * (self.max_kl or 0))) & (self.clip_epsilon == math.inf).all()
-        if far:
-            self._warned = True
-            warnings.warn(
-                f"The policy is a KL divergence of {float(kl):.2g} from the one that collected "
-                "this batch. NPGLoss bounds one step, and not their sum. To take several steps on "
-                "a batch, as a PPO loop does, pass clip_epsilon=0.2. Or take one step on the whole "
-                "batch, with torchrl_wpo.trainers.LineSearchStepper.",
-                stacklevel=2,
-            )
-
     def _actor(self, batch: TensorDictBase, params: TensorDictBase | None = None) -> SteadyActor:
         return SteadyActor(
             self._reader,
@@ -349,7 +305,6 @@ class NPGLoss(Settings, PPOLoss):
         return batch, surrogate
 
     def _critic_terms(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        """``loss_critic`` and its diagnostics, which are averaged over the chunks."""
         network = self.actor_network
         if set(self.critic_network.in_keys) & (set(network.out_keys) - set(network.in_keys)):
             # A bare value head reads what the actor's trunk writes, and trains that trunk.
@@ -357,22 +312,7 @@ class NPGLoss(Settings, PPOLoss):
             with actor.held():
                 actor.policy()
             batch = actor.written
-        rows = chunks.cut(batch, self.chunk_size, self.critic_network)
-        if len(rows) == 1:
-            parts = [self.loss_critic(batch)]
-        else:
-            parts = [chunks.forgetful(partial(self._critic_chunk, batch[part])) for part in rows]
-        losses, *extras = zip(*parts, strict=True)
-        loss = losses[0] if len(rows) == 1 else torch.cat(losses)
-        terms = {"loss_critic": States(self, batch, loss).reduce(loss)}
-        for name, values in zip(("value_clip_fraction", "explained_variance"), extras, strict=True):
-            if values[0] is not None:
-                terms[name] = sum(value.mean() for value in values) / len(values)
-        return terms
-
-    def _critic_chunk(self, rows: TensorDictBase) -> Any:
-        with set_recurrent_mode(True):  # a chunk runs again after the loss has returned
-            return self.loss_critic(rows.copy())
+        return value_terms(self, batch)
 
     @one_at_a_time
     def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
@@ -406,10 +346,3 @@ class NPGLoss(Settings, PPOLoss):
                 return torch.where(mean(first.kl(policy.frozen)) <= self.max_kl, gain, -math.inf)
 
         return objective
-
-
-def _clip_range(value: Any) -> Tensor:
-    clip = torch.as_tensor(math.inf if value is None else value, dtype=torch.float32).clone()
-    if clip.shape not in ((), (2,)):
-        raise ValueError(f"clip_epsilon must be one number, or one for each side, got {value!r}.")
-    return clip

@@ -6,11 +6,9 @@ from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torchrl.data import Composite
 from torchrl.envs import ExplorationType
-from torchrl.objectives import SACLoss
 
 from torchrl_wpo import _private
 from torchrl_wpo._checks import check_count
@@ -26,6 +24,7 @@ from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Draws, Policy
 from torchrl_wpo.objectives.settings import Check, Settings, one_of
 from torchrl_wpo.objectives.states import States
+from torchrl_wpo.objectives.temperature import OptionalEntropyLoss
 from torchrl_wpo.objectives.transitions import next_states
 from torchrl_wpo.objectives.utils import require_keys, require_shape
 
@@ -38,7 +37,7 @@ def _without_autocast(device: str, active: bool) -> Any:
     return torch.autocast(device, enabled=False) if active else nullcontext()
 
 
-class SoftCriticLoss(Settings, SACLoss):
+class SoftCriticLoss(Settings, OptionalEntropyLoss):
     """``SACLoss`` with the critic options that :class:`WPOLoss` documents.
 
     Its actor's term is SAC's, so it is also the baseline that differs from WPO in that alone.
@@ -67,16 +66,14 @@ class SoftCriticLoss(Settings, SACLoss):
         **sac: Any,
     ) -> None:
         reader = FamilyReader(actor_network, transport=True)
-        super().__init__(actor_network, qvalue_network, **sac)
-        self._entropy_goal = (sac.get("target_entropy", "auto"), sac.get("action_spec"))
+        super().__init__(actor_network, qvalue_network, entropy_bonus=entropy_bonus, **sac)
         self._way: Way | None = None
         self._reader = reader
-        self.entropy_bonus = entropy_bonus
         self.ensemble = ensemble
         self.bootstrap = bootstrap
         self.bootstrap_samples = bootstrap_samples
         self.joint_batch = joint_batch
-        self.critic_objective = critic_objective
+        self.critic_objective: Any = critic_objective
         # A weight that is shared with the actor is stored as plain data, and is no statistic.
         own = TensorDict.from_module(self.qvalue_network).items(True, True)
         self._statistics = [key for key, value in own if not isinstance(value, nn.Parameter)]
@@ -90,59 +87,13 @@ class SoftCriticLoss(Settings, SACLoss):
             value = CriticObjective(self.loss_function) if value is None else value
         if name == "loss_function" and built and self._plain_objective:
             super().__setattr__("critic_objective", CriticObjective(value))
-        switched = name == "entropy_bonus" and bool(value) != vars(self).get(name)
         super().__setattr__(name, value)
-        if switched and built:
-            self._restart_target_entropy()
-
-    def _restart_target_entropy(self) -> None:
-        """With no entropy bonus and no spec, 0 stands in for the target, which is saved."""
-        goal = self._entropy_goal[0]
-        unknown = not self.entropy_bonus and not self._knows_target_entropy()
-        if unknown or vars(self).get("_stands_in", False):
-            _private.reset_target_entropy(self, 0.0 if unknown else goal)
-        self._stands_in = unknown
-        self._settle_target_entropy()
-
-    def _knows_target_entropy(self) -> bool:
-        goal, spec = self._entropy_goal
-        spec = getattr(self.actor_network, "spec", None) if spec is None else spec
-        if isinstance(spec, Composite):
-            spec = spec.get(self.tensor_keys.action, None)
-        return spec is not None or goal != "auto"
-
-    def _settle_target_entropy(self) -> None:
-        """Work it out now if possible. At the first call, it would break a compiled graph."""
-        if self._stands_in or self._knows_target_entropy():
-            _ = self.target_entropy
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Any:
         made = super().make_value_estimator(value_type, **hyperparams)
         # Otherwise its discount moves to the device at the first call, perhaps inside a graph.
         self.value_estimator.to(self.log_alpha.device)
         return made
-
-    def set_keys(self, **keys: NestedKey) -> None:
-        super().set_keys(**keys)
-        if "_reader" in vars(self):
-            self._settle_target_entropy()
-
-    @property
-    def _alpha(self) -> Tensor:
-        log_alpha = self.log_alpha.detach()
-        if self.min_log_alpha is not None or self.max_log_alpha is not None:
-            log_alpha.clamp_(self.min_log_alpha, self.max_log_alpha)
-        return log_alpha.exp() * self.entropy_bonus
-
-    def _alpha_loss(self, log_prob: Tensor) -> Tensor:
-        if self.entropy_bonus:
-            return -self.log_alpha * (log_prob + self.target_entropy)
-        return self.log_alpha * torch.zeros_like(log_prob)  # still takes backward()
-
-    def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Tensor:
-        """The temperature's loss: in each state or, given the batch, reduced over it."""
-        loss = self._alpha_loss(log_prob)
-        return loss if tensordict is None else States(self, tensordict, loss).reduce(loss)
 
     def _estimation(self) -> Estimation:
         return Estimation(1, 0.0)

@@ -198,7 +198,7 @@ class WPOLoss(SoftCriticLoss):
         self.num_samples = num_samples
         self.antithetic = antithetic
         self.velocity_exponent = velocity_exponent
-        self.velocity = velocity
+        self.velocity: Any = velocity
         self.transport = transport
         self.fisher = fisher
         self.fisher_samples = fisher_samples

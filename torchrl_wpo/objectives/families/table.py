@@ -70,7 +70,7 @@ def _mixture(read: Reading) -> Family:
 
 
 def _indices(read: Reading) -> Family:
-    return CategoricalFamily(*read.tensors("logits"), _private.sparse_choices(read.core), None)
+    return CategoricalFamily(read.tensors("logits")[0], _private.sparse_choices(read.core), None)
 
 
 def _one_hot(read: Reading) -> Family:
