@@ -45,7 +45,7 @@ def test_the_solve_over_a_million_weights_forms_no_matrix():
     weight = torch.zeros(1_000_000)
     jacobian = FuncJacobian(lambda: (2 * weight[None],), (weight,))
     space = WeightSpace(jacobian, (weight,), lambda x: x, torch.ones(1))
-    torch.testing.assert_close(space.solve(weight + 1, 1.0, 3), weight + 0.2)
+    torch.testing.assert_close(space.solve(weight + 1, 1.0, 3), (weight + 0.2, weight + 0.8))
 
 
 @given(

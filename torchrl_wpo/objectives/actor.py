@@ -14,7 +14,7 @@ from torchrl.modules import set_recurrent_mode
 
 from torchrl_wpo.geometry.shapes import HALF, Tensors
 from torchrl_wpo.objectives import chunks
-from torchrl_wpo.objectives.contexts import SameNoise, Steady, bound, widened
+from torchrl_wpo.objectives.contexts import SameNoise, Steady, bound_unless_there, widened
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Part, Policy
@@ -66,7 +66,10 @@ class Actor:
         return outputs.select(*self.network.out_keys, *(self._reader.keys or ()), strict=False)
 
     def _bound_run(self, rows: slice) -> Any:
-        with bound(self.network, self._params), set_exploration_type(self._exploration):
+        with (
+            bound_unless_there(self.network, self._params),
+            set_exploration_type(self._exploration),
+        ):
             if rows is chunks.WHOLE:
                 return self._run(rows)
             with set_recurrent_mode(True):  # a chunk runs again after the loss has returned
@@ -109,7 +112,7 @@ class SteadyActor(Actor):
     def held(self) -> Iterator[None]:
         """Backward passes belong inside it too, since a checkpointed layer runs again in them."""
         with (
-            bound(self.network, self._params),
+            bound_unless_there(self.network, self._params),
             Steady(self.network),
             set_exploration_type(self._exploration),
             set_recurrent_mode(True),

@@ -79,23 +79,27 @@ class ActorStep:
             target = space.pull(gradient)
             if subset is not None:
                 space = self._space(kind, weights, *subset)
-            return self._sized(space.solve(target, damping, iterations), lambda: space)
+            return self._sized(*space.solve(target, damping, iterations))
 
         return self._by_any_jacobian(step)
 
     def size(self, direction: Tensor) -> Step:
         """The step along a flat ``direction`` that was found in some other way."""
+        if self._max_kl is None:
+            weights = self._actor.weights()
+            return Step(weights, self._states.from_mean(direction) if weights else direction[:0])
 
         def step(kind: Any, weights: Tensors) -> Tensor:
-            whole = (self._actor, self._policy, self._shares)
-            return self._sized(direction, partial(self._space, kind, weights, *whole))
+            space = self._space(kind, weights, self._actor, self._policy, self._shares)
+            unit = direction / direction.abs().max().clamp_min(torch.finfo(direction.dtype).tiny)
+            return self._sized(unit, space.product(unit))
 
         return self._by_any_jacobian(step)
 
-    def _sized(self, direction: Tensor, space: Callable[[], WeightSpace]) -> Tensor:
+    def _sized(self, direction: Tensor, product: Tensor) -> Tensor:
         if self._max_kl is None:
             return self._states.from_mean(direction)
-        return size_to_kl(direction, space().curvature, self._max_kl)
+        return size_to_kl(direction, product, self._max_kl)
 
     def _subset(self, fraction: float) -> tuple[SteadyActor, Policy, Tensor] | None:
         batch = self._actor.batch

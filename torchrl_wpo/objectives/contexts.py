@@ -3,7 +3,9 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from itertools import chain
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -23,6 +25,17 @@ _LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 def bound(network: nn.Module, params: TensorDictBase) -> Any:
     """Within it, ``network`` runs on ``params``."""
     return params.to_module(network, preserve_module_state=False)
+
+
+def bound_unless_there(network: nn.Module, params: Any) -> Any:
+    """The same, for a loss's ``TensorDictParams``. An actor usually holds these very tensors."""
+    if isinstance(params, nn.Module) and not torch.compiler.is_compiling():
+        options: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+        named = chain(params.named_parameters(**options), params.named_buffers(**options))
+        with suppress(AttributeError):
+            if all(attrgetter(name)(network) is tensor for name, tensor in named):
+                return nullcontext()
+    return bound(network, params)
 
 
 def exclusive(actor: nn.Module) -> Any:

@@ -86,11 +86,11 @@ class Critics:
         if self._way is Way.VMAP:
             return torch.vmap(self._member, (None, 0), randomness=self._randomness)(pairs, params)
         member = self._member if self._way is Way.LOOP else self._member_by_autograd
-        return torch.stack([member(pairs, own) for own in params.unbind(0)])
+        return torch.stack([member(pairs.copy(), own) for own in params.unbind(0)])
 
     def _member(self, pairs: TensorDictBase, params: TensorDictBase) -> Tensor:
         with bound(self._network, params):
-            output = self._network(pairs.copy()).get(self._key, None)
+            output = self._network(pairs).get(self._key, None)
         if output is None:
             raise KeyError(
                 f"The critic wrote no {self._key!r}: see set_keys(state_action_value=...)."

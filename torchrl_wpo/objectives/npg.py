@@ -27,7 +27,7 @@ from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Policy
 from torchrl_wpo.objectives.settings import Check, Settings, one_of, optional
 from torchrl_wpo.objectives.states import COUPLED
-from torchrl_wpo.objectives.surrogate import MAX_LOG_RATIO, Surrogate
+from torchrl_wpo.objectives.surrogate import MAX_LOG_RATIO, Surrogate, Terms
 from torchrl_wpo.objectives.utils import require_keys, with_gradient_of
 from torchrl_wpo.objectives.value_terms import value_terms
 
@@ -211,49 +211,49 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         states, actor, wants_step = surrogate.states, self._actor(batch), torch.is_grad_enabled()
         with actor.held(), torch.no_grad():
             policy = actor.policy().over(states.shape)
-            step, report = self._natural_step(actor, policy, surrogate, wants_step)
+            step, terms = self._natural_step(actor, policy, surrogate, wants_step)
+        report = surrogate.diagnostics(terms)
+        if "regression_error" in terms:
+            report["regression_error"] = terms["regression_error"]
         self._warn_if_far(report["kl_approx"])
 
-        natural = step.surrogate()
-        objective = -states.reduce(report.pop("objective"))
-        out = TensorDict(loss_objective=with_gradient_of(objective, natural))
+        objective = -states.reduce(terms["objective"])
+        report["loss_objective"] = with_gradient_of(objective, step.surrogate())
         if self.entropy_bonus:
-            value = -self.entropy_coeff * states.reduce(report["entropy"])
+            value = -self.entropy_coeff * states.reduce(terms["entropy"])
             # It has no gradient of its own, and a backward() on it must still work.
-            out["loss_entropy"] = value + 0 * step.weights[0].sum() if step.weights else value
-            report["entropy"] = states.reduce(report["entropy"], "mean")
-        out.update(report)
+            report["loss_entropy"] = value + 0 * step.weights[0].sum() if step.weights else value
         if _private.has_critic_loss(self):
-            out.update(self._critic_terms(batch))
-        return out
+            report.update(self._critic_terms(batch))
+        return TensorDict({"loss_objective": report.pop("loss_objective"), **report})
 
     def _natural_step(
         self, actor: SteadyActor, policy: Policy, surrogate: Surrogate, wanted: bool
-    ) -> tuple[Step, dict[str, Tensor]]:
-        """The step if it is ``wanted``, and the surrogate's diagnostics."""
+    ) -> tuple[Step, Terms]:
+        """The step if it is ``wanted``, and the surrogate's terms."""
         draws = surrogate.entropy_draws(policy)
         solver = ActorStep(actor, policy, surrogate.states, Policy.fisher_product, self.max_kl)
 
-        def total_gain(params: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
-            gains, report = surrogate(policy.at(params), draws)
-            return gains.sum(), report
+        def total_gain(params: Tensors) -> tuple[Tensor, Terms]:
+            gains, terms = surrogate(policy.at(params), draws)
+            return gains.sum(), terms
 
         if wanted and self._fit is None:
-            direction, report = gradient(total_gain, policy.frozen)
+            direction, terms = gradient(total_gain, policy.frozen)
             options = (self.damping, self.cg_iterations, self.fisher_fraction)
-            return solver.solve(direction, *options), report
-        report = total_gain(policy.frozen)[1]
+            return solver.solve(direction, *options), terms
+        terms = total_gain(policy.frozen)[1]
         if self._fit is not None:
             target = surrogate.signal
             if self.entropy_bonus:
                 log_prob = policy.stored_log_prob(actor.batch).clamp_min(-MAX_LOG_RATIO)
                 target = target - self.entropy_coeff * log_prob
-            fitted, report["regression_error"] = self._fit(
+            fitted, terms["regression_error"] = self._fit(
                 actor.written, policy, target, surrogate.shares, self.ridge
             )
             if wanted:
-                return solver.size(fitted), report
-        return Step((), surrogate.shares.new_zeros(0)), report
+                return solver.size(fitted), terms
+        return Step((), surrogate.shares.new_zeros(0)), terms
 
     def _actor(self, batch: TensorDictBase, params: TensorDictBase | None = None) -> SteadyActor:
         return SteadyActor(

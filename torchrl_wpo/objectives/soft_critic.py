@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType
+from torchrl.objectives.value import TD0Estimator
 
 from torchrl_wpo import _private
 from torchrl_wpo._checks import check_count
@@ -209,6 +210,13 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
         joint = predict_target(pairs) if self.delay_qvalue else prediction
         return prediction[:, 0], joint[:, 1:].detach()
 
+    def _target(self, batch: TensorDictBase, next_value: Tensor) -> Tensor:
+        estimator = self.value_estimator
+        if type(estimator) is TD0Estimator and not estimator.average_rewards:  # it needs no copy
+            return estimator.value_estimate(batch, next_value=next_value)
+        transitions = batch.clone(False).set(("next", estimator.tensor_keys.value), next_value)
+        return estimator.value_estimate(transitions)
+
     def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
         """``loss_qvalue`` alone, for further steps of the critics."""
         return self.qvalue_v2_loss(tensordict)[0]
@@ -251,9 +259,7 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
             value = value.unsqueeze(-1)
             for key in (("next", keys.reward), ("next", keys.done)):
                 require_shape(key, tensordict.get(key), value.shape)
-            transitions = tensordict.clone(False)
-            transitions.set(("next", self.value_estimator.tensor_keys.value), value)
-            target = self.value_estimator.value_estimate(transitions).squeeze(-1)
+            target = self._target(tensordict, value).squeeze(-1)
             target = target.to(prediction.dtype).expand(prediction.shape[:-1])
             td_error = (self.critic_objective.value(prediction) - target).abs().amax(0)
         loss = self.critic_objective(prediction, target).sum(0)

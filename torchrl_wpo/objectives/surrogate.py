@@ -14,6 +14,8 @@ from torchrl_wpo.objectives.states import States, acting_shape
 from torchrl_wpo.objectives.utils import require_shape
 
 MAX_LOG_RATIO = 20.0
+Terms = dict[str, Tensor]
+"""Parts of the surrogate in each state, with no gradient."""
 
 
 class Surrogate:
@@ -46,42 +48,49 @@ class Surrogate:
         if loss.normalize_advantage and signal.numel() > 1:
             shares = self.shares.sum_to_size(signal.shape)
             signal = _standardized(signal, shares, loss.normalize_advantage_exclude_dims)
+        below, above = loss.clip_epsilon.to(stored).expand(2)
+        self._clip = (1 - below, 1 + above)
         self.signal = torch.where(self._counted, signal, 0.0)
 
     def entropy_draws(self, policy: Policy) -> tuple[Draw | None, ...]:
         loss = self._loss
         return policy.entropy_draws(loss.samples_mc_entropy) if loss.entropy_bonus else ()
 
-    def __call__(
-        self, policy: Policy, draws: Sequence[Draw | None]
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """In each state, the objective whose mean has the gradient ``g``. Then its diagnostics."""
-        loss, shares = self._loss, self.shares
+    def __call__(self, policy: Policy, draws: Sequence[Draw | None]) -> tuple[Tensor, Terms]:
+        """In each state, the objective whose mean has the gradient ``g``. Then its terms."""
+        loss = self._loss
         log_prob = policy.stored_log_prob(self._batch)
         require_shape(loss.tensor_keys.action, log_prob, self.states.shape)
         log_ratio = torch.where(self._counted, log_prob - self.reference, 0.0)
         ratio = log_ratio.clamp_max(MAX_LOG_RATIO).exp()
-        below, above = loss.clip_epsilon.to(ratio).expand(2)
-        clipped = ratio.clamp(1 - below, 1 + above)
+        clipped = ratio.clamp(*self._clip)
         gain = torch.minimum(ratio * self.signal, clipped * self.signal)
-        is_clipped, ratio, log_ratio = clipped != ratio, ratio.detach(), log_ratio.detach()
+        terms = {"log_ratio": log_ratio.detach(), "is_clipped": clipped != ratio}
+        terms["ratio"] = ratio.detach()
         if loss.delay_actor or loss.max_importance_ratio is not None:
-            correction = self._correction(log_ratio)
-            gain, ratio = gain * correction, ratio * correction
+            correction = self._correction(terms["log_ratio"])
+            gain, terms["ratio"] = gain * correction, terms["ratio"] * correction
+        terms["objective"] = gain.detach()
+        if loss.entropy_bonus:
+            entropy = policy.entropy(draws)
+            gain = gain + loss.entropy_coeff * entropy
+            terms["entropy"] = entropy.detach()
+        return gain, terms
+
+    def diagnostics(self, terms: Terms) -> dict[str, Tensor]:
+        """Those that ``ClipPPOLoss`` reports."""
+        shares, ratio = self.shares, terms["ratio"]
         mean_ratio = (shares * ratio).sum()
         report = {
-            "objective": gain.detach(),
-            "kl_approx": -(shares * log_ratio).sum(),
-            "clip_fraction": (shares * is_clipped).sum(),
+            "kl_approx": -(shares * terms["log_ratio"]).sum(),
+            "clip_fraction": (shares * terms["is_clipped"]).sum(),
             "ESS": mean_ratio.square() / (shares * ratio.square()).sum().clamp_min(1e-30),
             "max_ratio": (ratio * self._counted).max(),
             "mean_ratio": mean_ratio,
         }
-        if loss.entropy_bonus:
-            entropy = policy.entropy(draws)
-            gain = gain + loss.entropy_coeff * entropy
-            report["entropy"] = entropy.detach()
-        return gain, report
+        if "entropy" in terms:
+            report["entropy"] = self.states.reduce(terms["entropy"], "mean")
+        return report
 
     def _correction(self, log_ratio: Tensor) -> Tensor:
         """The ratio of the reference to the policy that acted, capped as ``ClipPPOLoss`` does."""

@@ -10,12 +10,15 @@ from torchrl_wpo.geometry.shapes import align
 
 def next_states(loss: Any, batch: TensorDictBase) -> TensorDictBase:
     """``batch["next"]``, for the bootstrap of ``loss``."""
-    states = batch.get("next").copy()
+    states = batch.get("next")
     read = (*loss.actor_network.in_keys, *loss.qvalue_network.in_keys)
+    has_starts = "is_init" in read and batch.ndim
+    if loss.skip_done_states or has_starts:
+        states = states.copy()
     if loss.skip_done_states:
         keys = loss.tensor_keys
         _replace_ended(batch, states, read, states.get(keys.terminated, states.get(keys.done)))
-    if "is_init" in read and batch.ndim:
+    if has_starts:
         _mark_episode_starts(batch, states)
     return states
 

@@ -263,19 +263,19 @@ class WPOLoss(SoftCriticLoss):
         log_prob = actor.pop("log_prob")
         states = States(self, tensordict, log_prob)
         loss_alpha = self._alpha_loss(log_prob) + actor.pop("dual", 0.0)
-        out = TensorDict(
-            loss_actor=loss_actor,
-            loss_qvalue=loss_qvalue,
-            loss_alpha=states.reduce(loss_alpha),
-            batch_size=tensordict.batch_size if self.reduction == "none" else [],
-        )
+        losses = {
+            "loss_actor": loss_actor,
+            "loss_qvalue": loss_qvalue,
+            "loss_alpha": states.reduce(loss_alpha),
+        }
         report = {"alpha": self._alpha}
         for name, value in {"entropy": -log_prob, **actor}.items():
             report[name] = states.mean(value)
-        for name, value in report.items():
-            if self.reduction != "none":
-                out.set(name, value)
-            elif self.scalar_output_mode == "non_tensor":
+        if self.reduction != "none":
+            out = TensorDict({**losses, **report})
+        else:
+            out = TensorDict(losses, batch_size=tensordict.batch_size)
+            for name, value in report.items() if self.scalar_output_mode == "non_tensor" else ():
                 out.set_non_tensor(name, value)
         _private.clear_weak_references(
             self,
@@ -318,9 +318,8 @@ class WPOLoss(SoftCriticLoss):
         loss = alpha * log_prob - value
         report = {"log_prob": log_prob, "energy_rate": energy_rate.mean(0)}
         if per_state:
-            for step, param in zip(direction, policy.params, strict=True):
-                surrogate = -sum_to(step * param, states.ndim)
-                loss = loss + with_gradient_of(torch.zeros_like(loss), surrogate)
+            pairs = zip(direction, policy.params, strict=True)
+            loss = with_gradient_of(loss, -total([sum_to(x * p, states.ndim) for x, p in pairs]))
         if self.kl_penalty is not None:
             target = self._target_policy(tensordict).over(states.shape)
             penalty, report["dual"], divergences = self.kl_penalty(policy, target)

@@ -17,7 +17,7 @@ from torchrl_wpo._checks import check_count, check_positive
 from torchrl_wpo.geometry.autodiff import Graph, gradients_set_aside, pull_back
 from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
-from torchrl_wpo.objectives.contexts import Steady, bound, exclusive
+from torchrl_wpo.objectives.contexts import Steady, bound_unless_there, exclusive
 from torchrl_wpo.trainers.optimizers import GrowingOptimizer, target_actor_waiting
 
 # By this size a step is policy iteration, and a larger one would only overflow.
@@ -83,6 +83,7 @@ class LineSearchStepper(OptimizationStepper):
         self._actor = list(self._inner.actor_network_params.parameters())
         used = {id(weight) for weight in self._actor}
         others = [weight for weight in self._inner.parameters() if id(weight) not in used]
+        self._known = used | {id(weight) for weight in others}
         self._others = GrowingOptimizer(optimizer, others)
 
     @property
@@ -144,8 +145,7 @@ class LineSearchStepper(OptimizationStepper):
     def _actor_step(self, loss: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The weights that the actor's loss moves, and the step of each."""
         weights = [weight for weight in self._actor if weight.requires_grad]
-        known = {id(weight) for weight in self._inner.parameters()}
-        weights += [leaf for leaf in Graph([loss]).leaves if id(leaf) not in known]
+        weights += [leaf for leaf in Graph([loss]).leaves if id(leaf) not in self._known]
         with _without_autocast(loss):
             gradient = pull_back((loss,), (torch.ones_like(loss),), weights)
         return weights, [-self.step_size * part for part in gradient]
@@ -163,7 +163,7 @@ class LineSearchStepper(OptimizationStepper):
         critic = getattr(self._inner, "qvalue_network", None)
         # A checkpointed layer runs again when the slope is measured, and must meet the same mode.
         with (
-            bound(self._inner.actor_network, self._inner.actor_network_params),
+            bound_unless_there(self._inner.actor_network, self._inner.actor_network_params),
             Steady(self._inner.actor_network),
             set_recurrent_mode(True),
             nullcontext() if critic is None else Steady(critic),
