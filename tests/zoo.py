@@ -237,6 +237,7 @@ ZOO = {
     "tied_weights": lambda: layer(parts.tied(WIDTH)),
     "layer_used_twice": lambda: layer(*[square(), nn.Tanh()] * 2),
     "aliased_weight": lambda: layer(parts.Aliased(WIDTH)),
+    "own_modes": lambda: layer(parts.OwnNoisy(WIDTH), parts.OwnDropout(), parts.OwnNormalizer(WIDTH)),
     "frozen_layer": lambda: layer(square().requires_grad_(False)),
     "unused_layer": lambda: layer(Call(lambda f, x: x, square())),
     "detached_encoder": lambda: layer(Call(torch.detach), square()),
@@ -289,6 +290,7 @@ ZOO = {
     "own_tanh_transform": lambda: gaussian(parts.OwnSquashed),
     "own_get_dist": lambda: gaussian(rl.TanhNormal, parts.OwnGetDist),
     "overriding_subclass": lambda: gaussian(parts.Wider, case={"gaussian": False, "exact": False}),
+    "flipped_action": lambda: gaussian(parts.flipped, case={"gaussian": False, "exact": False}),
     "no_broadcasting": lambda: gaussian(parts.FirstDimension, case={"gaussian": False, "exact": False}),
     "cholesky": lambda: family(ours.TanhMultivariateNormal, ["loc", "scale_tril"], ours.CholeskyHead(2)),
     "covariance": lambda: family(D.MultivariateNormal, ["loc", "covariance_matrix"], Call(lambda x: (x[..., :2], x[..., 2:, None] * x[..., None, 2:] + torch.eye(2)))),
@@ -323,5 +325,5 @@ def build(name, dtype=torch.float64):
 def set_random_layers(actor, *, training):
     """Dropout and normalisation. Stored noise is part of the policy, and stays on."""
     for part in actor.modules():
-        if not isinstance(part, rl.NoisyLinear | rl.ConsistentDropout):
+        if not isinstance(part, rl.NoisyLinear | rl.ConsistentDropout | parts.OwnNoisy):
             part.training = training

@@ -58,6 +58,46 @@ class Remembering(nn.Linear):
         return super().forward(x)
 
 
+class OwnNoisy(nn.Linear):
+    """Adds stored noise in training mode, and none in evaluation mode."""
+
+    def __init__(self, width):
+        super().__init__(width, width)
+        self.sigma = nn.Parameter(torch.ones(width))
+        self.register_buffer("epsilon", torch.randn(width))
+
+    def forward(self, x):
+        return super().forward(x) + self.training * self.sigma * self.epsilon
+
+
+class OwnDropout(nn.Module):
+    def forward(self, x):
+        return F.dropout(x, 0.5, self.training)
+
+
+class OwnNormalizer(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+
+    def forward(self, x):
+        if not self.training:
+            return x - self.mean
+        self.mean = self.mean.lerp(x.detach().mean(0), 0.5)
+        return x - x.mean(0)
+
+
+class Rotation(nn.Module):
+    """Has complex weights, as state-space layers do."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(width, dtype=torch.complex128))
+
+    def forward(self, x):
+        return (self.weight * x).exp().imag.to(x.dtype)
+
+
 class OnceCubed(torch.autograd.Function):
     @staticmethod
     def forward(x):
@@ -151,6 +191,11 @@ class OwnSquashed(D.TransformedDistribution):
 
     def __init__(self, loc, scale):
         super().__init__(D.Independent(D.Normal(loc, scale), 1), [OwnTanh(cache_size=1)])
+
+
+def flipped(loc, scale):
+    steps = [D.TanhTransform(), D.AffineTransform(0.0, torch.tensor([1.0, -2.0]))]
+    return D.TransformedDistribution(D.Independent(D.Normal(loc, scale), 1), steps)
 
 
 class FirstDimension(D.Distribution):

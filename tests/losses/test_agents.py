@@ -5,8 +5,8 @@ import torch
 import zoo
 from hypothesis import given
 from hypothesis import strategies as st
-from pipelines import assert_near, backward_step, seeded, total
-from tensordict import TensorDict
+from pipelines import actor_of, assert_near, backward_step, on_policy_batch, seeded, total
+from tensordict import TensorDict, lazy_stack
 from torchrl.objectives import ClipPPOLoss, SACLoss, SoftUpdate
 
 from torchrl_wpo import NPGLoss, WPOLoss
@@ -120,3 +120,21 @@ def test_wpos_own_options_take_agents(name, fisher):
     out = LineSearchStepper(loss, step_size=0.1, target_updater=updater)(case.rollout())
     assert all(value.isfinite() for value in out.values())
     assert loss.control_variate.moments.shape == (2, 4)  # pooled over the agents
+
+
+def test_a_multi_agent_network_has_agents_without_a_group():
+    actor = actor_of(zoo.team_mlp(True), ["logits"], torch.distributions.Categorical)
+    batch = on_policy_batch(actor, 5, 3)
+    batch.batch_size = [5]
+    batch["advantage"] = torch.randn(5, 1)
+    theirs = ClipPPOLoss(actor, None, entropy_bonus=False)(batch)["loss_objective"]
+    ours = NPGLoss(actor, max_kl=None, damping=1e6, entropy_bonus=False)(batch)["loss_objective"]
+    assert_near(1e6 * backward_step(ours, actor), backward_step(theirs, actor), 1e-3)
+
+
+def test_the_stepper_takes_a_batch_that_holds_unlike_agents():
+    case = zoo.build("lstm")
+    batch = case.rollout()
+    unlike = [TensorDict(sense=torch.zeros(2, 4, size), batch_size=[2, 4]) for size in (1, 2)]
+    batch["others"] = lazy_stack(unlike, 2)
+    assert LineSearchStepper(NPGLoss(case.actor))(batch)["rejected"] == 0

@@ -71,7 +71,9 @@ def test_a_frozen_actor_leaves_the_critic_to_train(name, kind):
     assert not torch.equal(weights(loss), before[1])
 
 
-@pytest.mark.parametrize("name", [*NAMES, "reentrant_checkpoint", "gru_on_one_sequence"])
+@pytest.mark.parametrize(
+    "name", [*NAMES, "reentrant_checkpoint", "noisy_linear", "gru_on_one_sequence"]
+)
 @pytest.mark.parametrize("kind", ["npg", "wpo_over_weights"])
 def test_the_stepper_takes_the_whole_batchs_step_in_chunks(name, kind):
     results, largest = [], []

@@ -240,3 +240,17 @@ def test_project_weights_refuses_a_layer_norm_critic():
     with pytest.raises(ValueError, match="no weights of a BatchNormCritic"):
         project_weights(critic)
     assert torch.equal(weights(critic), before)
+
+
+def test_a_batch_that_batch_normalisation_collected_in_training_mode_is_named():
+    case = zoo.layer(nn.BatchNorm1d(4))
+    case.shape = (64,)
+    case.actor[0].module[0].module[0].bias.data += 5
+    with pytest.warns(UserWarning, match="batch normalisation in evaluation mode"):
+        NPGLoss(case.actor, clip_epsilon=0.2)(case.rollout(torch.float32))
+
+
+def test_a_schedule_leaves_the_selected_outputs_alone():
+    loss = npg().select_out_keys("loss_objective")
+    loss.critic_coeff = 0.5
+    assert loss.out_keys == ["loss_objective"]

@@ -7,8 +7,10 @@ import pytest
 import torch
 import zoo
 import zoo_parts as parts
-from pipelines import assert_near, backward_step, weights
+from pipelines import assert_near, backward_step, on_policy_batch, weights
+from tensordict.nn import TensorDictModule
 from torch import nn
+from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 
 from torchrl_wpo import NPGLoss
@@ -175,3 +177,54 @@ def test_weights_inside_a_distribution_are_refused_by_name():
     case = zoo.family(laplace, ["loc"], size=2)
     with pytest.raises(TypeError, match=r"weights of its own.*in_keys"):
         NPGLoss(case.actor)(case.rollout(torch.float32))
+
+
+def test_complex_weights_take_the_step():
+    case = zoo.layer(parts.Rotation(4))
+    batch = case.rollout(torch.float32)
+    assert_near(*gradients(case.actor, batch, case.actor), 1e-3)
+    assert LineSearchStepper(NPGLoss(case.actor))(batch)["rejected"] == 0
+
+
+def test_a_cached_parametrisation_takes_the_step():
+    case = zoo.build("weight_norm")
+    batch = case.rollout()
+    with nn.utils.parametrize.cached():
+        assert_near(*gradients(case.actor, batch, case.actor), 1e-4)
+
+
+def test_a_scan_over_time_takes_the_step_of_the_default_backend():
+    case = zoo.build("gru")
+    batch, loss = case.rollout(), NPGLoss(case.actor, entropy_bonus=False)
+    expected = backward_step(loss(batch)["loss_objective"], case.actor)
+    gru = case.actor[0].module[1]
+    gru.recurrent_backend = "scan"
+    assert_near(backward_step(loss(batch)["loss_objective"], case.actor), expected, 1e-9)
+    assert gru.recurrent_backend == "scan"
+
+
+def test_without_functional_it_follows_tensors_that_were_replaced():
+    case, other = zoo.build("perceptron"), zoo.build("perceptron")
+    loss = NPGLoss(case.actor, functional=False, **PLAIN)
+    case.actor.load_state_dict(other.actor.state_dict(), assign=True)
+    batch = case.rollout()
+    actual = 1e7 * backward_step(loss(batch)["loss_objective"], case.actor)
+    assert_near(actual, gradients(case.actor, batch, case.actor)[1], 1e-4)
+
+
+def test_the_stepper_trains_a_value_head_that_sits_inside_the_actor():
+    trunk, policy, value = nn.Linear(3, 4), nn.Linear(4, 2), nn.Linear(4, 1)
+    network = parts.Call(lambda t, p, v, x: (p(t(x)), v(t(x))), trunk, policy, value)
+    both = TensorDictModule(network, ["observation"], ["logits", "state_value"])
+    actor = ProbabilisticActor(both, ["logits"], distribution_class=torch.distributions.Categorical)
+    batch, loss = on_policy_batch(actor, 16), NPGLoss(actor, both)
+    expected = weights(trunk) + backward_step(loss(batch)["loss_objective"], trunk)
+    stepper, before = LineSearchStepper(loss, backtrack=False, critic_steps=2), weights(value)
+    with torch.no_grad():
+        stepper(batch)
+    torch.testing.assert_close(weights(trunk), expected)
+    assert (weights(value) != before).all()
+    resumed = LineSearchStepper(loss)
+    resumed.load_state_dict(stepper.state_dict())
+    resumed(batch)
+    assert resumed.optimizer.state[value.weight]["step"] == 3

@@ -14,6 +14,11 @@ def at_least_float32(x: Tensor) -> Tensor:
     return x.float() if x.dtype in HALF else x
 
 
+def as_real(x: Tensor) -> Tensor:
+    """A complex tensor's two parts, in a new last dimension. A real one stays as it is."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def sum_to(x: Tensor, ndim: int) -> Tensor:
     """Sum over every dimension after the first ``ndim``."""
     return x.flatten(ndim).sum(-1) if x.ndim > ndim else x
@@ -26,7 +31,7 @@ def total(terms: Sequence[Tensor]) -> Tensor:
 
 def dot(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> Tensor:
     """The inner product of two vectors that are each held in several tensors."""
-    return total([(x * y).sum() for x, y in zip(xs, ys, strict=True)])
+    return total([(as_real(x) * as_real(y)).sum() for x, y in zip(xs, ys, strict=True)])
 
 
 def align(weight: Tensor, like: Tensor) -> Tensor:

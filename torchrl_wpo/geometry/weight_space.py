@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchrl_wpo.geometry.conjugate_gradient import damped_solve
 from torchrl_wpo.geometry.jacobians import Jacobian
-from torchrl_wpo.geometry.shapes import Tensors, align, at_least_float32, pack, unpack
+from torchrl_wpo.geometry.shapes import Tensors, align, as_real, at_least_float32, pack, unpack
 
 
 class WeightSpace:
@@ -33,7 +33,7 @@ class WeightSpace:
         masked: bool = False,
     ) -> None:
         self._jacobian, self._weights, self._metric = jacobian, weights, metric
-        self._shares = shares
+        self._real_weights, self._shares = [as_real(weight) for weight in weights], shares
         self._counted = shares > 0 if masked else None
 
     def pull(self, vectors: Tensors) -> Tensor:
@@ -41,11 +41,13 @@ class WeightSpace:
         vectors = tuple(x * align(self._shares, x) for x in vectors)
         if self._counted is not None:
             vectors = tuple(torch.where(align(self._counted, x), x, 0.0) for x in vectors)
-        return at_least_float32(pack(self._jacobian.pull(vectors), 0))
+        return at_least_float32(pack([as_real(x) for x in self._jacobian.pull(vectors)], 0))
 
     def product(self, vector: Tensor) -> Tensor:
         """``F x``."""
-        return self.pull(self._metric(self._jacobian.push(unpack(vector, self._weights, 0))))
+        pairs = zip(unpack(vector, self._real_weights, 0), self._weights, strict=True)
+        parts = tuple(torch.complex(*x.unbind(-1)) if w.is_complex() else x for x, w in pairs)
+        return self.pull(self._metric(self._jacobian.push(parts)))
 
     def solve(self, gradient: Tensor, damping: float, iterations: int) -> tuple[Tensor, Tensor]:
         """``x = (F + damping·I)⁻¹ g``, by conjugate gradients, and ``F x``."""

@@ -12,12 +12,14 @@ from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
+from torchrl_wpo.geometry.autodiff import may_read
 from torchrl_wpo.geometry.shapes import HALF, Tensors
 from torchrl_wpo.objectives import chunks
-from torchrl_wpo.objectives.contexts import SameNoise, Steady, bound_unless_there, widened
+from torchrl_wpo.objectives.contexts import SameNoise, bound_unless_there, widened
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Part, Policy
+from torchrl_wpo.objectives.steady import Steady
 
 
 class Actor:
@@ -107,13 +109,21 @@ class SteadyActor(Actor):
             tensor.dtype in HALF for tensor in tensors
         )
         self._runs: list[tuple[slice, Callable[[], Any]]] = []
+        own = self._reader.own_layers
+        if may_read(self._like) and own.untried():
+            with self._conditions():
+                own.try_out(lambda: self._read(self._widened_run(self._rows()[0])).params)
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Backward passes belong inside it too, since a checkpointed layer runs again in them."""
+        with self._conditions(), Steady(self.network, self._reader.own_layers.kept):
+            yield
+
+    @contextmanager
+    def _conditions(self) -> Iterator[None]:
         with (
             bound_unless_there(self.network, self._params),
-            Steady(self.network),
             set_exploration_type(self._exploration),
             set_recurrent_mode(True),
             torch.autocast(self.device_type, enabled=False),

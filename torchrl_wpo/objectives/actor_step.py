@@ -17,7 +17,7 @@ from torchrl_wpo.geometry.jacobians import (
     FuncJacobian,
     UnfitError,
 )
-from torchrl_wpo.geometry.shapes import Tensors, pack
+from torchrl_wpo.geometry.shapes import Tensors, as_real, pack
 from torchrl_wpo.geometry.weight_space import WeightSpace, size_to_kl
 from torchrl_wpo.objectives import chunks
 from torchrl_wpo.objectives.actor import SteadyActor
@@ -39,7 +39,7 @@ class Step(NamedTuple):
         """A scalar whose gradient in the weights is minus the change."""
         if not self.weights:
             return self.change.sum()
-        return -(self.change.detach() * pack(self.weights, 0)).sum()
+        return -(self.change.detach() * pack([as_real(weight) for weight in self.weights], 0)).sum()
 
 
 class ActorStep:
@@ -139,18 +139,24 @@ class ActorStep:
 
     @torch.compiler.disable
     def _by_autograd(self, step: Callable[[Any, Tensors], Tensor]) -> Step:
+        def twice(weights: Tensors) -> Tensor:
+            with torch.compiler.set_stance("force_eager"):  # compiled code has no second derivative
+                return step(AutogradJacobian, weights)
+
         with unfused(self._actor.network):
             weights = self._every_weight()
             if not weights:
                 return Step((), self._shares.new_zeros(0))
             with _private.without_gradient_hooks(weights):  # they may clip, or step an optimiser
-                kinds = (AutogradJacobian, DifferenceJacobian)
-                return Step(weights, first_that_works(*(partial(step, k, weights) for k in kinds)))
+                ways = (partial(twice, weights), partial(step, DifferenceJacobian, weights))
+                return Step(weights, first_that_works(*ways))
 
     def _every_weight(self) -> Tensors:
         """The actor's weights, then any other that the policy depends on, such as an encoder's."""
         with torch.enable_grad():
             leaves = Graph(self._actor.networks(self._shares.shape)[0][1]()).leaves
         weights = self._actor.weights()
-        known = {id(tensor) for tensor in (*weights, *self._actor.batch.values(True, True))}
-        return (*weights, *(leaf for leaf in leaves if id(leaf) not in known))
+        known = {id(weight) for weight in weights}
+        further = [leaf for leaf in leaves if id(leaf) not in known]
+        data = {id(x) for x in self._actor.batch.values(True, True)} if further else set()
+        return (*weights, *(leaf for leaf in further if id(leaf) not in data))

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from tensordict import TensorDictBase
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 T = TypeVar("T")
 WHOLE = slice(None)
@@ -44,4 +44,7 @@ def cut(batch: TensorDictBase, size: int | None, network: nn.Module) -> list[sli
 
 def forgetful(function: Callable[[], T]) -> T:
     """``function()``, which keeps no activations, and runs again in the backward pass."""
-    return checkpoint(function, use_reentrant=False) if torch.is_grad_enabled() else function()
+    if not torch.is_grad_enabled():
+        return function()
+    with set_checkpoint_early_stop(False):  # it stops by an exception, which TensorDict intercepts
+        return checkpoint(function, use_reentrant=False)

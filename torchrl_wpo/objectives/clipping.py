@@ -25,7 +25,7 @@ class Clipping:
 
     clip_epsilon: Tensor
     max_kl: float | None
-    _warned = False
+    _called = _warned = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "clip_epsilon":
@@ -58,15 +58,18 @@ class Clipping:
         self._clip_sides()[1] = value
 
     def _warn_if_far(self, kl: Tensor) -> None:
+        """Clipping makes a far batch harmless, but the first batch should never be far."""
         if self._warned or not may_read(kl):
             return
-        far = (kl > max(_FAR_KL, 4 * (self.max_kl or 0))) & (self.clip_epsilon == math.inf).all()
-        if far:
+        is_first, self._called = not self._called, True
+        is_far = kl > max(_FAR_KL, 4 * (self.max_kl or 0))
+        if is_far and (is_first or (self.clip_epsilon == math.inf).all()):
             self._warned = True
             warnings.warn(
                 f"The policy is a KL divergence of {float(kl):.2g} from the one that collected "
                 "this batch. NPGLoss bounds one step, and not their sum. To take several steps on "
                 "a batch, as a PPO loop does, pass clip_epsilon=0.2. Or take one step on the whole "
-                "batch, with torchrl_wpo.trainers.LineSearchStepper.",
+                "batch, with torchrl_wpo.trainers.LineSearchStepper. If the batch is fresh, "
+                "collect it with dropout and batch normalisation in evaluation mode.",
                 stacklevel=2,
             )

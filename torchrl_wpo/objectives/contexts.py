@@ -13,7 +13,6 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torchrl.modules import ConsistentDropout
 
 from torchrl_wpo.geometry.autodiff import may_read
 from torchrl_wpo.geometry.tensor_modes import Widen
@@ -61,31 +60,31 @@ def widened(active: bool) -> Any:
     return Widen() if active else nullcontext()
 
 
-class Steady:
-    """Within it, a network has no dropout, and its normalisation does not mix samples.
+class Objective:
+    """A scalar function of an actor's present weights, for a line search.
 
-    A layer that stores its noise, as ``NoisyLinear`` and ``ConsistentDropout`` do, keeps its mode:
-    that noise is part of the policy that acted. Recurrent layers keep theirs and lose only their
-    dropout, since cuDNN differentiates them in training mode alone.
+    Args:
+        function: gives the scalar, inside ``context()``.
+        context: makes the conditions under which the networks run.
     """
 
-    def __init__(self, network: nn.Module) -> None:
-        self._changes: list[tuple[nn.Module, str, Any, Any]] = []
-        for module in network.modules():
-            if isinstance(module, nn.RNNBase):
-                self._changes.append((module, "dropout", 0.0, module.dropout))
-            elif module.training and not (
-                isinstance(module, ConsistentDropout) or hasattr(type(module), "reset_noise")
-            ):
-                self._changes.append((module, "training", False, True))
+    def __init__(self, function: Callable[[], Tensor], context: Callable[[], Any]) -> None:
+        self._function, self._context, self._inside = function, context, False
 
-    def __enter__(self) -> None:
-        for module, name, steady, _ in self._changes:
-            setattr(module, name, steady)
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Take a gradient inside it, since a checkpointed layer runs again in a backward pass."""
+        inside = self._inside
+        with nullcontext() if inside else self._context():
+            self._inside = True
+            try:
+                yield
+            finally:
+                self._inside = inside
 
-    def __exit__(self, *error: object) -> None:
-        for module, name, _, usual in self._changes:
-            setattr(module, name, usual)
+    def __call__(self) -> Tensor:
+        with self.held():
+            return self._function()
 
 
 class SameNoise(Generic[T]):
@@ -126,10 +125,9 @@ class SameNoise(Generic[T]):
 
 @contextmanager
 def unfused(network: nn.Module) -> Iterator[None]:
-    """Within it, a network avoids fused and compiled kernels, which lack a second derivative."""
+    """Within it, a network avoids the fused kernels that lack a second derivative."""
     with ExitStack() as stack:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
         if any(isinstance(module, nn.RNNBase) for module in network.modules()):
             libraries: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.mkldnn)
             for library in libraries:

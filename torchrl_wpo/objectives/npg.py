@@ -1,7 +1,6 @@
 """The natural policy gradient."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -21,7 +20,7 @@ from torchrl_wpo.objectives.actor import SteadyActor
 from torchrl_wpo.objectives.actor_step import ActorStep, Step
 from torchrl_wpo.objectives.clipping import Clipping, clip_range
 from torchrl_wpo.objectives.compatible import CompatibleRegression
-from torchrl_wpo.objectives.contexts import exclusive, one_at_a_time
+from torchrl_wpo.objectives.contexts import Objective, one_at_a_time
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Policy
@@ -67,7 +66,8 @@ class NPGLoss(Settings, Clipping, PPOLoss):
             a least-squares fit: ``"npg"`` fits the advantage on centred features, and ``"q_npg"``
             fits Q, read from ``value_target``, on raw ones. Adds ``regression_error``.
         ridge: that fit's damping.
-        functional: has no effect, since the solve always calls the actor as a function.
+        functional: off, each call reads the tensors that the networks hold then, even if you have
+            replaced some. ``actor_network_params`` and the state dict's keys stay either way.
 
     Examples:
         >>> from tensordict.nn import TensorDictModule
@@ -173,7 +173,7 @@ class NPGLoss(Settings, Clipping, PPOLoss):
             reduction=reduction,
             device=device,
         )
-        self._reader = reader
+        self._reader, self._follows_networks = reader, not functional
         self.use_prioritized_weights = "auto"
         self.max_kl = max_kl
         self.damping = damping
@@ -192,17 +192,19 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         super().__setattr__(name, value)
         if name == "regression":
             self._fit = None if value is None else CompatibleRegression(self.actor_network, value)
-        if name in ("entropy_bonus", "critic_coeff") and "_reader" in vars(self):
+        if name in ("entropy_bonus", "critic_coeff") and "_listed" in vars(self):
             if self.critic_network is not None and self.critic_coeff:
                 _private.enable_critic_loss(self)
             self._list_outputs()
 
     def _list_outputs(self) -> None:
-        self.out_keys = (
-            ["loss_objective", "kl_approx", "clip_fraction", "ESS", "max_ratio", "mean_ratio"]
+        keys = (
+            ["loss_objective", "kl_approx", "clip_fraction", "ESS"]
             + ["entropy", "loss_entropy"] * bool(self.entropy_bonus)
             + ["loss_critic"] * _private.has_critic_loss(self)
         )
+        if keys != vars(self).get("_listed"):  # or it would undo select_out_keys()
+            self.out_keys, self._listed = keys, list(keys)
 
     @dispatch
     @one_at_a_time
@@ -234,7 +236,7 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         draws = surrogate.entropy_draws(policy)
         solver = ActorStep(actor, policy, surrogate.states, Policy.fisher_product, self.max_kl)
 
-        def total_gain(params: Tensors) -> tuple[Tensor, Terms]:
+        def total_gain(params: Tensors) -> Any:
             gains, terms = surrogate(policy.at(params), draws)
             return gains.sum(), terms
 
@@ -271,8 +273,15 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         keys = self.tensor_keys
         return keys.value_target if self.regression == "q_npg" else keys.advantage
 
+    def _follow_networks(self) -> None:
+        for name in ("actor_network", "critic_network"):
+            if (network := getattr(self, name)) is not None:
+                setattr(self, f"{name}_params", TensorDict.from_module(network, as_module=True))
+
     def _with_targets(self, tensordict: TensorDictBase) -> TensorDictBase:
         """A shallow copy of the batch, on which the value estimator has run if nothing had."""
+        if self._follows_networks and not torch.compiler.is_compiling():
+            self._follow_networks()
         keys, batch = self.tensor_keys, tensordict.copy()
         require_keys(batch, (keys.action, keys.sample_log_prob))
         if batch.get(keys.sample_log_prob).requires_grad:  # the rollout recorded its gradients
@@ -319,7 +328,8 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         """``loss_critic`` alone, for further steps of the critic without the actor's solve."""
         return self._critic_terms(self._with_targets(tensordict))["loss_critic"]
 
-    def frozen_objective(self, tensordict: TensorDictBase) -> Callable[[], Tensor]:
+    @one_at_a_time
+    def frozen_objective(self, tensordict: TensorDictBase) -> Objective:
         """The surrogate, entropy included, as a function of the actor's current weights.
 
         A line search calls it. It is −∞ where the mean KL from the policy of the first call
@@ -333,16 +343,15 @@ class NPGLoss(Settings, Clipping, PPOLoss):
             return (shares * torch.where(shares > 0, values, 0.0)).sum()
 
         def objective() -> Tensor:
-            with exclusive(self.actor_network), actor.held():
-                policy = actor.policy().over(shares.shape)
-                if not origin:
-                    # Copies: a parameter may be a view of a weight, which the search moves.
-                    copied = policy.at(tuple(param.clone() for param in policy.frozen))
-                    origin.extend([copied, surrogate.entropy_draws(copied)])
-                first, draws = origin
-                gain = mean(surrogate(policy, draws)[0])
-                if self.max_kl is None:
-                    return gain
-                return torch.where(mean(first.kl(policy.frozen)) <= self.max_kl, gain, -math.inf)
+            policy = actor.policy().over(shares.shape)
+            if not origin:
+                # Copies: a parameter may be a view of a weight, which the search moves.
+                copied = policy.at(tuple(param.clone() for param in policy.frozen))
+                origin.extend([copied, surrogate.entropy_draws(copied)])
+            first, draws = origin
+            gain = mean(surrogate(policy, draws)[0])
+            if self.max_kl is None:
+                return gain
+            return torch.where(mean(first.kl(policy.frozen)) <= self.max_kl, gain, -math.inf)
 
-        return objective
+        return Objective(objective, actor.held)

@@ -17,7 +17,7 @@ from torchrl_wpo.geometry.autodiff import first_that_works
 from torchrl_wpo.geometry.shapes import align
 from torchrl_wpo.objectives import loading
 from torchrl_wpo.objectives.actor import Actor
-from torchrl_wpo.objectives.contexts import Steady, one_at_a_time, widened
+from torchrl_wpo.objectives.contexts import one_at_a_time, widened
 from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.critics import Actions, Critics, Way
 from torchrl_wpo.objectives.families.general import Estimation
@@ -25,6 +25,7 @@ from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Draws, Policy
 from torchrl_wpo.objectives.settings import Check, Settings, one_of
 from torchrl_wpo.objectives.states import States
+from torchrl_wpo.objectives.steady import Steady
 from torchrl_wpo.objectives.temperature import OptionalEntropyLoss
 from torchrl_wpo.objectives.transitions import next_states
 from torchrl_wpo.objectives.utils import require_keys, require_shape

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
+from torchrl.modules import MultiAgentNetBase
 
 from torchrl_wpo import _private
 
@@ -15,21 +16,23 @@ def normalized(weights: Tensor) -> Tensor:
 
 
 def acting_shape(
-    batch: TensorDictBase, action_key: NestedKey, log_prob: Tensor, advantage: Tensor
+    batch: TensorDictBase, actor: nn.Module, key: NestedKey, log_prob: Tensor, advantage: Tensor
 ) -> torch.Size:
     """The shape of an on-policy batch's states: the batch's own, then any dimensions of agents.
 
-    Agents show as further dimensions of the action's group, or of the advantage. Where a team
-    shares one advantage and the group has no such dimension, they show in the log-probability. Its
-    other dimensions are coordinates of one action.
+    Agents show as further dimensions of the advantage, or of the group of the action's ``key``.
+    Failing those, a group or a multi-agent network says that the log-probability has one. Its other
+    dimensions are coordinates of one action.
     """
     ndim = max(batch.ndim, advantage.ndim - 1)
-    if isinstance(action_key, tuple) and len(action_key) > 1:
-        action = batch.get(action_key)
-        ndim = max(ndim, batch.get(action_key[:-1]).ndim)
+    grouped = isinstance(key, tuple) and len(key) > 1
+    if grouped:
+        ndim = max(ndim, batch.get(key[:-1]).ndim)
+    if ndim == batch.ndim < log_prob.ndim:
+        action = batch.get(key)
         by_coordinate = action.is_floating_point() and action.shape == log_prob.shape
-        if ndim == batch.ndim and log_prob.ndim - by_coordinate > ndim:
-            ndim += 1
+        has_agents = grouped or any(isinstance(m, MultiAgentNetBase) for m in actor.modules())
+        ndim += has_agents and log_prob.ndim - by_coordinate > ndim
     return log_prob.shape[:ndim]
 
 

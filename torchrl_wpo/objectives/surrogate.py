@@ -38,7 +38,7 @@ class Surrogate:
         self._loss, self._batch = loss, batch
         signal = batch.get(signal_key).detach()
         stored = at_least_float32(batch.get(keys.sample_log_prob).detach())
-        shape = acting_shape(batch, keys.action, stored, signal)
+        shape = acting_shape(batch, loss.actor_network, keys.action, stored, signal)
         self._stored = self.reference = sum_to(stored, len(shape))
         signal = _per_state(signal, signal_key, shape, batch.ndim)
         signal = signal.to(torch.promote_types(signal.dtype, torch.float32))

@@ -23,3 +23,8 @@ def require_shape(key: NestedKey, value: Tensor, shape: tuple[int, ...]) -> None
 def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
     """A loss that reads as ``value`` in the logs, and has the gradient of ``surrogate``."""
     return value.detach() + (surrogate - surrogate.detach())
+
+
+def is_shipped(kind: type) -> bool:
+    """Whether ``kind`` comes from torch, TorchRL, tensordict or this package, and not the user."""
+    return kind.__module__.split(".")[0] in ("torch", "torchrl", "tensordict", "torchrl_wpo")

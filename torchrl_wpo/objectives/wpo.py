@@ -1,6 +1,7 @@
 """Wasserstein Policy Optimization."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -17,7 +18,7 @@ from torchrl_wpo.geometry.shapes import sum_to, total
 from torchrl_wpo.geometry.velocity import VelocityMap, velocity_map
 from torchrl_wpo.objectives.actor import Actor, SteadyActor
 from torchrl_wpo.objectives.actor_step import ActorStep
-from torchrl_wpo.objectives.contexts import Steady, exclusive, one_at_a_time, widened
+from torchrl_wpo.objectives.contexts import Objective, one_at_a_time, widened
 from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.flow import project, velocities
@@ -26,6 +27,7 @@ from torchrl_wpo.objectives.policy import Policy
 from torchrl_wpo.objectives.settings import Check, one_of, optional
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.objectives.states import COUPLED, States
+from torchrl_wpo.objectives.steady import Steady
 from torchrl_wpo.objectives.utils import with_gradient_of
 
 _MIN_IMPORTANCE_SAMPLES = 16
@@ -352,14 +354,15 @@ class WPOLoss(SoftCriticLoss):
         with target.held():
             return target.policy()
 
-    def frozen_objective(self, tensordict: TensorDictBase) -> Callable[[], Tensor]:
+    @one_at_a_time
+    def frozen_objective(self, tensordict: TensorDictBase) -> Objective:
         """``E[Q − α log π]`` less the KL penalties, as a function of the actor's current weights.
 
         A line search calls it. Every call uses the same noise: a Gaussian's samples move with
         the weights, and other families reweight at least 16 fixed actions.
         """
         actor = self._actor(SteadyActor, tensordict)
-        with exclusive(self.actor_network), actor.held(), torch.no_grad():
+        with actor.held(), torch.no_grad():
             origin, batch = actor.policy(), actor.written
             weighted = [family.importance_sampled for family in origin.families]
             least = _MIN_IMPORTANCE_SAMPLES if any(weighted) else 1
@@ -367,11 +370,13 @@ class WPOLoss(SoftCriticLoss):
         target: Any = None if self.kl_penalty is None else self._target_policy(tensordict)
         alpha = self._alpha
 
-        def objective() -> Tensor:
-            with exclusive(self.actor_network), actor.held(), Steady(self.qvalue_network):
-                return value_of(actor.policy())
+        @contextmanager
+        def held() -> Iterator[None]:
+            with actor.held(), Steady(self.qvalue_network):
+                yield
 
-        def value_of(policy: Policy) -> Tensor:
+        def objective() -> Tensor:
+            policy = actor.policy()
             draws = policy.follow(first)
             with widened(actor.needs_widening):
                 value = self._with_critics(
@@ -391,4 +396,4 @@ class WPOLoss(SoftCriticLoss):
                 value = value - self.kl_penalty(policy, target.over(states.shape))[0]
             return states.reduce(value, "mean")
 
-        return objective
+        return Objective(objective, held)

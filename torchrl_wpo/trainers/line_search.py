@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import TargetNetUpdater
 from torchrl.trainers import OptimizationStepper, Trainer
 
@@ -17,7 +16,7 @@ from torchrl_wpo._checks import check_count, check_positive
 from torchrl_wpo.geometry.autodiff import Graph, gradients_set_aside, pull_back
 from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
-from torchrl_wpo.objectives.contexts import Steady, bound_unless_there, exclusive
+from torchrl_wpo.objectives.contexts import exclusive
 from torchrl_wpo.trainers.optimizers import GrowingOptimizer, target_actor_waiting
 
 # By this size a step is policy iteration, and a larger one would only overflow.
@@ -84,7 +83,8 @@ class LineSearchStepper(OptimizationStepper):
         used = {id(weight) for weight in self._actor}
         others = [weight for weight in self._inner.parameters() if id(weight) not in used]
         self._known = used | {id(weight) for weight in others}
-        self._others = GrowingOptimizer(optimizer, others)
+        self._others = GrowingOptimizer(optimizer, others, spare=self._actor)
+        self._unsorted = used
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
@@ -98,11 +98,12 @@ class LineSearchStepper(OptimizationStepper):
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         """Update, and return the loss's output with ``step_size`` (as taken) and ``rejected``."""
         # The stepper trains the loss's weights alone, and not whatever made the batch.
-        rows = batch.detach() if batch.requires_grad else batch
-        with exclusive(self._inner.actor_network), self._stepping():
+        rows = batch.detach()
+        with exclusive(self._inner.actor_network), torch.enable_grad(), self._stepping():
             out = self._update(rows)
-        if rows is not batch and isinstance(self._inner, WPOLoss):
-            batch.update(rows.select(self._inner.tensor_keys.priority))
+        if isinstance(self._inner, WPOLoss):
+            key = self._inner.tensor_keys.priority
+            batch.set(key, rows.get(key))
         ceiling = max(self.step_size, _MAX_GROWN_STEP_SIZE)
         self.step_size = min(self.step_size * self.growth, ceiling)
         return out
@@ -125,14 +126,14 @@ class LineSearchStepper(OptimizationStepper):
         out = self.loss(batch)
         weights, step = self._actor_step(out[self._actor_key])
         rest = [out[key] for key in ("loss_critic", "loss_qvalue", "loss_alpha") if key in out]
-        trains_others = bool(rest) and self._backward(sum(rest))
+        trains_others = bool(rest) and self._backward(sum(rest), batch)
 
         fraction = self._move_actor(batch, weights, step) if weights else 0.0
         if trains_others:
             assert self.optimizer is not None
             self.optimizer.step()
             for _ in range(self.critic_steps - 1):
-                if self._backward(self._inner.critic_loss(batch)):
+                if self._backward(self._inner.critic_loss(batch), batch):
                     self.optimizer.step()
         if self.target_updater is not None:
             with nullcontext() if weights else target_actor_waiting(self._inner):
@@ -160,31 +161,37 @@ class LineSearchStepper(OptimizationStepper):
                     weight += change
             return 1.0
         objective = self._inner.frozen_objective(batch)
-        critic = getattr(self._inner, "qvalue_network", None)
-        # A checkpointed layer runs again when the slope is measured, and must meet the same mode.
-        with (
-            bound_unless_there(self._inner.actor_network, self._inner.actor_network_params),
-            Steady(self._inner.actor_network),
-            set_recurrent_mode(True),
-            nullcontext() if critic is None else Steady(critic),
-            _without_autocast(step[0]),
-            _private.without_gradient_hooks(weights),
-        ):
+        with getattr(objective, "held", nullcontext)(), _private.without_gradient_hooks(weights):
             return armijo_search(objective, weights, step, shrink=self.shrink, trials=self.trials)
 
-    def _backward(self, loss: Any) -> bool:
+    def _backward(self, loss: Any, batch: TensorDictBase) -> bool:
         """Give the optimiser's weights their gradients, and say whether there are any."""
+        graph = Graph([loss])
+        self._sort(graph.leaves, batch)
         weights = self._others.trainable()
         if self.optimizer is None or not weights or not loss.requires_grad:
             return False
         self.optimizer.zero_grad()
         with _without_autocast(loss):
-            if Graph([loss]).is_reentrant:
-                with gradients_set_aside(self._actor):
+            if graph.is_reentrant:
+                own = {id(weight) for weight in weights}
+                with gradients_set_aside([w for w in self._actor if id(w) not in own]):
                     loss.backward()
             else:
                 loss.backward(inputs=weights)
         return True
+
+    def _sort(self, critic_weights: list[Tensor], batch: TensorDictBase) -> None:
+        """Give the optimiser those of the actor's weights on which only the critic depends.
+
+        One network may hold a trunk, a policy's head and a value's head.
+        """
+        shared = self._unsorted.intersection(map(id, critic_weights))
+        if shared:
+            self._unsorted = self._unsorted - shared
+            policy = Graph([self._inner.frozen_objective(batch)()])
+            if not policy.is_reentrant:  # which would hide some of its leaves
+                self._others.adopt(shared.difference(map(id, policy.leaves)))
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         out = self(sub_batch)
@@ -205,6 +212,11 @@ class LineSearchStepper(OptimizationStepper):
 
 def _unwrapped(loss: Any) -> Any:
     for module in loss.modules() if isinstance(loss, nn.Module) else ():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise TypeError(
+                "DistributedDataParallel averages gradients, and natural steps do not average. "
+                "Give the stepper the loss itself, and the whole batch."
+            )
         if isinstance(module, NPGLoss | WPOLoss):
             return module
     raise TypeError(

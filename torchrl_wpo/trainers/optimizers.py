@@ -1,6 +1,6 @@
 """What both steppers need in order to follow a loss as it changes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,16 +15,20 @@ class GrowingOptimizer:
 
     Args:
         make: makes the optimiser from a list of weights.
-        weights: all the weights that it may come to hold.
+        weights: the weights that it holds whenever they are trainable.
+        spare: further weights, which it holds only once :meth:`adopt` has been given them.
 
     Attributes:
         optimizer: the optimiser, or ``None`` while no weight has been trainable.
     """
 
     def __init__(
-        self, make: Callable[[list[Tensor]], torch.optim.Optimizer], weights: list[Tensor]
+        self,
+        make: Callable[[list[Tensor]], torch.optim.Optimizer],
+        weights: list[Tensor],
+        spare: Sequence[Tensor] = (),
     ) -> None:
-        self._make, self._weights = make, weights
+        self._make, self._weights, self._count = make, [*weights, *spare], len(weights)
         self._groups: list[list[int]] = []
         self._waiting = list(range(len(weights)))
         self.optimizer: torch.optim.Optimizer | None = None
@@ -33,6 +37,12 @@ class GrowingOptimizer:
     def grow(self) -> None:
         """Take in the weights that have become trainable."""
         self._add([index for index in self._waiting if self._weights[index].requires_grad])
+
+    def adopt(self, ids: Collection[int]) -> None:
+        """Take in the spare weights that have these ids."""
+        held = {index for group in self._groups for index in group}
+        spare = range(self._count, len(self._weights))
+        self._add([i for i in spare if id(self._weights[i]) in ids and i not in held])
 
     def _add(self, group: list[int]) -> None:
         if not group:
@@ -46,17 +56,18 @@ class GrowingOptimizer:
             self.optimizer.add_param_group({"params": weights})
 
     def trainable(self) -> list[Tensor]:
-        return [weight for weight in self._weights if weight.requires_grad]
+        held = (self._weights[index] for group in self._groups for index in group)
+        return [weight for weight in held if weight.requires_grad]
 
     def state_dict(self) -> dict[str, Any]:
         """``"groups"`` lists the weights of each group, unless one group holds them all."""
         state = {"optimizer": {} if self.optimizer is None else self.optimizer.state_dict()}
-        is_whole = len(self._groups) <= 1 and not self._waiting
+        is_whole = self._groups == [list(range(self._count))] * bool(self._count)
         return state if is_whole else {**state, "groups": [list(group) for group in self._groups]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("groups", self._groups) != self._groups:
-            self._groups, self._waiting, self.optimizer = [], list(range(len(self._weights))), None
+            self._groups, self._waiting, self.optimizer = [], list(range(self._count)), None
             for group in state["groups"]:
                 self._add(list(group))
         if self.optimizer is not None:

@@ -12,6 +12,7 @@ from tensordict.nn import (
 )
 from torch import Tensor
 from torch import distributions as D
+from torch.nn.utils import parametrize
 from torchrl.modules import TanhNormal
 
 from torchrl_wpo.geometry.autodiff import may_read
@@ -35,6 +36,8 @@ from torchrl_wpo.objectives.families.own import (
     Recipe,
 )
 from torchrl_wpo.objectives.families.table import DISCRETE, Reading, Row, find_row
+from torchrl_wpo.objectives.steady import OwnLayers
+from torchrl_wpo.objectives.utils import is_shipped
 
 _COMPOSITE = "Composite actions are not supported: join them into one tensor."
 _BOUNDS = ("low", "high")
@@ -79,7 +82,9 @@ class FamilyReader:
         self._checked, self._squash_holds = not transport, True
         self._keys: dict[str, NestedKey] = {}
         self._data: list[str] = []
-        # Bounds that are learned show only in autograd's graph, so it must always be recorded.
+        self.own_layers = OwnLayers(actor)
+        # Learned bounds show only in autograd's graph, and a parametrisation may cache its result
+        # with or without one. For such an actor the graph is always recorded.
         self._needs_graph = True
         if self._head is not None:
             for name, key in zip(self._head.dist_keys, self._head.in_keys, strict=True):
@@ -93,8 +98,11 @@ class FamilyReader:
             kind = self._head.distribution_class
             if isinstance(kind, type):
                 find_row(kind, transport=transport)
-                shipped = kind.__module__.startswith(("torch.", "torchrl.", "torchrl_wpo."))
-                self._needs_graph = not shipped or any(name in self._keys for name in _BOUNDS)
+                self._needs_graph = (
+                    not is_shipped(kind)
+                    or any(name in self._keys for name in _BOUNDS)
+                    or any(map(parametrize.is_parametrized, actor.modules()))
+                )
 
     @property
     def keys(self) -> list[NestedKey] | None:
