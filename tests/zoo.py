@@ -290,7 +290,7 @@ ZOO = {
     "own_tanh_transform": lambda: gaussian(parts.OwnSquashed),
     "own_get_dist": lambda: gaussian(rl.TanhNormal, parts.OwnGetDist),
     "overriding_subclass": lambda: gaussian(parts.Wider, case={"gaussian": False, "exact": False}),
-    "flipped_action": lambda: gaussian(parts.flipped, case={"gaussian": False, "exact": False}),
+    "flipped_action": lambda: gaussian(parts.flipped),
     "no_broadcasting": lambda: gaussian(parts.FirstDimension, case={"gaussian": False, "exact": False}),
     "cholesky": lambda: family(ours.TanhMultivariateNormal, ["loc", "scale_tril"], ours.CholeskyHead(2)),
     "covariance": lambda: family(D.MultivariateNormal, ["loc", "covariance_matrix"], Call(lambda x: (x[..., :2], x[..., 2:, None] * x[..., None, 2:] + torch.eye(2)))),

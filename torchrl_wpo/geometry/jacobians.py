@@ -80,10 +80,10 @@ class _OnTheWeights:
         """Check that ``⟨u, Jv⟩ = ⟨Jᵀu, v⟩`` for a random ``u``, and ``v`` along ``Jᵀu``."""
         if not may_read(self._outputs[0]):
             return
-        noise = torch.Generator(self._outputs[0].device).manual_seed(0)
+        noise = torch.Generator().manual_seed(0)
         # Huge outputs are the logits of masked actions, which no step moves.
         u = tuple(
-            torch.empty_like(x).normal_(generator=noise) * (x.abs() < 1e6) for x in self._outputs
+            torch.randn(x.shape, generator=noise).to(x) * (x.abs() < 1e6) for x in self._outputs
         )
         v = pulled = tuple(at_least_float32(x) for x in self.pull(u))
         if each_weight:  # so that a fault behind a small gradient shows too

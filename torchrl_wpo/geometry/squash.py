@@ -10,7 +10,7 @@ from torchrl_wpo.geometry.shapes import at_least_float32
 
 
 class Squash:
-    """``a = centre + radius · tanh(u)``, elementwise, onto ``[low, high]``."""
+    """``a = centre + radius · tanh(u)``, elementwise, from ``low`` to ``high`` in either order."""
 
     def __init__(self, low: Tensor | float, high: Tensor | float) -> None:
         self.centre = (high + low) / 2
@@ -25,13 +25,14 @@ class Squash:
         return ((at_least_float32(action) - self.centre) / self.radius).clamp(-limit, limit).atanh()
 
     def log_slope(self, latent: Tensor) -> Tensor:
-        """``log da/du``, accurate where tanh has saturated."""
-        log_radius = self.radius.log() if isinstance(self.radius, Tensor) else math.log(self.radius)
+        """``log |da/du|``, accurate where tanh has saturated."""
+        radius = abs(self.radius)
+        log_radius = radius.log() if isinstance(radius, Tensor) else math.log(radius)
         return log_radius + 2 * (math.log(2) - latent - F.softplus(-2 * latent))
 
     def slope(self, latent: Tensor) -> Tensor:
         """``da/du``."""
-        return self.log_slope(latent).exp()
+        return self.log_slope(latent).exp() * (self.radius / abs(self.radius))
 
     def log_slope_gradient(self, latent: Tensor) -> Tensor:
         """``d(log da/du)/du``."""

@@ -101,15 +101,12 @@ class SameNoise(Generic[T]):
         self._function, self._like = function, like
         self._first: list[Tensor] | None = None
 
-    def _generators(self) -> list[torch.Generator]:
-        if self._like.is_cuda:
-            return [torch.default_generator, torch.cuda.default_generators[self._like.get_device()]]
-        return [torch.default_generator]
-
     def __call__(self) -> T:
         if not may_read(self._like):
             return self._function()
-        generators = self._generators()
+        generators = [torch.default_generator]
+        if self._like.is_cuda:
+            generators += torch.cuda.default_generators
         now = [generator.get_state() for generator in generators]
         if self._first is None:
             self._first = now

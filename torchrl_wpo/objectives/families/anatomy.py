@@ -8,7 +8,6 @@ from torch import distributions as D
 from torchrl.modules import TanhNormal
 from torchrl.modules.distributions.continuous import SafeTanhTransform
 
-from torchrl_wpo.geometry.autodiff import may_read
 from torchrl_wpo.geometry.squash import Squash
 from torchrl_wpo.modules.distributions import Squashed, SquashedGaussian
 
@@ -58,12 +57,6 @@ def is_learned(*values: Any) -> bool:
     return any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
-def _is_negative(value: Tensor | float) -> bool:
-    if isinstance(value, Tensor):
-        return may_read(value) and bool((value < 0).any())
-    return value < 0
-
-
 def _steps(dist: Any) -> list[Any]:
     return [step for chain in dist.transforms for step in getattr(chain, "parts", [chain])]
 
@@ -104,8 +97,6 @@ def split_squash(dist: Any, like: Tensor) -> tuple[Any, Squash | None]:
         affine = steps.pop()
         centre, radius = centre + radius * affine.loc, radius * affine.scale
     if is_learned(centre, radius) or not steps or not _is_tanh(steps.pop()):
-        return dist, None
-    if type(dist) is not TanhNormal and _is_negative(radius):  # TanhNormal has checked its own
         return dist, None
     squash = squash_between(centre - radius, centre + radius, like)
     if not behaves_as(dist, D.TransformedDistribution, TanhNormal):
