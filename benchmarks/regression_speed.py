@@ -65,6 +65,7 @@ def natural_update(package: str, line_search: bool) -> Callable[[], Any]:
 
 
 def wpo_update(package: str, **options: Any) -> Callable[[], Any]:
+    torch.manual_seed(0)
     kind = importlib.import_module(package).WPOLoss
     return make_update(lambda *args, **given: kind(*args, **given, **options), "HalfCheetah", "cpu")
 
@@ -81,7 +82,7 @@ if __name__ == "__main__":
         unpack(sys.argv[1], Path(folder))
         sys.path.insert(0, folder)
         results = {
-            name: race({"now": make("torchrl_wpo"), sys.argv[1]: make("earlier")}, 100, 2)
+            name: race({"now": make("torchrl_wpo"), sys.argv[1]: make("earlier")}, 300, 1)
             for name, make in UPDATES.items()
         }
     report("regression_speed", results)

@@ -138,6 +138,15 @@ def test_tensors_inside_torch_func():
     assert seen == [(False, False), (True, False), (False, True)]
 
 
+def test_holds():
+    network = nn.Sequential(nn.Linear(1, 1), nn.Sequential(nn.Linear(1, 1)))
+    params = TensorDict.from_module(network, as_module=True)
+    assert _private.holds(network, params)
+    network[1][0].bias = nn.Parameter(torch.zeros(1))
+    assert not _private.holds(network, params)
+    assert not _private.holds(network[:1], params)
+
+
 @pytest.mark.parametrize("method", ["register_forward_hook", "register_forward_pre_hook"])
 def test_has_forward_hooks(method):
     layer = nn.Identity()

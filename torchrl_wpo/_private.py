@@ -83,6 +83,22 @@ def is_wrapped(tensor: Tensor) -> bool:
     return torch._C._functorch.is_gradtrackingtensor(tensor)
 
 
+def holds(network: nn.Module, params: nn.Module) -> bool:
+    """Whether ``network`` holds the very tensors of a ``TensorDictParams``.
+
+    The public way, by ``getattr``, takes as long as binding them would.
+    """
+    for path, tensor in (*params._parameters.items(), *params._buffers.items()):
+        *parents, name = path.split(".")
+        owner: Any = network
+        for parent in parents:
+            if (owner := owner._modules.get(parent)) is None:
+                return False
+        if owner._parameters.get(name, owner._buffers.get(name)) is not tensor:
+            return False
+    return True
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

@@ -32,7 +32,10 @@ class Squash:
 
     def slope(self, latent: Tensor) -> Tensor:
         """``da/du``."""
-        return self.log_slope(latent).exp() * (self.radius / abs(self.radius))
+        size = self.log_slope(latent).exp()
+        if isinstance(self.radius, Tensor):
+            return size.copysign(self.radius)
+        return size if self.radius > 0 else -size
 
     def log_slope_gradient(self, latent: Tensor) -> Tensor:
         """``d(log da/du)/du``."""

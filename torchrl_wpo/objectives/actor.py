@@ -15,7 +15,7 @@ from torchrl.modules import set_recurrent_mode
 from torchrl_wpo.geometry.autodiff import may_read
 from torchrl_wpo.geometry.shapes import HALF, Tensors
 from torchrl_wpo.objectives import chunks
-from torchrl_wpo.objectives.contexts import SameNoise, bound_unless_there, widened
+from torchrl_wpo.objectives.contexts import SameNoise, bound_unless_there, widened, without_autocast
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Part, Policy
@@ -104,8 +104,7 @@ class SteadyActor(Actor):
         super().__init__(*args, **kwargs)
         tensors = list(self._params.values(True, True))
         self._like = tensors[0] if tensors else torch.zeros(())
-        self.device_type = self._like.device.type
-        self.needs_widening = torch.is_autocast_enabled(self.device_type) or any(
+        self.needs_widening = torch.is_autocast_enabled(self._like.device.type) or any(
             tensor.dtype in HALF for tensor in tensors
         )
         self._runs: list[tuple[slice, Callable[[], Any]]] = []
@@ -126,7 +125,7 @@ class SteadyActor(Actor):
             bound_unless_there(self.network, self._params),
             set_exploration_type(self._exploration),
             set_recurrent_mode(True),
-            torch.autocast(self.device_type, enabled=False),
+            without_autocast(self._like.device),
         ):
             yield
 

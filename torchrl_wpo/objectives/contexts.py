@@ -3,9 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from itertools import chain
-from operator import attrgetter
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -14,6 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchrl_wpo import _private
 from torchrl_wpo.geometry.autodiff import may_read
 from torchrl_wpo.geometry.tensor_modes import Widen
 
@@ -28,12 +27,9 @@ def bound(network: nn.Module, params: TensorDictBase) -> Any:
 
 def bound_unless_there(network: nn.Module, params: Any) -> Any:
     """The same, for a loss's ``TensorDictParams``. An actor usually holds these very tensors."""
-    if isinstance(params, nn.Module) and not torch.compiler.is_compiling():
-        options: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
-        named = chain(params.named_parameters(**options), params.named_buffers(**options))
-        with suppress(AttributeError):
-            if all(attrgetter(name)(network) is tensor for name, tensor in named):
-                return nullcontext()
+    eager = not torch.compiler.is_compiling()
+    if eager and isinstance(params, nn.Module) and _private.holds(network, params):
+        return nullcontext()
     return bound(network, params)
 
 
@@ -53,6 +49,13 @@ def one_at_a_time(method: Callable[..., T]) -> Callable[..., T]:
             return method(loss, *args, **kwargs)
 
     return locked
+
+
+def without_autocast(device: torch.device) -> Any:
+    """Within it, operations keep the precision of their inputs."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 def widened(active: bool) -> Any:

@@ -33,6 +33,7 @@ class Critics:
 
     Args:
         network: the critic.
+        has_memory: whether it reads the batch's last dimension as time.
         key: the key of its output.
         way: how to run it.
         randomness: what ``vmap`` does with random layers.
@@ -40,9 +41,16 @@ class Critics:
     """
 
     def __init__(
-        self, network: nn.Module, key: NestedKey, way: Way, randomness: str, chunk_size: int | None
+        self,
+        network: nn.Module,
+        has_memory: bool,
+        key: NestedKey,
+        way: Way,
+        randomness: str,
+        chunk_size: int | None,
     ) -> None:
         self._network, self._key, self._way = network, key, way
+        self._has_memory = has_memory
         self._randomness, self._chunk_size = randomness, chunk_size
 
     def pair(self, states: TensorDictBase, actions: Actions) -> TensorDictBase:
@@ -53,7 +61,7 @@ class Critics:
         """
         keys = [key for key in self._network.in_keys if key not in actions]  # type: ignore[union-attr]
         pairs, count = states.select(*keys, strict=False), len(next(iter(actions.values())))
-        apart = self._keeps_samples_apart(states)
+        apart = states.ndim == 0 or (states.ndim == 1 and self._has_memory)
         if apart:
             pairs = pairs.expand(count, *pairs.shape).contiguous()
         elif count > 1:
@@ -61,9 +69,6 @@ class Critics:
         for key, action in actions.items():
             pairs.set(key, action if apart else action.flatten(0, 1))
         return pairs
-
-    def _keeps_samples_apart(self, states: TensorDictBase) -> bool:
-        return states.ndim == 0 or chunks.is_one_sequence(states, self._network)
 
     def predict(self, pairs: TensorDictBase, params: TensorDictBase, batch: torch.Size) -> Tensor:
         """Every critic's output, ``[critics, samples, *states, features]``."""

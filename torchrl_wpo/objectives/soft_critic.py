@@ -15,9 +15,9 @@ from torchrl_wpo import _private
 from torchrl_wpo._checks import check_count
 from torchrl_wpo.geometry.autodiff import first_that_works
 from torchrl_wpo.geometry.shapes import align
-from torchrl_wpo.objectives import loading
+from torchrl_wpo.objectives import chunks, loading
 from torchrl_wpo.objectives.actor import Actor
-from torchrl_wpo.objectives.contexts import one_at_a_time, widened
+from torchrl_wpo.objectives.contexts import one_at_a_time, widened, without_autocast
 from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.critics import Actions, Critics, Way
 from torchrl_wpo.objectives.families.general import Estimation
@@ -33,10 +33,6 @@ from torchrl_wpo.objectives.utils import require_keys, require_shape
 T = TypeVar("T")
 A = TypeVar("A", bound=Actor)
 _WAYS = tuple(Way)
-
-
-def _without_autocast(device: str, active: bool) -> Any:
-    return torch.autocast(device, enabled=False) if active else nullcontext()
 
 
 class SoftCriticLoss(Settings, OptionalEntropyLoss):
@@ -70,6 +66,7 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
         reader = FamilyReader(actor_network, transport=True)
         super().__init__(actor_network, qvalue_network, entropy_bonus=entropy_bonus, **sac)
         self._way: Way | None = None
+        self._has_memory = chunks.has_memory(self.qvalue_network)
         self._reader = reader
         self.ensemble = ensemble
         self.bootstrap = bootstrap
@@ -113,7 +110,7 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
 
     @staticmethod
     def _draw(policy: Policy, count: int, antithetic: bool = False) -> Draws:
-        with torch.autocast(policy.params[0].device.type, enabled=False):
+        with without_autocast(policy.params[0].device):
             draws = policy.draw(count, antithetic)
         if not all(draw.latent.is_floating_point() for draw in draws):
             raise TypeError("The policy draws discrete actions: use NPGLoss.")
@@ -125,7 +122,11 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
 
         def attempt(way: Way) -> T:
             key, randomness = self.tensor_keys.state_action_value, self.vmap_randomness
-            result = use(Critics(self.qvalue_network, key, way, randomness, self.chunk_size))
+            result = use(
+                Critics(
+                    self.qvalue_network, self._has_memory, key, way, randomness, self.chunk_size
+                )
+            )
             if way is not first:
                 self._way = way
             return result
@@ -158,11 +159,10 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
             return counted.sum(), value.mean(0)
 
         # No GradScaler protects this backward pass, and float16 would flush small gradients to 0.
-        device = self.log_alpha.device.type
-        is_half = (
-            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
-        )
-        with Steady(self.qvalue_network), _without_autocast(device, is_half):
+        device = self.log_alpha.device
+        is_half = torch.is_autocast_enabled(device.type)
+        is_half = is_half and torch.get_autocast_dtype(device.type) == torch.float16
+        with Steady(self.qvalue_network), without_autocast(device) if is_half else nullcontext():
             gradients, value = self._with_critics(
                 lambda critics: critics.action_gradient(partial(total, critics), actions)
             )

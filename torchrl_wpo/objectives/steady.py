@@ -5,11 +5,26 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
-from torchrl.modules import ConsistentDropout, GRUModule, LSTMModule
+from torchrl.modules import MLP, ConsistentDropout, GRUModule, LSTMModule, ValueOperator
 
 from torchrl_wpo.geometry.shapes import Tensors
 from torchrl_wpo.objectives.utils import is_shipped
+
+# The commonest layers act alike in both modes, and switching a mode is slow.
+_MODELESS = frozenset(
+    [
+        nn.Linear,
+        nn.Sequential,
+        nn.ModuleList,
+        nn.ReLU,
+        nn.Tanh,
+        MLP,
+        TensorDictModule,
+        ValueOperator,
+    ]
+)
 
 
 class Steady:
@@ -27,6 +42,8 @@ class Steady:
     def __init__(self, network: nn.Module, kept: Collection[type] = ()) -> None:
         self._changes: list[tuple[nn.Module, str, Any, Any]] = []
         for module in network.modules():
+            if type(module) in _MODELESS:
+                continue
             if isinstance(module, nn.RNNBase):
                 self._changes.append((module, "dropout", 0.0, module.dropout))
             elif isinstance(module, LSTMModule | GRUModule):

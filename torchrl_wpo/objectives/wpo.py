@@ -18,7 +18,7 @@ from torchrl_wpo.geometry.shapes import sum_to, total
 from torchrl_wpo.geometry.velocity import VelocityMap, velocity_map
 from torchrl_wpo.objectives.actor import Actor, SteadyActor
 from torchrl_wpo.objectives.actor_step import ActorStep
-from torchrl_wpo.objectives.contexts import Objective, one_at_a_time, widened
+from torchrl_wpo.objectives.contexts import Objective, one_at_a_time, widened, without_autocast
 from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.flow import project, velocities
@@ -305,7 +305,7 @@ class WPOLoss(SoftCriticLoss):
             gradients, value = self._value_gradient(actor.written, policy.actions(draws))
         states, alpha = States(self, tensordict, value), self._alpha
         policy = policy.over(states.shape)
-        with torch.no_grad(), torch.autocast(value.device.type, enabled=False):
+        with torch.no_grad(), without_autocast(value.device):
             log_prob = policy.log_prob(draws).mean(0)
             flow, energy_rate = velocities(
                 policy,

@@ -16,7 +16,7 @@ from torchrl_wpo._checks import check_count, check_positive
 from torchrl_wpo.geometry.autodiff import Graph, gradients_set_aside, pull_back
 from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
-from torchrl_wpo.objectives.contexts import exclusive
+from torchrl_wpo.objectives.contexts import exclusive, without_autocast
 from torchrl_wpo.trainers.optimizers import GrowingOptimizer, target_actor_waiting
 
 # By this size a step is policy iteration, and a larger one would only overflow.
@@ -147,7 +147,7 @@ class LineSearchStepper(OptimizationStepper):
         """The weights that the actor's loss moves, and the step of each."""
         weights = [weight for weight in self._actor if weight.requires_grad]
         weights += [leaf for leaf in Graph([loss]).leaves if id(leaf) not in self._known]
-        with _without_autocast(loss):
+        with without_autocast(loss.device):
             gradient = pull_back((loss,), (torch.ones_like(loss),), weights)
         return weights, [-self.step_size * part for part in gradient]
 
@@ -172,7 +172,7 @@ class LineSearchStepper(OptimizationStepper):
         if self.optimizer is None or not weights or not loss.requires_grad:
             return False
         self.optimizer.zero_grad()
-        with _without_autocast(loss):
+        with without_autocast(loss.device):
             if graph.is_reentrant:
                 own = {id(weight) for weight in weights}
                 with gradients_set_aside([w for w in self._actor if id(w) not in own]):
@@ -222,8 +222,3 @@ def _unwrapped(loss: Any) -> Any:
     raise TypeError(
         f"loss must be an NPGLoss, a WPOLoss or a module around one, got {type(loss).__name__}."
     )
-
-
-def _without_autocast(like: Tensor) -> torch.autocast:
-    """A backward pass would round its own products under autocast."""
-    return torch.autocast(like.device.type, enabled=False)

@@ -17,6 +17,7 @@ from torchrl.modules import TanhNormal
 
 from torchrl_wpo.geometry.autodiff import may_read
 from torchrl_wpo.geometry.shapes import at_least_float32
+from torchrl_wpo.objectives.contexts import without_autocast
 from torchrl_wpo.objectives.families.anatomy import (
     behaves_as,
     core_of,
@@ -128,7 +129,7 @@ class FamilyReader:
             if value is None:
                 raise KeyError(f"The actor's distribution reads {key!r}, which nothing wrote.")
             inputs[name] = at_least_float32(value)
-        with torch.autocast(value.device.type, enabled=False), self._recording():
+        with without_autocast(value.device), self._recording():
             return self._from_inputs(inputs, ndim, estimation)
 
     def _from_inputs(self, inputs: dict[str, Tensor], ndim: int, estimation: Estimation) -> Family:
