@@ -92,7 +92,8 @@ def holds(network: nn.Module, params: nn.Module) -> bool:
         *parents, name = path.split(".")
         owner: Any = network
         for parent in parents:
-            if (owner := owner._modules.get(parent)) is None:
+            owner = owner._modules.get(parent)
+            if owner is None or isinstance(owner, torch.jit.ScriptModule):
                 return False
         if owner._parameters.get(name, owner._buffers.get(name)) is not tensor:
             return False

@@ -7,11 +7,13 @@ import torch
 import zoo
 from pipelines import assert_near, backward_step, seeded
 from torch import distributions as D
+from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import ClipPPOLoss, SACLoss
 
 from torchrl_wpo import NPGLoss, WPOLoss
+from torchrl_wpo.trainers import LineSearchStepper
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script", "ignore:None of the inputs")
 SAC = {"target_entropy": -2.0, "delay_qvalue": False, "deactivate_vmap": True}
@@ -126,3 +128,20 @@ def test_both_losses_take_the_right_step(name):
     zoo.set_random_layers(case.actor, training=False)
     if case.gaussian:
         check_wpo(case, batch, jacobian, hessian)
+
+
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_the_step_is_the_same_inside_the_usual_contexts(name):
+    """``test_contexts.py`` tries more of them, with both losses, on a few actors."""
+    case = zoo.build(name, torch.float32)
+    batch = case.rollout(torch.float32)
+    zoo.set_random_layers(case.actor, training=True)
+    loss = NPGLoss(case.actor, case.critic(), cg_iterations=2, entropy_bonus=False)
+    with torch.inference_mode():
+        assert loss(batch.clone())["kl_approx"].abs() < 1e-4
+    expected = backward_step(seeded(loss, batch)["loss_objective"], case.actor)
+    start = nn.utils.parameters_to_vector(w for w in case.actor.parameters() if w.requires_grad)
+    with torch.autocast("cpu", torch.bfloat16), torch.autograd.graph.save_on_cpu():
+        size = seeded(LineSearchStepper(loss), batch)["step_size"]
+    end = nn.utils.parameters_to_vector(w for w in case.actor.parameters() if w.requires_grad)
+    assert_near((end - start).detach(), size * expected, 0.01)

@@ -254,3 +254,10 @@ def test_a_schedule_leaves_the_selected_outputs_alone():
     loss = npg().select_out_keys("loss_objective")
     loss.critic_coeff = 0.5
     assert loss.out_keys == ["loss_objective"]
+
+
+def test_a_saved_target_entropy_of_zero_gives_way_when_the_bonus_is_switched_on():
+    loss = wpo(entropy_bonus=False)
+    loss.load_state_dict({**loss.state_dict(), "_target_entropy": torch.tensor(0.0)})
+    loss.entropy_bonus = True
+    assert loss.target_entropy == -2

@@ -9,10 +9,11 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.modules import MLP, ConsistentDropout, GRUModule, LSTMModule, ValueOperator
 
+from torchrl_wpo import _private
 from torchrl_wpo.geometry.shapes import Tensors
 from torchrl_wpo.objectives.utils import is_shipped
 
-# The commonest layers act alike in both modes, and switching a mode is slow.
+# The commonest layers act alike in both modes, unless a hook reads the mode. Switching is slow.
 _MODELESS = frozenset(
     [
         nn.Linear,
@@ -42,7 +43,7 @@ class Steady:
     def __init__(self, network: nn.Module, kept: Collection[type] = ()) -> None:
         self._changes: list[tuple[nn.Module, str, Any, Any]] = []
         for module in network.modules():
-            if type(module) in _MODELESS:
+            if type(module) in _MODELESS and not _private.has_forward_hooks(module):
                 continue
             if isinstance(module, nn.RNNBase):
                 self._changes.append((module, "dropout", 0.0, module.dropout))

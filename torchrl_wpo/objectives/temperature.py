@@ -18,7 +18,7 @@ class OptionalEntropyLoss(SACLoss):
     def __init__(self, *networks: Any, entropy_bonus: bool, **sac: Any) -> None:
         super().__init__(*networks, **sac)
         self._entropy_goal = (sac.get("target_entropy", "auto"), sac.get("action_spec"))
-        self._stands_in = False
+        self._provisional = not entropy_bonus
         self.entropy_bonus = entropy_bonus
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -27,12 +27,17 @@ class OptionalEntropyLoss(SACLoss):
             self._restart_target_entropy()
 
     def _restart_target_entropy(self) -> None:
-        """With no entropy bonus and no spec, 0 stands in for the target, which is saved."""
-        goal = self._entropy_goal[0]
-        unknown = not self.entropy_bonus and not self._knows_target_entropy()
-        if unknown or self._stands_in:
-            _private.reset_target_entropy(self, 0.0 if unknown else goal)
-        self._stands_in = unknown
+        """A loss that began with no bonus works out its target when it gets one.
+
+        Until then the target is only saved. It is 0 if there is no spec, or in an older state dict.
+        """
+        if self.entropy_bonus:
+            if self._provisional:
+                _private.reset_target_entropy(self, self._entropy_goal[0])
+            self._provisional = False
+        elif not self._knows_target_entropy():
+            _private.reset_target_entropy(self, 0.0)
+            self._provisional = True
         self._settle_target_entropy()
 
     def _knows_target_entropy(self) -> bool:
@@ -44,7 +49,7 @@ class OptionalEntropyLoss(SACLoss):
 
     def _settle_target_entropy(self) -> None:
         """Work it out now if possible. At the first call, it would break a compiled graph."""
-        if self._stands_in or self._knows_target_entropy():
+        if self._provisional or self._knows_target_entropy():
             _ = self.target_entropy
 
     def set_keys(self, **keys: NestedKey) -> None:
