@@ -1,6 +1,7 @@
 """The fixed map from a latent sample to a bounded action."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ class Squash:
 
     def log_slope(self, latent: Tensor) -> Tensor:
         """``log |da/du|``, accurate where tanh has saturated."""
-        radius = abs(self.radius)
+        radius: Any = abs(self.radius)
         log_radius = radius.log() if isinstance(radius, Tensor) else math.log(radius)
         return log_radius + 2 * (math.log(2) - latent - F.softplus(-2 * latent))
 
