@@ -31,11 +31,16 @@ class UnfitError(RuntimeError):
 
 
 class FuncJacobian:
-    """By ``torch.func``, which compiles as one graph. Every layer needs a rule for it."""
+    """By ``torch.func``, which compiles as one graph. Every layer needs a rule for it.
 
-    def __init__(self, network: Network, weights: Tensors) -> None:
+    ``substitute(old, new)`` makes the context in which the network reads other weights.
+    """
+
+    def __init__(
+        self, network: Network, weights: Tensors, substitute: Callable[..., Any] = Substitute
+    ) -> None:
         def function(values: Tensors) -> Tensors:
-            with Substitute(weights, values):
+            with substitute(weights, values):
                 outputs = network()
             if not torch.compiler.is_compiling() and Graph(outputs).has_python:
                 raise UnfitError("A custom backward pass may have no derivative of its own.")

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
@@ -15,7 +15,14 @@ from torchrl.modules import set_recurrent_mode
 from torchrl_wpo.geometry.autodiff import may_read
 from torchrl_wpo.geometry.shapes import HALF, Tensors
 from torchrl_wpo.objectives import chunks
-from torchrl_wpo.objectives.contexts import SameNoise, bound_unless_there, widened, without_autocast
+from torchrl_wpo.objectives.contexts import (
+    SameNoise,
+    bound,
+    bound_unless_there,
+    may_meet_half,
+    widened,
+    without_autocast,
+)
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Part, Policy
@@ -104,8 +111,9 @@ class SteadyActor(Actor):
         super().__init__(*args, **kwargs)
         tensors = list(self._params.values(True, True))
         self._like = tensors[0] if tensors else torch.zeros(())
-        self.needs_widening = torch.is_autocast_enabled(self._like.device.type) or any(
-            tensor.dtype in HALF for tensor in tensors
+        self.needs_widening = any(tensor.dtype in HALF for tensor in tensors) or (
+            torch.is_autocast_enabled(self._like.device.type)
+            and may_meet_half(self.network, self.batch)
         )
         self._runs: list[tuple[slice, Callable[[], Any]]] = []
         own = self._reader.own_layers
@@ -136,6 +144,12 @@ class SteadyActor(Actor):
             if tensor.requires_grad:
                 found[id(tensor)] = tensor
         return tuple(found.values())
+
+    def substituted(self, old: Tensors, new: Tensors) -> Any:
+        """Within it, the network holds the tensors of ``new`` in place of those of ``old``."""
+        chosen = {id(before): after for before, after in zip(old, new, strict=True)}
+        named = {key: chosen.get(id(x), x) for key, x in self._params.items(True, True)}
+        return bound(self.network, TensorDict(named))
 
     def on(self, batch: TensorDictBase) -> Self:
         """The same actor on other states."""

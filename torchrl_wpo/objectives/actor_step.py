@@ -125,8 +125,9 @@ class ActorStep:
         weights = self._actor.weights()
         if not weights:
             raise UnfitError("Only autograd's graph can show whether anything is trainable.")
-        if torch.compiler.is_compiling():
-            return Step(weights, step(FuncJacobian, weights))
+        if torch.compiler.is_compiling():  # it cannot trace every method under a tensor mode
+            kind = partial(FuncJacobian, substitute=self._actor.substituted)
+            return Step(weights, step(kind, weights))
         # A tensor from inside torch.func is of no use afterwards, and cannot be pickled.
         modules = list(self._actor.network.modules())
         if any(map(_private.has_forward_hooks, modules)):

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchrl_wpo import _private
 from torchrl_wpo.geometry.autodiff import may_read
+from torchrl_wpo.geometry.shapes import HALF
 from torchrl_wpo.geometry.tensor_modes import Widen
 
 T = TypeVar("T")
@@ -56,6 +57,17 @@ def without_autocast(device: torch.device) -> Any:
     if torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
+
+
+def may_meet_half(network: Any, batch: TensorDictBase) -> bool:
+    """Whether a network that was written for autocast may need :func:`widened` without it.
+
+    It may cast a tensor itself. The compiler cannot trace every method under a tensor mode, so
+    there only the inputs are looked at.
+    """
+    if not torch.compiler.is_compiling():
+        return True
+    return any(getattr(batch.get(key, None), "dtype", None) in HALF for key in network.in_keys)
 
 
 def widened(active: bool) -> Any:

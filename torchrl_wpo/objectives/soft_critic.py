@@ -17,7 +17,7 @@ from torchrl_wpo.geometry.autodiff import first_that_works
 from torchrl_wpo.geometry.shapes import align
 from torchrl_wpo.objectives import chunks, loading
 from torchrl_wpo.objectives.actor import Actor
-from torchrl_wpo.objectives.contexts import one_at_a_time, widened, without_autocast
+from torchrl_wpo.objectives.contexts import may_meet_half, one_at_a_time, widened, without_autocast
 from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.critics import Actions, Critics, Way
 from torchrl_wpo.objectives.families.general import Estimation
@@ -152,7 +152,7 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
         _private.detached_qvalue_params(self)  # it is cached, so torch.func must not make it
 
         def total(critics: Critics, actions: Actions) -> tuple[Tensor, Tensor]:
-            with widened(is_half):
+            with widened(is_half and may_meet_half(self.qvalue_network, batch)):
                 value = self._frozen_value(critics, batch, actions)
             states = States(self, batch, value[0])
             counted = value * states.weights() if states.is_weighted else value

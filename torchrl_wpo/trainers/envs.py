@@ -52,7 +52,7 @@ def make_base_env(cfg: config.Env, **kwargs: Any) -> gym.Env | EnvBase:
                 )
             return env
         if cfg.name.startswith(DM_CONTROL):
-            require_extra("dm_control", "dm-control", cfg.name)
+            require_extra("dm_control", "dm_control", cfg.name)
             domain, _, task = cfg.name.removeprefix(DM_CONTROL).partition("-")
             _check_task(domain, task)
             return DMControlEnv(domain, task, **kwargs)

@@ -11,7 +11,10 @@ class RunError(Exception):
 
 def require_extra(module: str, extra: str, need: str) -> None:
     if find_spec(module) is None:
-        raise RunError(f"{need} needs {module}: install the extra, with pip install '.[{extra}]'.")
+        older = f" An older pip needs it spelt {extra.replace('_', '-')}." * ("_" in extra)
+        raise RunError(
+            f"{need} needs {module}: install the extra, with pip install '.[{extra}]'.{older}"
+        )
 
 
 def locate(key: str, path: str) -> Any:
