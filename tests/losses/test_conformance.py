@@ -119,6 +119,26 @@ def check_wpo(case, batch, jacobian, hessian):
         assert_near(actual, damped_solve(jacobian, hessian, cross)[0], 1e-3)
 
 
+def check_cross_term(case, batch):
+    """Under a huge damping, the step over the weights is the gradient of ``∇ₐ log π · ∇ₐQ``."""
+    actor, critic = case.actor, case.critic(action=True).double()
+    dist = actor.get_dist(batch.copy())
+    action = seeded(dist.sample).requires_grad_()
+    value = critic(batch.copy().set(case.key("action"), action))["state_action_value"]
+    (velocity,) = torch.autograd.grad(value.sum(), action)
+    if isinstance(dist, D.Dirichlet):
+        velocity = velocity - velocity.mean(-1, keepdim=True)
+    (score,) = torch.autograd.grad(dist.log_prob(action).sum(), action, create_graph=True)
+    expected = backward_step(-(score * velocity).sum(-1).mean(), actor)
+    options = {"fisher": "parameters", "damping": 1e8, "transport": "action", "num_qvalue_nets": 1}
+    loss = WPOLoss(actor, critic, entropy_bonus=False, **options, **SAC)
+    for copy, weight in zip(
+        loss.qvalue_network_params.parameters(), critic.parameters(), strict=True
+    ):
+        copy.data.copy_(weight)
+    assert_near(1e8 * backward_step(seeded(loss.actor_loss, batch)[0], actor), expected, 1e-4)
+
+
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_both_losses_take_the_right_step(name):
     case = zoo.build(name)
@@ -128,6 +148,11 @@ def test_both_losses_take_the_right_step(name):
     zoo.set_random_layers(case.actor, training=False)
     if case.gaussian:
         check_wpo(case, batch, jacobian, hessian)
+    elif batch[case.key("action")].is_floating_point() and name != "bernoulli":
+        check_cross_term(case, batch)
+    else:
+        with pytest.raises(TypeError, match="use NPGLoss"):
+            WPOLoss(case.actor, case.critic(action=True), **SAC)(batch)
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)
