@@ -64,7 +64,7 @@ def _by_autograd(function: Any, inputs: Tensors, nested: bool) -> tuple[Tensors,
         return torch.autograd.grad(value, leaves, create_graph=True, materialize_grads=True), extra
     if value.requires_grad:
         value.backward()  # autograd.grad would skip a missing second derivative in silence
-    return tuple(torch.zeros_like(x) if x.grad is None else x.grad for x in leaves), extra
+    return dense([leaf.grad for leaf in leaves], leaves), extra
 
 
 class Graph:
@@ -122,6 +122,11 @@ def pull_back(outputs: Tensors, vectors: Tensors, leaves: Sequence[Tensor]) -> T
     elif live and leaves:
         found = torch.autograd.grad(outputs, leaves, vectors, retain_graph=True, allow_unused=True)
     return dense(found, leaves)
+
+
+def gradient_of(value: Tensor, leaves: Sequence[Tensor]) -> Tensors:
+    """The gradient of a scalar, on a graph that exists already. The graph is kept."""
+    return pull_back((value,), (torch.ones_like(value),), leaves)
 
 
 def dense(gradients: Sequence[Tensor | None], leaves: Sequence[Tensor]) -> Tensors:

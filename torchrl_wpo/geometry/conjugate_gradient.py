@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrl_wpo.geometry.shapes import peak
+
 
 def conjugate_gradient(
     product: Callable[[Tensor], Tensor], target: Tensor, iterations: int, **options: Any
@@ -37,7 +39,7 @@ def damped_solve(
             remaining iterations run and change nothing.
     """
     # At unit scale the squared norms stay finite, however large or small the target is.
-    scale = target.abs().max().clamp_min(torch.finfo(target.dtype).tiny)
+    scale = peak(target)
     residual = target / scale
     solution = mapped = torch.zeros_like(target)
     direction = residual if preconditioner is None else preconditioner * residual

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torchrl_wpo.geometry.autodiff import pull_back
+from torchrl_wpo.geometry.autodiff import gradient_of
 from torchrl_wpo.geometry.shapes import dot
 
 SUFFICIENT_GAIN = 1e-4
@@ -37,7 +37,7 @@ def armijo_search(
     """
     with torch.enable_grad():
         start = objective()
-        gradient = pull_back((start,), (torch.ones_like(start),), weights)
+        gradient = gradient_of(start, weights)
     slope = float(dot(gradient, step))
     start = start.detach()
     if not slope > 0:

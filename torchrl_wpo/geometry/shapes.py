@@ -34,6 +34,11 @@ def dot(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> Tensor:
     return total([(as_real(x) * as_real(y)).sum() for x, y in zip(xs, ys, strict=True)])
 
 
+def peak(x: Tensor) -> Tensor:
+    """The largest magnitude in ``x``, and never 0. Divided by it, ``x`` has a finite square."""
+    return x.abs().max().clamp_min(torch.finfo(x.dtype).tiny)
+
+
 def align(weight: Tensor, like: Tensor) -> Tensor:
     """Append unit dimensions to ``weight`` until it broadcasts against ``like``."""
     return weight.reshape(weight.shape + (1,) * (like.ndim - weight.ndim))

@@ -6,11 +6,10 @@ A mode sees a weight wherever the network keeps it, and only in the thread that 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchrl_wpo.geometry.shapes import HALF
+from torchrl_wpo.geometry.shapes import at_least_float32
 
 _IN_PLACE = frozenset(
     getattr(Tensor, name)
@@ -46,14 +45,10 @@ class Substitute(TorchFunctionMode):
         return _call(func, self._substitute, args, kwargs)
 
 
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.float32) if tensor.dtype in HALF else tensor
-
-
 class Widen(TorchFunctionMode):
     """Within it, each operation gets float32 in place of half precision."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _IN_PLACE:  # it would write to a copy
             return func(*args, **(kwargs or {}))
-        return _call(func, _widen, args, kwargs)
+        return _call(func, at_least_float32, args, kwargs)

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from torchrl_wpo.geometry.conjugate_gradient import damped_solve
 from torchrl_wpo.geometry.jacobians import Jacobian
-from torchrl_wpo.geometry.shapes import Tensors, align, as_real, at_least_float32, pack, unpack
+from torchrl_wpo.geometry.shapes import (
+    Tensors,
+    align,
+    as_real,
+    at_least_float32,
+    pack,
+    peak,
+    unpack,
+)
 
 
 class WeightSpace:
@@ -56,7 +64,7 @@ class WeightSpace:
 
 def size_to_kl(direction: Tensor, product: Tensor, max_kl: float) -> Tensor:
     """Scale ``x`` so that ``½ xᵀF x = max_kl``, given ``x`` and ``F x``. Zero stays zero."""
-    peak = direction.abs().max().clamp_min(torch.finfo(direction.dtype).tiny)
-    unit = direction / peak
-    curvature = unit @ (product / peak)
+    scale = peak(direction)
+    unit = direction / scale
+    curvature = unit @ (product / scale)
     return unit * torch.where(curvature > 0, (2 * max_kl / curvature).sqrt(), 0.0)

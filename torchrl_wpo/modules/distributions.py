@@ -17,6 +17,12 @@ def standard_log_prob(noise: Tensor) -> Tensor:
     return -0.5 * (noise.square() + math.log(2 * math.pi))
 
 
+def with_gumbel_noise(logits: Tensor, sample_shape: Sequence[int]) -> Tensor:
+    """Scores whose argmax is a categorical sample. ``torch.multinomial`` would sync the host."""
+    uniform = torch.rand_like(logits.expand(*sample_shape, *logits.shape))
+    return logits - (-uniform.log()).log()
+
+
 class GaussianMixture(Distribution):
     """A mixture of diagonal Gaussians. It has no ``rsample``, and WPO needs none.
 
@@ -41,9 +47,7 @@ class GaussianMixture(Distribution):
 
     def sample_component(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """Draw components, and return their means and scales."""
-        # The Gumbel-max trick: torch.multinomial checks its input on the host.
-        uniform = torch.rand_like(self.logits.expand(*sample_shape, *self.logits.shape))
-        return self._component(self.logits - (-uniform.log()).log())
+        return self._component(with_gumbel_noise(self.logits, sample_shape))
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         loc, scale = self.sample_component(sample_shape)

@@ -17,7 +17,7 @@ from torchrl_wpo.geometry.jacobians import (
     FuncJacobian,
     UnfitError,
 )
-from torchrl_wpo.geometry.shapes import Tensors, as_real, pack
+from torchrl_wpo.geometry.shapes import Tensors, as_real, pack, peak
 from torchrl_wpo.geometry.weight_space import WeightSpace, size_to_kl
 from torchrl_wpo.objectives import chunks
 from torchrl_wpo.objectives.actor import SteadyActor
@@ -91,7 +91,7 @@ class ActorStep:
 
         def step(kind: Any, weights: Tensors) -> Tensor:
             space = self._space(kind, weights, self._actor, self._policy, self._shares)
-            unit = direction / direction.abs().max().clamp_min(torch.finfo(direction.dtype).tiny)
+            unit = direction / peak(direction)
             return self._sized(unit, space.product(unit))
 
         return self._by_any_jacobian(step)

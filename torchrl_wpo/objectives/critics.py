@@ -11,7 +11,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl.modules import set_recurrent_mode
 
-from torchrl_wpo.geometry.autodiff import pull_back, with_backward_inside
+from torchrl_wpo.geometry.autodiff import gradient_of, with_backward_inside
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.objectives import chunks
 from torchrl_wpo.objectives.contexts import bound
@@ -143,5 +143,5 @@ class Critics:
 def _action_gradient_by_autograd(objective: Any, actions: Actions) -> tuple[Actions, Tensor]:
     leaves = {key: action.detach().requires_grad_() for key, action in actions.items()}
     total, extra = objective(leaves)
-    gradients = pull_back((total,), (torch.ones_like(total),), list(leaves.values()))
+    gradients = gradient_of(total, list(leaves.values()))
     return dict(zip(leaves, gradients, strict=True)), extra.detach()

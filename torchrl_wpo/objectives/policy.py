@@ -60,7 +60,7 @@ class Policy:
         """This policy, once the shape of the states is known, agents included."""
         return self._with([family.over(shape) for family in self.families], len(shape))
 
-    def with_draws(self, draws: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    def _with_draws(self, draws: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         """Each family, with its own draw."""
         return zip(self.families, draws, strict=True)
 
@@ -69,7 +69,7 @@ class Policy:
 
     def follow(self, draws: Draws) -> Draws:
         """Another policy's draws, carried over to this one, with gradients in its parameters."""
-        return tuple(Draw(*family.follow(draw)) for family, draw in self.with_draws(draws))
+        return tuple(Draw(*family.follow(draw)) for family, draw in self._with_draws(draws))
 
     def actions(self, draws: Draws) -> dict[NestedKey, Tensor]:
         """The drawn actions by their keys, each ``[samples, *states, ...]``."""
@@ -79,7 +79,7 @@ class Policy:
     def log_prob(self, draws: Draws) -> Tensor:
         """The log-probability of the drawn actions, ``[samples, *states]``."""
         return total(
-            [f.action_log_prob(d.latent, d.log_prob, self.ndim) for f, d in self.with_draws(draws)]
+            [f.action_log_prob(d.latent, d.log_prob, self.ndim) for f, d in self._with_draws(draws)]
         )
 
     def stored_log_prob(self, batch: TensorDictBase) -> Tensor:
@@ -88,11 +88,11 @@ class Policy:
 
     def score(self, draws: Draws) -> Tensors:
         """``∇φ log π``, for each sample."""
-        return tuple(x for family, draw in self.with_draws(draws) for x in family.score(draw))
+        return tuple(x for family, draw in self._with_draws(draws) for x in family.score(draw))
 
     def natural_score(self, draws: Draws) -> Tensors:
         """``Fφ⁻¹ ∇φ log π``, for each sample."""
-        return tuple(x for f, draw in self.with_draws(draws) for x in f.natural_score(draw))
+        return tuple(x for f, draw in self._with_draws(draws) for x in f.natural_score(draw))
 
     def fisher_product(self, vectors: Tensors) -> Tensors:
         """``Fφ x`` in each state. The parts are independent, so ``Fφ`` is block-diagonal."""
@@ -106,4 +106,4 @@ class Policy:
         return tuple(family.entropy_draw(count) for family in self.families)
 
     def entropy(self, draws: Sequence[Draw | None]) -> Tensor:
-        return total([family.entropy(draw, self.ndim) for family, draw in self.with_draws(draws)])
+        return total([family.entropy(draw, self.ndim) for family, draw in self._with_draws(draws)])

@@ -13,7 +13,7 @@ from torchrl.trainers import OptimizationStepper, Trainer
 
 from torchrl_wpo import _private
 from torchrl_wpo._checks import check_count, check_positive
-from torchrl_wpo.geometry.autodiff import Graph, gradients_set_aside, pull_back
+from torchrl_wpo.geometry.autodiff import Graph, gradient_of, gradients_set_aside
 from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
 from torchrl_wpo.objectives.contexts import exclusive, without_autocast
@@ -148,7 +148,7 @@ class LineSearchStepper(OptimizationStepper):
         weights = [weight for weight in self._actor if weight.requires_grad]
         weights += [leaf for leaf in Graph([loss]).leaves if id(leaf) not in self._known]
         with without_autocast(loss.device):
-            gradient = pull_back((loss,), (torch.ones_like(loss),), weights)
+            gradient = gradient_of(loss, weights)
         return weights, [-self.step_size * part for part in gradient]
 
     def _move_actor(

@@ -6,6 +6,7 @@ from torch.nn.functional import one_hot
 
 from torchrl_wpo.geometry.fisher import categorical_product
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
+from torchrl_wpo.modules.distributions import with_gumbel_noise
 from torchrl_wpo.objectives.families.base import Draw, Family
 from torchrl_wpo.objectives.utils import require_shape
 
@@ -42,9 +43,7 @@ class CategoricalFamily(Family):
     def draw(self, count: int, antithetic: bool = False) -> Draw:
         """The samples are indicators, as :meth:`indicator` gives them."""
         log_probs = self.frozen[0]
-        # The Gumbel-max trick: torch.multinomial checks its input on the host.
-        uniform = torch.rand_like(log_probs.expand(count, *log_probs.shape))
-        index = (log_probs - (-uniform.log()).log()).argmax(-1, keepdim=True)
+        index = with_gumbel_noise(log_probs, [count]).argmax(-1, keepdim=True)
         chosen = index == torch.arange(log_probs.shape[-1], device=index.device)
         return Draw(chosen, torch.where(chosen, log_probs, 0.0).sum(-1))
 
