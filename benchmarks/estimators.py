@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from timing import report
 
+from torchrl_wpo.builders.run import Run
+from torchrl_wpo.builders.saved_run import SavedRun
 from torchrl_wpo.geometry.control_variate import ScoreControlVariate
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
-from torchrl_wpo.trainers.run import Run
-from torchrl_wpo.trainers.run_folder import RunFolder
 
-folder = RunFolder(sys.argv[1])
+folder = SavedRun(sys.argv[1])
 run = Run(folder.read_config(), folder)
 run.restore()
 learner, loss, weights = run.learner, run.learner.loss, list(run.agent.network.parameters())

@@ -8,7 +8,7 @@ import time
 import psutil
 from timing import report
 
-from torchrl_wpo.trainers.run_folder import RunFolder
+from torchrl_wpo.record.run_folder import RunFolder
 
 OVERRIDES = [
     "total_frames=60000",

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 from learning import HERE, read_results
 
-from torchrl_wpo.trainers.curves import save_curves
+from torchrl_wpo.record.curves import save_curves
 
 PAGE = HERE.parent / "docs/benchmarks.md"
 Row = dict[str, Any]

@@ -15,7 +15,7 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.env_util import make_vec_env
 from timing import machine_kind, report
 
-from torchrl_wpo.trainers.run_folder import RunFolder
+from torchrl_wpo.record.run_folder import RunFolder
 
 LIKE_THE_PEER = (
     "algo.critic_normalization=none algo.loss.loss_function=l2 algo.batch_size=256 "

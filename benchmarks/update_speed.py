@@ -20,7 +20,7 @@ from torchrl.objectives import SACLoss, SoftUpdate
 from torchrl_wpo import WPOLoss
 from torchrl_wpo.modules import CholeskyHead, TanhMultivariateNormal
 from torchrl_wpo.modules.networks import Mlp, Relu
-from torchrl_wpo.trainers.update import UpdateStepper, bfloat16_pays
+from torchrl_wpo.trainers.steppers.update import UpdateStepper, bfloat16_pays
 
 SIZES = {"HalfCheetah": (17, 6), "Humanoid": (376, 17)}
 

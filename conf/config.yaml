@@ -2,6 +2,7 @@ defaults:
   - _self_
   - algo: wpo
   - policy: auto
+  - network: mlp
   - logger: csv
   - collector: local
   - override hydra/job_logging: none

@@ -10,10 +10,11 @@ from unittest import mock
 import pytest
 from hydra import compose, initialize_config_dir
 
-from torchrl_wpo import _command, evaluate, plot, train
-from torchrl_wpo.trainers import config
-from torchrl_wpo.trainers.run import Run
-from torchrl_wpo.trainers.run_folder import RunFolder
+from torchrl_wpo import evaluate, plot, train
+from torchrl_wpo.builders.config import parse_config
+from torchrl_wpo.builders.run import Run
+from torchrl_wpo.builders.saved_run import SavedRun
+from torchrl_wpo.cli import command
 
 QUICK = [
     "progress=false",
@@ -80,15 +81,15 @@ def refusal(function, *arguments):
 
 
 def build(folder, *overrides):
-    _command.register_resolvers()
-    with initialize_config_dir(str(_command.CONF), version_base="1.3"):
-        values = _command.plain(compose("config", list(overrides)))
+    command.register_resolvers()
+    with initialize_config_dir(str(command.CONF), version_base="1.3"):
+        values = command.plain(compose("config", list(overrides)))
     del values["resume"]
-    return Run(config.parse(config.Config, values), RunFolder(folder))
+    return Run(parse_config(values), SavedRun(folder))
 
 
 def reopened(folder):
-    run = Run(RunFolder(folder).read_config(), RunFolder(folder))
+    run = Run(SavedRun(folder).read_config(), SavedRun(folder))
     run.restore()
     return run
 

@@ -6,30 +6,35 @@ import sys
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from torchrl_wpo import _command, _resume
-from torchrl_wpo.trainers import config
-from torchrl_wpo.trainers.errors import RunError
-from torchrl_wpo.trainers.run import Run, Stopped
-from torchrl_wpo.trainers.run_folder import RunFolder
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.builders.config import parse_config
+from torchrl_wpo.builders.resume import resumed_config
+from torchrl_wpo.builders.run import Run
+from torchrl_wpo.builders.saved_run import SavedRun
+from torchrl_wpo.cli import command
+from torchrl_wpo.cli.overrides import overridden_paths, resumed_groups
+from torchrl_wpo.trainers.loop import Stopped
 
 
 def _train(composed: DictConfig) -> float:
-    _command.register_resolvers()  # a launcher may call this in a new process
-    _command.show_warnings()
-    values = _command.plain(composed)
+    command.register_resolvers()  # a launcher may call this in a new process
+    command.show_warnings()
+    values = command.plain(composed)
     resume = values.pop("resume", None)
-    folder = RunFolder(HydraConfig.get().runtime.output_dir if resume is None else str(resume))
+    folder = SavedRun(HydraConfig.get().runtime.output_dir if resume is None else str(resume))
     try:
         if resume is not None:
             folder.require_checkpoint("resume")
-            cfg = _resume.resumed_config(folder, values, list(HydraConfig.get().overrides.task))
+            cfg = resumed_config(
+                folder, values, overridden_paths(list(HydraConfig.get().overrides.task))
+            )
         elif folder.holds_run():
             raise RunError(
                 f"{folder.path} already holds a run: go on with resume={folder.path}, "
                 "or choose another hydra.run.dir."
             )
         else:
-            cfg = config.parse(config.Config, values)
+            cfg = parse_config(values)
         result = Run(cfg, folder).train(resume=resume is not None)
     except Stopped as stop:
         print(
@@ -48,10 +53,10 @@ def _train(composed: DictConfig) -> float:
 
 def main() -> None:
     arguments = sys.argv[1:]
-    if groups := _resume.saved_groups(arguments):  # argparse needs the overrides side by side
+    if groups := resumed_groups(arguments):  # argparse needs the overrides side by side
         at = 1 + next(i for i, argument in enumerate(arguments) if argument.startswith("resume="))
         sys.argv[at:at] = groups
-    _command.run_command(_train, "config")
+    command.run_command(_train, "config")
 
 
 if __name__ == "__main__":

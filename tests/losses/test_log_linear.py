@@ -13,9 +13,9 @@ from tensordict import TensorDict
 from torch import distributions as D
 
 from torchrl_wpo import NPGLoss
+from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.modules import FourierFeatures, LogLinearPolicy, OneHotFeatures
 from torchrl_wpo.trainers import LineSearchStepper
-from torchrl_wpo.trainers.finite_mdp import FiniteMDP
 
 seeds = st.integers(0, 2**16)
 PLAIN = {"max_kl": None, "entropy_bonus": False}

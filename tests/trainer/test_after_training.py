@@ -12,7 +12,7 @@ import yaml
 from commands import CLOCK, TINY, TINY_ON_POLICY, refusal, reopened, run, run_evaluate, run_plot
 
 from torchrl_wpo.plot import group_runs
-from torchrl_wpo.trainers.checkpoints import Checkpoints
+from torchrl_wpo.record.checkpoints import Checkpoints
 
 
 def test_evaluate_repeats_the_runs_own_figure(tmp_path, capsys):

@@ -6,8 +6,7 @@ import sys
 import pytest
 from commands import CLOCK, TINY, TINY_ON_POLICY, call, refusal, reopened, resume, run
 
-from torchrl_wpo import train
-from torchrl_wpo.trainers import errors
+from torchrl_wpo import _errors, train
 
 
 @pytest.mark.parametrize(
@@ -75,7 +74,7 @@ def test_a_refusal_is_one_line_and_a_failing_status(tmp_path):
     ],
 )
 def test_a_missing_extra(override, extra, tmp_path, monkeypatch):
-    monkeypatch.setattr(errors, "find_spec", lambda name: None)
+    monkeypatch.setattr(_errors, "find_spec", lambda name: None)
     assert f"[{extra}]" in refusal(run, tmp_path, *TINY, override)
 
 

@@ -14,9 +14,8 @@ from commands import CLOCK, QUICK, TINY, TINY_ON_POLICY, build, metric, reopened
 from numpy.testing import assert_allclose
 from tensordict import TensorDict
 
+from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.modules import Normalizer
-from torchrl_wpo.trainers.collectors import make_collector
-from torchrl_wpo.trainers.finite_mdp import FiniteMDP
 
 
 @pytest.mark.parametrize("n", [1, 3])
@@ -100,7 +99,7 @@ def test_tuple_observations(tmp_path):
 @pytest.mark.parametrize("kind", ["local", "sync", "async"])
 def test_workers_get_the_new_weights_and_normaliser(kind, tmp_path):
     built = build(tmp_path, *TINY, CLOCK, f"collector={kind}")
-    collector = make_collector(built.cfg, built.acting, None, 0)
+    collector = built.make_collector(0)
     try:
         batches = iter(collector)
         assert next(batches)["policy_action"].min() < 0
@@ -187,7 +186,7 @@ def test_the_papers_sampler_is_unbiased(algo, key, tmp_path):
         tmp_path, f"algo={algo}", "algo.sampler=paper", "algo.gamma=0.8", "env.num_envs=200", *lake
     )
     built.acting.network.weight.data[0, 2] = np.log(0.5)  # moving right, to the goal, has 1/7
-    sampler = make_collector(built.cfg, built.acting, None, 0)
+    sampler = built.make_collector(0)
     rows = torch.cat([sampler.sample()["rows"] for _ in range(150)])
     stay = np.array([[[1.0], [1.0], [0.0], [1.0]]])
     policy = np.array([[2, 2, 1, 2]]) / 7

@@ -7,7 +7,7 @@ import pytest
 from commands import TINY, metric, reopened, resume, run, run_evaluate
 from wandb.proto.wandb_internal_pb2 import Record
 
-from torchrl_wpo.trainers.checkpoints import Checkpoints
+from torchrl_wpo.record.checkpoints import Checkpoints
 
 
 def read_wandb(folder):

@@ -6,8 +6,8 @@ from commands import CLOCK, TINY, build, metric, reopened, resume, run, run_eval
 from pipelines import transitions, weights
 from tensordict import TensorDict
 
-from torchrl_wpo.trainers.evaluation import episode_returns
-from torchrl_wpo.trainers.replay import Replay
+from torchrl_wpo.collectors.evaluation import episode_returns
+from torchrl_wpo.data.replay import Replay
 
 
 @pytest.mark.parametrize("written", [3, 4, 10])

@@ -30,8 +30,8 @@ from commands import (
 from tensordict import TensorDict
 from torch.utils._pytree import tree_flatten_with_path
 
-from torchrl_wpo.trainers import checkpoints
-from torchrl_wpo.trainers.replay import Replay
+from torchrl_wpo.data.replay import Replay
+from torchrl_wpo.record import checkpoints
 
 ENDLESS = [*TINY, "total_frames=1e9", "checkpoint.interval=100"]
 

@@ -10,7 +10,8 @@ import yaml
 from commands import CLOCK, QUICK, TINY, TINY_ON_POLICY, build, call, metric, reopened, result, run
 from pipelines import weights
 
-from torchrl_wpo import _command, train
+from torchrl_wpo import train
+from torchrl_wpo.cli import command
 
 
 def test_the_command_writes_the_run_folder_and_shows_progress(tmp_path):
@@ -32,7 +33,7 @@ def test_the_command_writes_the_run_folder_and_shows_progress(tmp_path):
     [
         f"{path.parent.name}={path.stem}"
         for group in ("algo", "policy", "logger", "collector")
-        for path in sorted((_command.CONF / group).glob("[a-z]*.yaml"))
+        for path in sorted((command.CONF / group).glob("[a-z]*.yaml"))
         if path.stem != "custom"
     ],
 )

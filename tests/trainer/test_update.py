@@ -7,8 +7,8 @@ from pipelines import FAMILIES, family_actor, mlp_critic, transitions, weights
 from torchrl.objectives import SoftUpdate
 
 from torchrl_wpo import WPOLoss
-from torchrl_wpo.trainers.update import UpdateStepper
-from torchrl_wpo.trainers.watcher import Watcher
+from torchrl_wpo.trainers.steppers.update import UpdateStepper
+from torchrl_wpo.trainers.steppers.watcher import Watcher
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SHIPPED = [family for family in FAMILIES if family != "own"]

@@ -70,3 +70,10 @@ class Mlp(nn.Module):
         features = self.hidden(torch.cat(inputs, -1) if len(inputs) > 1 else inputs[0])
         with torch.autocast(features.device.type, enabled=False):
             return self.output(features.to(self.output.weight.dtype))
+
+
+def orthogonal_init(network: nn.Module) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.orthogonal_(layer.weight, 2**0.5)
+            nn.init.zeros_(layer.bias)

@@ -1,5 +1,10 @@
-"""Steppers, hooks, and the building of a run."""
+"""The loop of a run, its learners and its steppers. They take objects and numbers."""
 
-from torchrl_wpo.trainers.line_search import LineSearchStepper
+import sys
+
+from torchrl_wpo.trainers._moved import MovedModules
+from torchrl_wpo.trainers.steppers.line_search import LineSearchStepper
 
 __all__ = ["LineSearchStepper"]
+
+sys.meta_path.append(MovedModules())

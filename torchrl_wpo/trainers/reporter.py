@@ -1,44 +1,66 @@
 """What a run tells its user: rows of metrics, the progress bar, the curve and the result."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from tqdm import tqdm
 
-from torchrl_wpo.trainers import config
-from torchrl_wpo.trainers.agent import Agent
-from torchrl_wpo.trainers.curves import save_curves
-from torchrl_wpo.trainers.evaluation import episode_returns
-from torchrl_wpo.trainers.finite_mdp import FiniteMDP
-from torchrl_wpo.trainers.loggers import Loggers
-from torchrl_wpo.trainers.metrics import Metrics
-from torchrl_wpo.trainers.progress import Progress
-from torchrl_wpo.trainers.run_folder import RunFolder
-from torchrl_wpo.trainers.samplers import policy_table
+from torchrl_wpo.collectors.samplers import policy_table
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.finite_mdp import FiniteMDP
+from torchrl_wpo.record.curves import save_curves
+from torchrl_wpo.record.loggers import Destination, Loggers
+from torchrl_wpo.record.metrics import Metrics
+from torchrl_wpo.record.progress import Progress
+from torchrl_wpo.record.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Reporting:
+    """What a run reports, and how often.
+
+    Attributes:
+        task: the environment's name.
+        algorithm: the algorithm's name.
+        unit: ``"frame"``, or ``"iteration"`` for an exact run.
+        total: the run's length, in that unit.
+        log_interval: the frames between two rows of metrics.
+        eval_interval: the frames between two evaluations.
+        show_progress: whether to draw the progress bar.
+        destination: where the metrics go.
+        evaluate: gives an agent's returns.
+        mdp: the task's table, if it has one.
+    """
+
+    task: str
+    algorithm: str
+    unit: str
+    total: int
+    log_interval: int
+    eval_interval: int
+    show_progress: bool
+    destination: Destination
+    evaluate: Callable[[Agent], Tensor]
+    mdp: FiniteMDP | None
 
 
 class Reporter:
-    """Evaluates ``agent`` in ``env``, and against ``mdp`` if there is one, as a run goes."""
+    """Evaluates ``agent`` and logs its metrics as a run goes."""
 
     def __init__(
-        self,
-        cfg: config.Config,
-        folder: RunFolder,
-        progress: Progress,
-        agent: Agent,
-        env: Any,
-        mdp: FiniteMDP | None,
+        self, plan: Reporting, folder: RunFolder, progress: Progress, agent: Agent
     ) -> None:
         self.metrics = Metrics()
-        self._cfg, self._folder, self._progress = cfg, folder, progress
-        self._agent, self._env, self._mdp = agent, env, mdp
-        self._exact = isinstance(cfg.algo, config.LogLinear) and cfg.algo.exact
-        self._unit = "iteration" if self._exact else "frame"
-        self._loggers = Loggers(cfg, folder, progress.run_id, progress.frames)
+        self._plan, self._folder, self._progress = plan, folder, progress
+        self._agent, self._mdp = agent, plan.mdp
+        self._loggers = Loggers(plan.destination, folder, progress.run_id, progress.frames)
         self._bar = tqdm(
-            total=cfg.total_frames,
+            total=plan.total,
             initial=progress.frames,
-            unit=self._unit,
-            disable=not cfg.progress,
+            unit=plan.unit,
+            disable=not plan.show_progress,
         )
         self._last_row = (progress.frames, progress.tick())
         self._evaluation: dict[str, float] = {}
@@ -46,11 +68,10 @@ class Reporter:
 
     def advance(self, before: int) -> None:
         """Report on a batch that began at frame ``before``."""
-        cfg, progress = self._cfg, self._progress
+        plan, progress = self._plan, self._progress
         self._bar.update(progress.frames - before)
-        interval = cfg.eval.interval or max(cfg.total_frames // 10, 1)
-        evaluate = progress.frames >= cfg.total_frames or progress.crossed(interval, before)
-        if not (evaluate or progress.crossed(cfg.log_interval, before)):
+        evaluate = progress.frames >= plan.total or progress.crossed(plan.eval_interval, before)
+        if not (evaluate or progress.crossed(plan.log_interval, before)):
             return
         row = self.metrics.take()
         if evaluate:
@@ -66,7 +87,7 @@ class Reporter:
             self._bar.set_postfix({"return": f"{shown:.1f}"}, refresh=False)
 
     def _evaluate(self) -> dict[str, float]:
-        returns = episode_returns(self._agent, self._env, self._cfg.eval)
+        returns = self._plan.evaluate(self._agent)
         self._evaluation = {
             "eval/return": float(returns.mean()),
             "eval/return_std": float(returns.std(correction=0)),
@@ -85,12 +106,12 @@ class Reporter:
         if self._mdp is not None:
             self._result["optimality_gap"] = self._mdp.gap(policy_table(self._agent))
         ylabel, names = "return", {"training": "train/return", "evaluation": "eval/return"}
-        if self._exact:
-            ylabel, names = "optimality gap", {self._cfg.algo.name: "eval/optimality_gap"}
+        if self._plan.unit == "iteration":
+            ylabel, names = "optimality gap", {self._plan.algorithm: "eval/optimality_gap"}
         curves = {label: self._folder.read_metric(name) for label, name in names.items()}
         groups = {label: [curve] for label, curve in curves.items() if curve}
-        panels = {self._cfg.env.title: groups}
-        save_curves(self._folder.path / "learning_curve.png", panels, f"{self._unit}s", ylabel)
+        panels = {self._plan.task: groups}
+        save_curves(self._folder.path / "learning_curve.png", panels, f"{self._plan.unit}s", ylabel)
         self._folder.write_result(self._result)
         return self._result
 

@@ -1,0 +1,37 @@
+"""Building a neural policy from the config's network and family."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchrl_wpo.builders.families import FAMILIES
+from torchrl_wpo.builders.families.record import Parts
+from torchrl_wpo.builders.networks import NETWORKS
+from torchrl_wpo.builders.networks.record import Layers
+from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.envs.interface import ActionWriter, ObservationReader
+from torchrl_wpo.modules.networks import Mlp, Relu, orthogonal_init
+
+_OUTPUT_GAIN = 0.01
+
+
+def make_network(cfg: Config, layers: Layers) -> Mlp:
+    return NETWORKS[cfg.network.name].make(cfg.network, layers)
+
+
+def neural_actor(
+    cfg: Config, observations: ObservationReader, actions: ActionWriter, off_policy: bool
+) -> tuple[nn.Module, Parts]:
+    """The network from observations to a distribution's parameters, and the family's parts."""
+    algo: Any = cfg.algo
+    parts = FAMILIES[cfg.policy.name].make(cfg.policy, actions, off_policy)
+    sizes = [observations.size, *algo.actor_hidden, parts.head.in_features]
+    body = make_network(cfg, Layers(sizes, Relu if off_policy else nn.Tanh))
+    with torch.no_grad():
+        if not off_policy:
+            orthogonal_init(body)
+        body.output.weight *= _OUTPUT_GAIN
+        body.output.bias.zero_()
+        parts.start(body.output.bias)
+    return nn.Sequential(body, parts.head), parts

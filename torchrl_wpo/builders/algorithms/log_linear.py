@@ -1,0 +1,138 @@
+"""``algo=log_linear_npg`` and ``algo=q_npg``: a log-linear policy, moved by regression."""
+
+from functools import partial
+from typing import Any, Literal
+
+import gymnasium as gym
+import torch
+from torch import distributions as D
+from torch import nn
+
+from torchrl_wpo._errors import RunError, locate
+from torchrl_wpo.builders.algorithms.on_policy import (
+    Stepped,
+    loss_options,
+    make_critic,
+    natural_stepper,
+)
+from torchrl_wpo.builders.algorithms.record import Algorithm
+from torchrl_wpo.builders.environments import make_base_env
+from torchrl_wpo.builders.families.record import Parts
+from torchrl_wpo.builders.schema import (
+    Config,
+    Count,
+    NonNegative,
+    Positive,
+    Schema,
+)
+from torchrl_wpo.collectors.samplers import ExactSampler, PaperSampler, Sampler
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.finite_mdp import FiniteMDP
+from torchrl_wpo.envs.interface import ActionWriter, ObservationReader
+from torchrl_wpo.modules import FourierFeatures, LogLinearPolicy
+from torchrl_wpo.trainers.learners.base import Learner
+from torchrl_wpo.trainers.learners.on_policy import CriticFreeLearner, OnPolicyLearner
+
+
+class RegressionLoss(Schema):
+    max_kl: Positive | None
+    ridge: NonNegative
+    entropy_coeff: NonNegative
+
+
+class Features(Schema):
+    name: str
+    size: Count
+    bandwidth: Positive
+
+
+class LogLinear(Stepped):
+    loss: RegressionLoss
+    features: Features
+    exact: bool
+    sampler: Literal["visited", "paper"]
+
+    @property
+    def needs_critic(self) -> bool:
+        return not self.exact and self.sampler == "visited"
+
+    def imports(self) -> dict[str, str | None]:
+        name = self.features.name
+        return {"features.name": None if name in ("auto", "one_hot", "fourier") else name}
+
+
+def _log_linear(cfg: Features, observations: ObservationReader, actions: int) -> nn.Module:
+    name = cfg.name
+    if name == "auto":
+        name = "one_hot" if observations.discrete else "fourier"
+    if name == "one_hot":
+        if not observations.discrete:
+            raise RunError(
+                "One-hot features need discrete observations: use algo.features.name=fourier."
+            )
+        return LogLinearPolicy(nn.Identity(), observations.size, num_actions=actions)
+    if name == "fourier":
+        features = FourierFeatures(observations.size, cfg.size, bandwidth=cfg.bandwidth)
+        return LogLinearPolicy(features, cfg.size, num_actions=actions)
+    features = locate("algo.features.name", name)(observations.size, actions)
+    shape = features(torch.zeros(1, observations.size)).shape
+    return LogLinearPolicy(features, shape[-1], num_actions=actions if len(shape) == 2 else None)
+
+
+def _make_actor(
+    cfg: Config, observations: ObservationReader, actions: ActionWriter, off_policy: bool
+) -> tuple[nn.Module, Parts]:
+    assert isinstance(cfg.algo, LogLinear)
+    network = _log_linear(cfg.algo.features, observations, actions.size)
+    return network, Parts(None, ["logits"], D.Categorical)
+
+
+def _make_learner(regression: str, cfg: Config, agent: Agent, device: torch.device) -> Learner:
+    algo = cfg.algo
+    assert isinstance(algo, LogLinear)
+    critic = make_critic(cfg, agent, device) if algo.needs_critic else None
+    options = loss_options(algo.loss) | {"regression": regression}
+    update = natural_stepper(algo, agent, critic, options, backtrack=False)
+    if critic is None:
+        return CriticFreeLearner(agent, update)
+    return OnPolicyLearner(agent, update, critic, gamma=algo.gamma, gae_lambda=algo.gae_lambda)
+
+
+def _make_sampler(
+    regression: str, cfg: Config, agent: Agent, env: Any, mdp: FiniteMDP | None
+) -> Sampler | None:
+    algo = cfg.algo
+    assert isinstance(algo, LogLinear)
+    if algo.needs_critic:
+        return None
+    if cfg.collector.name != "local" or cfg.env.action_repeat > 1 or algo.gamma == 1:
+        raise RunError(
+            "algo.exact=true and algo.sampler=paper need collector=local, env.action_repeat=1 "
+            "and algo.gamma below 1."
+        )
+    if algo.exact:
+        if mdp is None:
+            raise RunError(
+                f"algo.exact=true needs a table of transitions, and {cfg.env.title} publishes "
+                "none: try env.name=FrozenLake-v1."
+            )
+        return ExactSampler(mdp, agent)
+    space = env.observation_space if isinstance(env, gym.Env) else None
+    if not isinstance(space, gym.spaces.Box | gym.spaces.Discrete):
+        raise RunError("algo.sampler=paper needs a Gymnasium environment with one observation.")
+    envs = [make_base_env(cfg.env) for _ in range(cfg.env.num_envs)]
+    return PaperSampler(envs, agent, algo.gamma, advantage=regression == "npg")
+
+
+def _record(regression: str) -> Algorithm:
+    return Algorithm(
+        LogLinear,
+        partial(_make_learner, regression),
+        ("discrete",),
+        make_actor=_make_actor,
+        make_sampler=partial(_make_sampler, regression),
+    )
+
+
+LOG_LINEAR_NPG = _record("npg")
+Q_NPG = _record("q_npg")

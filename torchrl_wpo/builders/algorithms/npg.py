@@ -1,0 +1,54 @@
+"""``algo=npg`` and ``algo=trpo``, which differ only in their line search."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+
+from torchrl_wpo.builders.algorithms.on_policy import (
+    Stepped,
+    loss_options,
+    make_critic,
+    natural_stepper,
+)
+from torchrl_wpo.builders.algorithms.record import Algorithm
+from torchrl_wpo.builders.schema import (
+    Config,
+    Count,
+    LineSearch,
+    NonNegative,
+    Positive,
+    Schema,
+    Share,
+)
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.trainers.learners.base import Learner
+from torchrl_wpo.trainers.learners.on_policy import OnPolicyLearner
+
+
+class NpgLoss(Schema):
+    max_kl: Positive | None
+    damping: NonNegative
+    cg_iterations: Count
+    fisher_fraction: Annotated[Share, Field(gt=0)]
+    fisher_samples: Count
+    entropy_coeff: NonNegative
+    normalize_advantage: bool
+
+
+class Npg(Stepped):
+    loss: NpgLoss
+    actor_hidden: list[Count]
+    line_search: LineSearch
+
+
+def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
+    algo, critic = cfg.algo, make_critic(cfg, agent, device)
+    assert isinstance(algo, Npg)
+    search = algo.line_search.model_dump()
+    search["backtrack"] = search.pop("enabled")
+    update = natural_stepper(algo, agent, critic, loss_options(algo.loss), **search)
+    return OnPolicyLearner(agent, update, critic, gamma=algo.gamma, gae_lambda=algo.gae_lambda)
+
+
+NPG = Algorithm(Npg, _make_learner)

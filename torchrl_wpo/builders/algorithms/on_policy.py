@@ -1,0 +1,52 @@
+"""What the algorithms that learn from each batch once share: their keys, critic and steps."""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+from torchrl_wpo.builders.actors import make_network
+from torchrl_wpo.builders.networks.record import Layers
+from torchrl_wpo.builders.schema import Algo, Config, Count, Positive, Schema, Share
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.modules.networks import orthogonal_init
+from torchrl_wpo.objectives import NPGLoss
+from torchrl_wpo.trainers.steppers.line_search import LineSearchStepper
+
+
+class OnPolicy(Algo):
+    gae_lambda: Share
+
+
+class Stepped(OnPolicy):
+    critic_steps: Count
+    step_size: Positive
+    schedule: Literal["constant", "geometric"]
+
+
+def make_critic(cfg: Config, agent: Agent, device: torch.device) -> TensorDictModule:
+    sizes = [agent.observations.size, *cfg.algo.critic_hidden, 1]
+    network = make_network(cfg, Layers(sizes, nn.Tanh))
+    orthogonal_init(network.hidden)
+    return TensorDictModule(network, ["observation"], ["state_value"]).to(device)
+
+
+def loss_options(loss: Schema) -> dict[str, Any]:
+    options = loss.model_dump()
+    return {**options, "entropy_bonus": options["entropy_coeff"] > 0, "loss_critic_type": "l2"}
+
+
+def natural_stepper(
+    algo: Stepped, agent: Agent, critic: Any, options: dict[str, Any], **search: Any
+) -> LineSearchStepper:
+    """The stepper of an ``NPGLoss`` that has the keywords ``options``."""
+    return LineSearchStepper(
+        NPGLoss(agent.actor(), critic, log_explained_variance=False, **options),
+        optimizer=partial(torch.optim.Adam, lr=algo.lr, fused=True),
+        critic_steps=algo.critic_steps,
+        step_size=algo.step_size,
+        growth=1 / algo.gamma if algo.schedule == "geometric" else 1.0,
+        **search,
+    )

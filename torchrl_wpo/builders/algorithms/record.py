@@ -1,0 +1,37 @@
+"""What an algorithm tells the other builders."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchrl_wpo.builders.actors import neural_actor
+from torchrl_wpo.builders.families.record import Parts
+from torchrl_wpo.builders.schema import Algo, Config
+from torchrl_wpo.collectors.samplers import Sampler
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.trainers.learners.base import Learner
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """A value of ``algo=``.
+
+    Attributes:
+        schema: the keys under ``algo``.
+        make_learner: makes the learner from the config, the agent and the device.
+        actions: the kinds of action that it takes, of ``"continuous"`` and ``"discrete"``.
+        off_policy: whether it learns from replay.
+        make_actor: makes the policy's network, as :func:`neural_actor` does.
+        make_sampler: makes a stand-in for the collector, from the config, the agent, the
+            environment and its table. It returns ``None`` where a collector will do.
+    """
+
+    schema: type[Algo]
+    make_learner: Callable[[Config, Agent, torch.device], Learner]
+    actions: tuple[str, ...] = ("continuous", "discrete")
+    off_policy: bool = False
+    make_actor: Callable[[Config, Any, Any, bool], tuple[nn.Module, Parts]] = neural_actor
+    make_sampler: Callable[[Config, Agent, Any, Any], Sampler | None] = lambda *given: None

@@ -1,0 +1,67 @@
+"""``algo=wpo``."""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from torchrl_wpo._errors import RunError, locate
+from torchrl_wpo.builders.algorithms.off_policy import OffPolicy, SacLoss, make_learner
+from torchrl_wpo.builders.algorithms.record import Algorithm
+from torchrl_wpo.builders.families import FAMILIES
+from torchrl_wpo.builders.schema import Config, Count, LineSearch, NonNegative, Positive
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.objectives import WPOLoss
+from torchrl_wpo.trainers.learners.base import Learner
+from torchrl_wpo.trainers.steppers.line_search import LineSearchStepper
+
+
+class WpoLoss(SacLoss):
+    num_samples: Count
+    antithetic: bool
+    control_variate: bool
+    velocity: str
+    velocity_exponent: Positive
+    transport: Literal["latent", "action"]
+    fisher: Literal["distribution", "parameters"]
+    fisher_samples: Count
+    damping: NonNegative | None
+    cg_iterations: Count
+    kl_mean_weight: NonNegative
+    kl_scale_weight: NonNegative
+    kl_mean_bound: Positive | None
+    kl_scale_bound: Positive | None
+
+
+class Wpo(OffPolicy):
+    loss: WpoLoss
+    step_size: Positive
+    line_search: LineSearch
+
+
+def _make_loss(cfg: Config, *networks: Any, velocity: Any, **options: Any) -> WPOLoss:
+    if "." in velocity:
+        velocity = locate("algo.loss.velocity", velocity)
+    loss = WPOLoss(*networks, velocity=velocity, block_fisher=cfg.policy.block_fisher, **options)
+    if loss.kl_penalty is not None and FAMILIES[cfg.policy.name].gaussian is False:
+        raise RunError(f"The KL penalties need a Gaussian, and policy={cfg.policy.name} is none.")
+    return loss
+
+
+def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
+    algo, search = cfg.algo, None
+    assert isinstance(algo, Wpo)
+    if algo.line_search.enabled:
+        if algo.loss.fisher != "parameters":
+            raise RunError("algo.line_search.enabled=true needs algo.loss.fisher=parameters.")
+        search = partial(
+            LineSearchStepper,
+            optimizer=partial(torch.optim.Adam, lr=algo.lr),
+            step_size=algo.step_size,
+            shrink=algo.line_search.shrink,
+            trials=algo.line_search.trials,
+        )
+    return make_learner(cfg, agent, device, partial(_make_loss, cfg), search)
+
+
+WPO = Algorithm(Wpo, _make_learner, ("continuous",), off_policy=True)

@@ -1,0 +1,86 @@
+"""Building the collector that a config asks for."""
+
+import logging
+import math
+import multiprocessing
+import os
+import signal
+from functools import partial
+from typing import Any
+
+from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
+from torchrl.envs import EnvBase
+from torchrl.weight_update import SharedMemWeightSyncScheme
+
+from torchrl_wpo._errors import require_extra
+from torchrl_wpo.builders.environments import make_env
+from torchrl_wpo.builders.schema import Config, Env
+from torchrl_wpo.collectors.explorer import Explorer
+from torchrl_wpo.envs.agent import Agent
+
+_log = logging.getLogger(__name__)
+
+
+def check_collector(cfg: Config) -> None:
+    if cfg.collector.name == "ray":
+        require_extra("ray", "ray", "collector=ray")
+
+
+def make_collector(cfg: Config, agent: Agent, n_steps: int, seed: int) -> Any:
+    """An endless collector. Its ``update_policy_weights_()`` sends ``agent``'s weights on."""
+    kind, workers = cfg.collector.name, cfg.collector.workers
+    env = partial(_seeded_env, cfg.env, os.getpid())
+    if kind == "local":
+        envs = [env(seed)]
+    else:
+        envs = [partial(env, seed + 2**16 * worker) for worker in range(workers)]
+    # An asynchronous batch comes from one worker. The others are shared among them all.
+    lanes = cfg.env.num_envs * (1 if kind == "async" else len(envs))
+    batch = lanes * math.ceil(cfg.algo.frames_per_batch / lanes)
+    if batch < lanes * n_steps:
+        _log.warning(
+            f"A batch holds {batch // lanes} steps of each environment, which cuts the returns "
+            f"short of algo.n_steps. Raise algo.frames_per_batch to {lanes * n_steps}."
+        )
+    # RayCollector does not take −1 for "no end".
+    options: dict[str, Any] = {
+        "frames_per_batch": batch,
+        "total_frames": batch * 2**40,
+        "trust_policy": True,
+    }
+    as_given = {"auto_register_policy_transforms": False}
+    policy = Explorer(agent)
+    if kind == "local":
+        return Collector(envs[0], policy, **options, **as_given)
+    if kind == "ray":
+        from torchrl.collectors.distributed import RayCollector
+
+        collector = RayCollector(
+            envs,
+            policy,
+            sync=True,
+            collector_kwargs=[dict(as_given) for _ in envs],
+            ray_init_config=dict(cfg.collector.ray_init),
+            remote_configs={"num_cpus": cfg.collector.cpus_per_worker, "num_gpus": 0},
+            **options,
+        )
+        collector.update_policy_weights_()
+        return collector
+    # Atomic, so that a worker never acts on half of an update.
+    options["weight_sync_schemes"] = {"policy": SharedMemWeightSyncScheme(atomic=True)}
+    if kind == "sync":
+        return MultiSyncCollector(
+            envs, policy, cat_results=0, use_buffers=True, **options, **as_given
+        )
+    return MultiAsyncCollector(envs, policy, use_buffers=True, **options, **as_given)
+
+
+def _seeded_env(cfg: Env, run_pid: int, seed: int) -> EnvBase:
+    if os.getpid() != run_pid and multiprocessing.parent_process() is not None:
+        # A signal to the whole job reaches workers too. They let the first pass, so that the
+        # run can finish its batch, save, and stop them.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda received, _: signal.signal(received, signal.SIG_DFL))
+    env = make_env(cfg, cfg.num_envs)
+    env.set_seed(seed)
+    return env

@@ -1,0 +1,16 @@
+"""``network=mlp``: a perceptron over all the observations, joined."""
+
+from torchrl_wpo.builders import schema
+from torchrl_wpo.builders.networks.record import Layers, Network
+from torchrl_wpo.modules import BatchNormCritic
+from torchrl_wpo.modules.networks import Mlp
+
+
+def _make(cfg: schema.Network, layers: Layers) -> Mlp:
+    if layers.normalization == "batch":
+        inputs, *hidden, outputs = layers.sizes
+        return BatchNormCritic(inputs, outputs, hidden=hidden)
+    return Mlp(*layers)
+
+
+MLP = Network(_make)

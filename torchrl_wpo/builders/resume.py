@@ -1,0 +1,59 @@
+"""The config of a resumed run: its own, with those of the command's overrides that may change."""
+
+from typing import Any
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.builders.config import parse_config
+from torchrl_wpo.builders.saved_run import SavedRun
+from torchrl_wpo.builders.schema import Config
+
+_GROUPS = {
+    "algo": "name",
+    "policy": "name",
+    "network": "name",
+    "collector": "name",
+    "logger": "backend",
+}
+_MAY_CHANGE = (
+    "total_frames",
+    "device",
+    "progress",
+    "log_interval",
+    "checkpoint",
+    "collector",
+    "eval",
+    "logger",
+    "update",
+)
+
+
+def saved_groups(folder: SavedRun) -> dict[str, str]:
+    """The option that a run took from each of Hydra's groups."""
+    saved = folder.read_config().model_dump()
+    return {group: saved[group][key] for group, key in _GROUPS.items()}
+
+
+def resumed_config(folder: SavedRun, composed: dict[str, Any], paths: list[list[str]]) -> Config:
+    """``paths`` lead to the values in ``composed`` that the user has overridden."""
+    stored = folder.read_config()
+    # The whole of these, with the keys that are newer than the run.
+    values = stored.model_dump(exclude_unset=True) | stored.model_dump(include={"algo", "network"})
+    for path in sorted(paths, key=len):
+        if path[0] not in values:  # resume itself, or an experiment's name
+            continue
+        *parents, leaf = path
+        given, saved = composed, values
+        for parent in parents:
+            given, saved = given[parent], saved.setdefault(parent, {})
+        new, old = given.get(leaf), saved.get(leaf)
+        if not parents and leaf in _GROUPS:
+            new, old = given[leaf][_GROUPS[leaf]], saved[leaf][_GROUPS[leaf]]
+        if new == old:  # a pre-empted job repeats its whole command line
+            continue
+        if path[0] not in _MAY_CHANGE:
+            raise RunError(
+                f"{'.'.join(path)} is {old} in this run, and cannot change on resume. "
+                f"These can: {', '.join(_MAY_CHANGE)}."
+            )
+        saved[leaf] = given.get(leaf)
+    return parse_config(values)

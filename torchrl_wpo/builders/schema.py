@@ -1,0 +1,168 @@
+"""The schema of a run's config. The values, and what each means, are in ``conf/``.
+
+An algorithm, a policy family or a network adds its own keys in its own file.
+"""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny, ValidationError
+
+from torchrl_wpo._errors import RunError
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_boolean)]
+Ratio = Annotated[float, Field(gt=1)]
+Count = Annotated[Natural, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
+Positive = Annotated[NonNegative, Field(gt=0)]
+Share = Annotated[NonNegative, Field(le=1)]
+Switch = Literal["auto"] | bool
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    def imports(self) -> dict[str, str | None]:
+        """The keys of this section whose values name code that loading a run would import."""
+        return {}
+
+
+SchemaT = TypeVar("SchemaT", bound=Schema)
+
+
+class Env(Schema):
+    name: str
+    factory: str | None
+    kwargs: dict[str, Any]
+    action_repeat: Count
+    num_envs: Count
+
+    @property
+    def title(self) -> str:
+        return self.factory or self.name
+
+    def imports(self) -> dict[str, str | None]:
+        # Gymnasium imports what comes before a colon.
+        return {"factory": self.factory, "name": self.name if ":" in self.name else None}
+
+
+class Policy(Schema):
+    """Every family accepts these keys, and reads those that concern it."""
+
+    name: str
+    max_condition: Ratio | None = None
+    num_components: Count | None = None
+    max_odds: Ratio | None = None
+    max_scale_ratio: Ratio | None = None
+    block_fisher: bool = False
+    head: str | None = None
+    distribution: str | None = None
+    parameters: list[str] | None = None
+
+
+class Network(Schema):
+    name: str
+
+
+class LineSearch(Schema):
+    enabled: bool
+    shrink: Annotated[float, Field(gt=0, lt=1)]
+    trials: Count
+
+
+class Algo(Schema):
+    name: str
+    gamma: Annotated[Share, Field(gt=0)]
+    frames_per_batch: Count
+    normalize_observations: bool
+    critic_hidden: Annotated[list[Count], Field(min_length=1)]
+    lr: Positive
+
+
+class Collector(Schema):
+    name: Literal["local", "sync", "async", "ray"]
+    workers: Count = 1
+    ray_init: dict[str, Any] = {}
+    cpus_per_worker: NonNegative = 1
+
+
+class Logger(Schema):
+    backend: Literal["csv", "tensorboard", "wandb"]
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    name: str | None = None
+    tags: list[str] = []
+    offline: bool = False
+
+
+class Update(Schema):
+    compile: Switch
+    cuda_graph: Switch
+    bfloat16: Switch
+
+
+class Eval(Schema):
+    interval: Count | None
+    episodes: Count
+    max_steps: Count
+    seed: Natural
+
+
+class Checkpoint(Schema):
+    interval: Count
+    keep: Count
+
+
+class Config(Schema):
+    total_frames: Count
+    seed: Natural
+    device: str
+    log_interval: Count
+    progress: bool
+    env: Env
+    algo: SerializeAsAny[Algo]
+    policy: SerializeAsAny[Policy]
+    network: SerializeAsAny[Network] = Network(name="mlp")  # a config saved by 0.2 lacks it
+    collector: Collector
+    logger: Logger
+    update: Update
+    eval: Eval
+    checkpoint: Checkpoint
+
+    def imports(self) -> dict[str, str | None]:
+        sections = ((name, value) for name, value in self if isinstance(value, Schema))
+        return {
+            f"{name}.{key}": path
+            for name, section in sections
+            for key, path in section.imports().items()
+            if path is not None
+        }
+
+
+def parse(schema: type[SchemaT], values: Any) -> SchemaT:
+    """Check plain values against a schema, and name the first key that is wrong."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    # The location also holds the members of unions, which are no keys.
+    path, node = [], values
+    for part in fault["loc"]:
+        if isinstance(node, dict) and (part in node or part == fault["loc"][-1]):
+            path.append(str(part))
+            node = node.get(part)
+    key = ".".join(path)
+    if fault["type"] == "extra_forbidden":
+        raise RunError(f"{key} is not a config key. --cfg job lists the keys.")
+    if fault["type"] == "missing":
+        raise RunError(f"The config has no {key}.")
+    hint = " Put it in quotes." if fault["type"] == "string_type" else ""
+    reason = fault["msg"].removeprefix("Value error, ").replace("Input", "it")
+    raise RunError(f"{key}={fault['input']!r} is not valid: {reason}.{hint}")

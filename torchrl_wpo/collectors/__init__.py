@@ -1,0 +1,1 @@
+"""Gathering experience, for training and for evaluation."""

@@ -1,0 +1,1 @@
+"""Holding and checking collected data."""

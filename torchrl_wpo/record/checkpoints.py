@@ -1,0 +1,102 @@
+"""A run's checkpoints: TorchRL's archives, made safe to load and to lose power over."""
+
+import logging
+import os
+import shutil
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchrl.checkpoint import (
+    Checkpoint,
+    CheckpointError,
+    CheckpointRotation,
+    StateDictCheckpointAdapter,
+)
+
+from torchrl_wpo._errors import RunError
+
+FORMAT_VERSION = 1
+_log = logging.getLogger(__name__)
+
+
+class _TensorsOnly(StateDictCheckpointAdapter):
+    """Reads nothing but tensors and plain values. TorchRL's other payloads may hold pickles."""
+
+    def __init__(self) -> None:
+        super().__init__("torch")
+
+    def load(self, component: Any, path: Path, **options: Any) -> None:
+        component.load_state_dict(torch.load(path / self.state_torch, "cpu", weights_only=True))
+
+
+class _Durable(Checkpoint):
+    """Reaches the disk before the rotation removes an older one. TorchRL does not sync."""
+
+    @staticmethod
+    def _publish_path(source: Path, destination: Path) -> None:
+        with source.open("r+b") as file:
+            os.fsync(file.fileno())
+        source.replace(destination)
+
+
+class Checkpoints:
+    """The ``checkpoints`` folder of a run. Components have a ``state_dict``, and go by name."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.folder = run_dir / "checkpoints"
+
+    def paths(self) -> list[Path]:
+        """Newest first, with the damaged ones that the rotation would pass over in silence."""
+        return sorted(self.folder.glob("checkpoint-*.torchrl"), reverse=True)
+
+    def save(self, components: Mapping[str, Any], frames: int, keep: int) -> None:
+        """Raises ``OSError`` on failure, and leaves the older checkpoints as they were."""
+        for leftover in self.folder.glob(".checkpoint-*"):  # from a save that was killed
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        rotation = CheckpointRotation(self.folder, keep_last=keep)
+        try:
+            rotation.save(
+                _checkpoint(components),
+                step=frames,
+                metadata={"torchrl_wpo_format": FORMAT_VERSION},
+            )
+        except RuntimeError as error:  # how torch.save reports a full disk
+            raise OSError(f"the write failed, so the disk may be full ({error})") from error
+
+    def load(self, components: Mapping[str, Any]) -> list[Path]:
+        """Load the newest whole checkpoint, and return the damaged ones that were newer."""
+        damaged: list[Path] = []
+        for path in self.paths():
+            if not _is_whole(path):
+                _log.warning("%s is damaged, so an older checkpoint is tried.", path)
+                damaged.append(path)
+                continue
+            version = Checkpoint.manifest(path).get("metadata", {}).get("torchrl_wpo_format")
+            if version != FORMAT_VERSION:
+                raise RunError(
+                    f"{path} has format {version}, and we read {FORMAT_VERSION}: upgrade."
+                )
+            try:
+                _checkpoint(components).load(path)
+            except CheckpointError as error:
+                raise RunError(f"{path} cannot be loaded. {str(error).splitlines()[0]}") from error
+            return damaged
+        raise RunError(f"{self.folder} holds no whole checkpoint.")
+
+
+def _checkpoint(components: Mapping[str, Any]) -> Checkpoint:
+    checkpoint = _Durable(format="archive")
+    for name, component in components.items():
+        checkpoint.register(name, component, adapter=_TensorsOnly())
+    return checkpoint
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None and Checkpoint.is_checkpoint(path)
+    except Exception:  # damage to a zip's headers surfaces as nearly any error
+        return False

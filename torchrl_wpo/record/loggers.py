@@ -1,0 +1,116 @@
+"""Sending metrics to the run's CSV files, and to TensorBoard or Weights & Biases."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchrl.record.loggers import CSVLogger, TensorboardLogger, WandbLogger
+
+from torchrl_wpo._errors import RunError, require_extra
+from torchrl_wpo.record.progress import Progress
+from torchrl_wpo.record.run_folder import RunFolder, write_whole
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where metrics go beside the CSV files.
+
+    Attributes:
+        backend: ``"csv"`` for nowhere else, ``"tensorboard"`` or ``"wandb"``.
+        name: the run's name in W&B.
+        offline: W&B only writes files.
+        keywords: further keywords of ``wandb.init``.
+        settings: the run's settings, for W&B to show.
+    """
+
+    backend: str
+    name: str
+    offline: bool
+    keywords: dict[str, Any]
+    settings: dict[str, Any]
+
+    def check(self) -> None:
+        """Refuse a backend that could not be opened."""
+        if self.backend == "tensorboard":
+            require_extra("tensorboard", "tensorboard", "logger=tensorboard")
+        offline = self.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled")
+        if self.backend == "wandb" and not offline:
+            from wandb.sdk.lib import wbauth
+
+            host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
+            named = any(map(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")))
+            if not (named or wbauth.read_netrc_auth(host=host)):
+                raise RunError("W&B has no login: run `wandb login`, or set WANDB_MODE=offline.")
+
+    def open_wandb(self, folder: RunFolder, run_id: str) -> WandbLogger:
+        import wandb
+
+        try:
+            return WandbLogger(
+                self.name,
+                save_dir=folder.path,
+                id=run_id,
+                log_env_packages=False,
+                # offline=True would set WANDB_MODE for every later run of a sweep.
+                **({"mode": "offline"} if self.offline else {}),
+                **self.keywords,
+            )
+        except wandb.Error as error:
+            raise RunError(f"W&B could not start: {error}") from error
+
+    def send_video(self, folder: RunFolder, progress: Progress, path: Path) -> None:
+        import wandb
+
+        run = self.open_wandb(folder, progress.run_id).experiment
+        run.log({"frames": progress.frames, "eval/video": wandb.Video(str(path), format="mp4")})
+        run.finish()
+
+
+class Loggers:
+    """The CSV files, always, and one other backend. No frame gets two rows.
+
+    Args:
+        destination: the other backend.
+        folder: the run's folder.
+        run_id: the run's id in W&B.
+        frames: where the run starts. Later rows are dropped from the CSV files. The other
+            backends cannot drop rows, so they get none until the run passes their last.
+    """
+
+    def __init__(
+        self, destination: Destination, folder: RunFolder, run_id: str, frames: int
+    ) -> None:
+        folder.drop_metrics_after(frames)
+        self._csv = CSVLogger("metrics", str(folder.path))
+        self._mark = folder.path / "metrics" / f"{destination.backend}_frames.txt"
+        self._sent = int(self._mark.read_text()) if self._mark.exists() else -1
+        self._other: Any = None
+        if destination.backend == "tensorboard":
+            self._other = TensorboardLogger("tensorboard", str(folder.path))
+        elif destination.backend == "wandb":
+            self._other = destination.open_wandb(folder, run_id)
+            self._other.log_hparams(destination.settings)
+            self._other.experiment.define_metric("*", step_metric="frames")
+
+    def log(self, metrics: dict[str, float], frames: int) -> None:
+        self._csv.log_metrics(metrics, frames)
+        self._csv.experiment.scalars.clear()  # it would keep every row in memory
+        if self._other is None or frames <= self._sent:
+            return
+        write_whole(self._mark, str(frames))
+        if isinstance(self._other, WandbLogger):  # its log_metrics has an axis for each prefix
+            self._other.experiment.log({"frames": frames, **metrics})
+        else:
+            self._other.log_metrics(metrics, frames)
+            self._other.experiment.flush()
+
+    def close(self, result: dict[str, Any] | None) -> None:
+        """``result`` is ``None`` if the run did not finish."""
+        for file in self._csv.experiment.files.values():
+            file.close()
+        if isinstance(self._other, WandbLogger):
+            self._other.experiment.summary.update(result or {})
+            self._other.experiment.finish(exit_code=int(result is None))
+        elif self._other is not None:
+            self._other.experiment.close()

@@ -1,0 +1,1 @@
+"""What each kind of algorithm does with a collected batch."""

@@ -1,0 +1,62 @@
+"""What every algorithm is to the trainer."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.trainers import OptimizationStepper
+
+from torchrl_wpo.collectors.explorer import CHOICE
+from torchrl_wpo.envs.agent import Agent
+
+
+class Learner(OptimizationStepper):
+    """Learns from each collected batch, ``[environments, steps]``, and returns mean metrics.
+
+    Args:
+        agent: the policy, on the device where it learns.
+        update: a stepper, which has a ``loss``.
+        parts: whatever else has a state, by its name in a checkpoint. The agent is saved apart.
+
+    Attributes:
+        n_steps: the steps of one environment that a batch must hold for its returns.
+        averaging_steps: the policy that users get is an average over about this many steps.
+    """
+
+    n_steps = 1
+    averaging_steps = 0
+
+    def __init__(self, agent: Agent, update: Any, **parts: Any) -> None:
+        self.agent, self.update, self.loss = agent, update, update.loss
+        self.device = next(agent.parameters()).device
+        self.parts = {"loss": self.loss, "update": update, **parts}
+
+    def transitions(self, batch: TensorDictBase) -> TensorDictBase:
+        """The batch under the losses' keys, with flat observations that are not yet normalised."""
+        after, read = batch.get("next"), self.agent.observations.read
+        flags = {name: after.get(name).reshape(*batch.shape, 1) for name in ("done", "terminated")}
+        reward = after.get("reward").reshape(*batch.shape, 1).float()
+        values = {
+            "observation": read(batch),
+            "action": batch.get(CHOICE),
+            "next": {"observation": read(after), "reward": reward, **flags},
+        }
+        return TensorDict(values, batch.shape).to(self.device)
+
+    def normalized(self, rows: TensorDictBase) -> TensorDictBase:
+        rows = rows.copy()
+        for key in ("observation", ("next", "observation")):
+            rows.set(key, self.agent.normalizer(rows.get(key)))
+        return rows
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for name, part in self.parts.items():
+            part.load_state_dict(state_dict[name])
+
+
+def mean_of(outputs: list[TensorDictBase]) -> TensorDictBase:
+    keys = outputs[0].keys() if outputs else ()
+    return TensorDict({k: torch.stack([out.get(k) for out in outputs]).mean() for k in keys})

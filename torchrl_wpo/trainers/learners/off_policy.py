@@ -1,0 +1,94 @@
+"""Learning from replay: WPO and SAC."""
+
+import math
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.data import MultiStep
+from torchrl.trainers import Trainer
+
+from torchrl_wpo.data.replay import Replay
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.modules import RewardScaler
+from torchrl_wpo.trainers.learners.base import Learner, mean_of
+
+_UPDATES_PER_DRAW = 25
+# As a share of the largest return. With no floor, α would sink while a sparse task pays nothing.
+_LEAST_ALPHA = 1e-5
+
+
+class OffPolicyLearner(Learner):
+    """Stores n-step transitions with raw observations, and normalises them as they are drawn.
+
+    Args:
+        agent: the policy.
+        update: the stepper. If ``actor_interval`` is above 1, it also has ``critics``.
+        replay: the buffer.
+        reward_scaler: follows the largest discounted return.
+
+    Keyword Args:
+        rescale_alpha: α keeps its share of that return as the return grows.
+        n_steps: the steps of each return.
+        batch_size: the rows of each update.
+        updates_per_step: updates for each step of one environment. It may be a fraction.
+        warmup_frames: the frames before the first update.
+        actor_interval: the actor moves in one of this many updates.
+        action_repeat: the frames in a step.
+        averaging_steps: as in :class:`Learner`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        update: Any,
+        replay: Replay,
+        reward_scaler: RewardScaler,
+        *,
+        rescale_alpha: bool,
+        n_steps: int,
+        batch_size: int,
+        updates_per_step: float,
+        warmup_frames: int,
+        actor_interval: int,
+        action_repeat: int,
+        averaging_steps: int,
+    ) -> None:
+        super().__init__(agent, update, replay=replay)
+        self.replay, self.reward_scaler = replay, reward_scaler
+        self.n_steps, self.averaging_steps = n_steps, averaging_steps
+        self._rescale_alpha, self._batch_size = rescale_alpha, batch_size
+        self._updates_per_step, self._warmup_frames = updates_per_step, warmup_frames
+        self._actor_interval, self._repeat = actor_interval, action_repeat
+        self._n_step = MultiStep(reward_scaler.gamma, n_steps)
+        self._n_step.done_keys = ("done",)  # or "terminated" would stay that of the first step
+        if rescale_alpha:  # else only a categorical loss needs it, and saves it
+            self.parts["rewards"] = reward_scaler
+
+    def store(self, batch: TensorDictBase) -> None:
+        rows = self.transitions(batch)
+        self.agent.observe(rows.get("observation"))
+        old_scale = self.reward_scaler.scale.clone()
+        self.reward_scaler.update(rows["next", "reward"], rows["next", "terminated"])
+        if self._rescale_alpha:
+            log_alpha = self.loss.log_alpha.detach()
+            log_share = (log_alpha - old_scale.log()).clamp_min(math.log(_LEAST_ALPHA))
+            log_alpha.copy_(log_share + self.reward_scaler.scale.log())
+        keys = [*rows.keys(True, True), "steps_to_next_obs"]
+        self.replay.extend(self._n_step(rows).select(*keys).reshape(-1))
+
+    def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
+        self.store(sub_batch)
+        steps = (trainer.collected_frames - self._warmup_frames) / self._repeat
+        before, after = (
+            int(max(n, 0) * self._updates_per_step) for n in (steps - sub_batch.numel(), steps)
+        )
+        outputs = []
+        for start in range(before, after, _UPDATES_PER_DRAW):  # one large draw is cheaper
+            count = min(_UPDATES_PER_DRAW, after - start)
+            rows = self.normalized(self.replay.draw(count * self._batch_size))
+            for number, batch in enumerate(rows.reshape(count, -1).unbind(0), start):
+                if number % self._actor_interval:
+                    self.update.critics(batch)
+                else:
+                    outputs.append(self.update(batch))
+        return mean_of(outputs)

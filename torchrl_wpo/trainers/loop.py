@@ -1,0 +1,195 @@
+"""A run's loop: TorchRL's ``Trainer``, and the hooks that report on it and save it."""
+
+import copy
+import logging
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import filelock
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.trainers import Trainer
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.data import finite
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.record.progress import Progress, RandomState
+from torchrl_wpo.record.run_folder import RunFolder
+from torchrl_wpo.trainers.learners.base import Learner
+from torchrl_wpo.trainers.reporter import Reporter, Reporting
+
+_log = logging.getLogger(__name__)
+
+
+class Stopped(Exception):
+    """A signal stopped the run, and it was saved."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.status = 128 + signal.Signals[name]
+
+
+class Loop:
+    """Collects, learns, reports and saves. It writes nothing until :meth:`train`.
+
+    Args:
+        learner: learns from each batch, with its own copy of the agent.
+        acting: the copy of the agent that collects.
+        collect: makes a collector for ``acting``, from a seed.
+        folder: the run's folder.
+        reporting: the run's length, and what it reports.
+
+    Keyword Args:
+        settings: the plain values to save as the run's config.
+        seed: the run's seed.
+        action_repeat: the frames in a step.
+        save_interval: the frames between two checkpoints.
+        keep: the number of checkpoints to keep.
+
+    Attributes:
+        evaluated: the copy of the agent that is evaluated, and that users get.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        acting: Agent,
+        collect: Callable[[int], Any],
+        folder: RunFolder,
+        reporting: Reporting,
+        *,
+        settings: dict[str, Any],
+        seed: int,
+        action_repeat: int,
+        save_interval: int,
+        keep: int,
+    ) -> None:
+        self.learner, self.agent, self.acting = learner, learner.agent, acting
+        self.folder, self.progress = folder, Progress()
+        self._collect, self._reporting, self._settings = collect, reporting, settings
+        self._seed, self._repeat = seed, action_repeat
+        self._save_interval, self._keep = save_interval, keep
+        self._state = {
+            "agent": self.agent,
+            "learner": self.learner,
+            "progress": self.progress,
+            "rng": RandomState(),
+        }
+        # Adam's last steps are mostly noise, so the policy that a user gets may be an average.
+        self._averaging = learner.averaging_steps
+        self.evaluated = self.acting
+        if self._averaging:
+            self.evaluated = copy.deepcopy(self.acting)
+            # The evaluate command loads "agent".
+            self._state |= {"agent": self.evaluated, "latest_agent": self.agent}
+        self._learning = False
+        self._saved_frames: int | None = None
+
+    def restore(self) -> None:
+        for damaged in self.folder.checkpoints.load(self._state):
+            damaged.replace(damaged.with_suffix(".damaged"))  # out of the rotation, and not lost
+        self._saved_frames = self.progress.frames
+        self.acting.load_state_dict(self.agent.state_dict())
+
+    def train(self, *, resume: bool) -> dict[str, Any]:
+        """Train to the end, and return what ``result.json`` holds."""
+        total, folder, progress = self._reporting.total, self.folder, self.progress
+        folder.path.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(filelock.FileLock(folder.path / ".lock", timeout=0))
+            except filelock.Timeout:
+                raise RunError(f"Another process is training in {folder.path}.") from None
+            if resume:
+                self.restore()
+            self._trainer = self._make_trainer()
+            stack.callback(self._trainer.shutdown)
+            stop = stack.enter_context(self._trainer.stop_on_signal())
+            self._reporter = Reporter(self._reporting, folder, progress, self.evaluated)
+            stack.callback(self._reporter.close)
+            folder.write_values(self._settings)
+            self._save(needed=True)
+            try:
+                if progress.frames < total:
+                    self._trainer.train()
+            except Exception as error:
+                if isinstance(error, finite.NotFinite) and error.frame is None:
+                    error.frame = self._trainer.collected_frames
+                # A signal to the whole job may end the collector's workers. The learner is whole.
+                if not stop.requested or self._learning:
+                    raise
+            self._save(needed=True)
+            if progress.frames < total:
+                raise Stopped(stop.signal_name)
+            return self._reporter.finish()
+
+    def _make_trainer(self) -> Trainer:
+        # Episodes are not saved, so a resumed run starts new ones, from another seed.
+        entropy = np.random.SeedSequence([self._seed, self.progress.frames])
+        seed = int(entropy.generate_state(1)[0] >> 1)
+        with torch.random.fork_rng(devices=[]):
+            collector = self._collect(seed)
+        trainer = Trainer(
+            collector=collector,
+            total_frames=self._reporting.total,
+            frame_skip=self._repeat,
+            optim_steps_per_batch=1,
+            loss_module=self.learner.loss,
+            optimization_stepper=self.learner,
+            progress_bar=False,
+            auto_log_optim_steps=False,
+        )
+        trainer.collected_frames = self.progress.frames
+        # No hook returns a value to log, since Trainer would keep each one for ever.
+        trainer.register_op("batch_process", self._on_batch)
+        trainer.register_op("post_optim_complete_log", self._on_losses)
+        trainer.register_op("post_steps", self._after_batch)
+        return trainer
+
+    def _on_batch(self, batch: TensorDictBase) -> TensorDictBase:
+        self._learning = True
+        if "rows" in batch:  # from a sampler
+            finite.check_values(batch["rows", "observation"], "An observation")
+            finite.check_values(batch["rows", "value_target"], "A reward")
+            return batch
+        batch = batch.reshape(-1, batch.shape[-1]).cpu()
+        keys = self.agent.observations.keys
+        finite.check_batch(batch, keys, self.progress.frames, self._repeat)
+        self._reporter.metrics.add_episodes(batch)
+        return batch
+
+    def _on_losses(self, count: int, losses: TensorDictBase) -> None:
+        values = dict(sorted(losses.items(), key=lambda item: not item[0].startswith("loss")))
+        finite.check_values(values)
+        self._reporter.metrics.add(values)
+
+    def _after_batch(self) -> None:
+        self.acting.load_state_dict(self.agent.state_dict())
+        finite.check_values(self.acting.network.state_dict(), "policy")
+        self._trainer.collector.update_policy_weights_()
+        before, self.progress.frames = self.progress.frames, self._trainer.collected_frames
+        if self._averaging:
+            steps = (self.progress.frames - before) / self._repeat
+            self.evaluated.approach(self.acting, min(steps / self._averaging, 1))
+        self._reporter.advance(before)
+        if self.progress.crossed(self._save_interval, before):
+            self._save(needed=False)
+        self._learning = False
+
+    def _save(self, *, needed: bool) -> None:
+        """Training goes on after a failed save, unless it is ``needed``."""
+        frames = self.progress.frames
+        if self._saved_frames == frames:
+            return
+        finite.check_values(self.learner.state_dict(), "learner")
+        try:
+            self.folder.checkpoints.save(self._state, frames, self._keep)
+            self._saved_frames = frames
+        except OSError as error:
+            message = f"The checkpoint at frame {frames} was not saved: {error}. Older ones stand."
+            if needed:
+                raise RunError(message) from error
+            _log.warning(message)

@@ -1,0 +1,224 @@
+"""The stepper that takes a natural step as it is, with no optimiser between."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.objectives import TargetNetUpdater
+from torchrl.trainers import OptimizationStepper, Trainer
+
+from torchrl_wpo import _private
+from torchrl_wpo._checks import check_count, check_positive
+from torchrl_wpo.geometry.autodiff import Graph, gradient_of, gradients_set_aside
+from torchrl_wpo.geometry.line_search import armijo_search
+from torchrl_wpo.objectives import NPGLoss, WPOLoss
+from torchrl_wpo.objectives.contexts import exclusive, without_autocast
+from torchrl_wpo.trainers.steppers.optimizers import GrowingOptimizer, target_actor_waiting
+
+# By this size a step is policy iteration, and a larger one would only overflow.
+_MAX_GROWN_STEP_SIZE = 1e10
+
+
+class LineSearchStepper(OptimizationStepper):
+    """Moves the actor along its loss's step, with backtracking, and fits the critic apart.
+
+    With :class:`NPGLoss` this is TRPO. With ``WPOLoss(fisher="parameters")`` it is the Armijo
+    search on the frozen critic. If every size is rejected, the actor is left as it was. Pass it
+    to a TorchRL ``Trainer`` as ``optimization_stepper``, or call it on a batch.
+
+    Args:
+        loss: the loss, or a module that wraps it, such as ``torch.compile(loss)``.
+
+    Keyword Args:
+        optimizer: makes the optimiser of the weights that the actor does not use, from a list
+            of them. A trunk that the critic shares moves only by the natural step.
+        critic_steps: steps of that optimiser in each call.
+        step_size: multiplies the loss's step. It is an attribute, which a schedule may set.
+        growth: multiplies ``step_size`` after each call, up to 1e10. ``1/γ`` gives log-linear
+            policies their linear convergence.
+        backtrack: off, the whole step is always taken.
+        shrink: the ratio of each tried size to the one before.
+        trials: the number of sizes to try.
+        target_updater: stepped after each call.
+        chunk_size: the networks see at most this many rows of the batch's first dimension at
+            once, and the step is still the whole batch's. Use it in place of accumulating
+            gradients, since natural steps do not average.
+    """
+
+    def __init__(
+        self,
+        loss: nn.Module,
+        *,
+        optimizer: Callable[[list[torch.Tensor]], torch.optim.Optimizer] = partial(  # noqa: B008
+            torch.optim.Adam, lr=1e-3
+        ),
+        critic_steps: int = 1,
+        step_size: float = 1.0,
+        growth: float = 1.0,
+        backtrack: bool = True,
+        shrink: float = 0.8,
+        trials: int = 10,
+        target_updater: TargetNetUpdater | None = None,
+        chunk_size: int | None = None,
+    ) -> None:
+        if chunk_size is not None:
+            check_count(chunk_size=chunk_size)
+        check_count(critic_steps=critic_steps, trials=trials)
+        check_positive(step_size=step_size, growth=growth)
+        if not 0 < shrink < 1:
+            raise ValueError(f"shrink must lie between 0 and 1, got {shrink!r}.")
+        self.loss = loss
+        self.critic_steps = critic_steps
+        self.step_size, self.growth = step_size, growth
+        self.backtrack, self.shrink, self.trials = backtrack, shrink, trials
+        self.target_updater = target_updater
+        self.chunk_size = chunk_size
+        self._inner = _unwrapped(loss)
+        self._actor_key = "loss_objective" if isinstance(self._inner, NPGLoss) else "loss_actor"
+        self._actor = list(self._inner.actor_network_params.parameters())
+        used = {id(weight) for weight in self._actor}
+        others = [weight for weight in self._inner.parameters() if id(weight) not in used]
+        self._known = used | {id(weight) for weight in others}
+        self._others = GrowingOptimizer(optimizer, others, spare=self._actor)
+        self._unsorted = used
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        """The optimiser of the weights that the actor does not use, if any is trainable."""
+        return self._others.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: torch.optim.Optimizer | None) -> None:
+        self._others.optimizer = optimizer
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        """Update, and return the loss's output with ``step_size`` (as taken) and ``rejected``."""
+        # The stepper trains the loss's weights alone, and not whatever made the batch.
+        rows = batch.detach()
+        with exclusive(self._inner.actor_network), torch.enable_grad(), self._stepping():
+            out = self._update(rows)
+        if isinstance(self._inner, WPOLoss):
+            key = self._inner.tensor_keys.priority
+            batch.set(key, rows.get(key))
+        ceiling = max(self.step_size, _MAX_GROWN_STEP_SIZE)
+        self.step_size = min(self.step_size * self.growth, ceiling)
+        return out
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Autocast must not keep its casts of the weights, which go stale as the weights move."""
+        cached, chunk_size = torch.is_autocast_cache_enabled(), self._inner.chunk_size
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(False)
+        self._inner.chunk_size = self.chunk_size
+        try:
+            yield
+        finally:
+            self._inner.chunk_size = chunk_size
+            torch.set_autocast_cache_enabled(cached)
+
+    def _update(self, batch: TensorDictBase) -> TensorDictBase:
+        self._others.grow()
+        out = self.loss(batch)
+        weights, step = self._actor_step(out[self._actor_key])
+        rest = [out[key] for key in ("loss_critic", "loss_qvalue", "loss_alpha") if key in out]
+        trains_others = bool(rest) and self._backward(sum(rest), batch)
+
+        fraction = self._move_actor(batch, weights, step) if weights else 0.0
+        if trains_others:
+            assert self.optimizer is not None
+            self.optimizer.step()
+            for _ in range(self.critic_steps - 1):
+                if self._backward(self._inner.critic_loss(batch), batch):
+                    self.optimizer.step()
+        if self.target_updater is not None:
+            with nullcontext() if weights else target_actor_waiting(self._inner):
+                self.target_updater.step()
+        rejected = bool(weights) and not fraction
+        return out.detach().update(
+            {"step_size": fraction * self.step_size, "rejected": float(rejected)}
+        )
+
+    def _actor_step(self, loss: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The weights that the actor's loss moves, and the step of each."""
+        weights = [weight for weight in self._actor if weight.requires_grad]
+        weights += [leaf for leaf in Graph([loss]).leaves if id(leaf) not in self._known]
+        with without_autocast(loss.device):
+            gradient = gradient_of(loss, weights)
+        return weights, [-self.step_size * part for part in gradient]
+
+    def _move_actor(
+        self, batch: TensorDictBase, weights: list[Tensor], step: list[Tensor]
+    ) -> float:
+        """Move along ``step``, and return the fraction of it that was taken."""
+        if not self.backtrack:
+            with torch.no_grad():
+                for weight, change in zip(weights, step, strict=True):
+                    weight += change
+            return 1.0
+        objective = self._inner.frozen_objective(batch)
+        with getattr(objective, "held", nullcontext)(), _private.without_gradient_hooks(weights):
+            return armijo_search(objective, weights, step, shrink=self.shrink, trials=self.trials)
+
+    def _backward(self, loss: Any, batch: TensorDictBase) -> bool:
+        """Give the optimiser's weights their gradients, and say whether there are any."""
+        graph = Graph([loss])
+        self._sort(graph.leaves, batch)
+        weights = self._others.trainable()
+        if self.optimizer is None or not weights or not loss.requires_grad:
+            return False
+        self.optimizer.zero_grad()
+        with without_autocast(loss.device):
+            if graph.is_reentrant:
+                own = {id(weight) for weight in weights}
+                with gradients_set_aside([w for w in self._actor if id(w) not in own]):
+                    loss.backward()
+            else:
+                loss.backward(inputs=weights)
+        return True
+
+    def _sort(self, critic_weights: list[Tensor], batch: TensorDictBase) -> None:
+        """Give the optimiser those of the actor's weights on which only the critic depends.
+
+        One network may hold a trunk, a policy's head and a value's head.
+        """
+        shared = self._unsorted.intersection(map(id, critic_weights))
+        if shared:
+            self._unsorted = self._unsorted - shared
+            policy = Graph([self._inner.frozen_objective(batch)()])
+            if not policy.is_reentrant:  # which would hide some of its leaves
+                self._others.adopt(shared.difference(map(id, policy.leaves)))
+
+    def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
+        out = self(sub_batch)
+        # With a stepper, the trainer's own hook for priorities never fires.
+        if isinstance(self._inner, WPOLoss) and hasattr(
+            trainer.replay_buffer, "update_tensordict_priority"
+        ):
+            trainer.replay_buffer.update_tensordict_priority(sub_batch)
+        return out
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step_size": self.step_size, **self._others.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.step_size = state_dict["step_size"]
+        self._others.load_state_dict(state_dict)
+
+
+def _unwrapped(loss: Any) -> Any:
+    for module in loss.modules() if isinstance(loss, nn.Module) else ():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise TypeError(
+                "DistributedDataParallel averages gradients, and natural steps do not average. "
+                "Give the stepper the loss itself, and the whole batch."
+            )
+        if isinstance(module, NPGLoss | WPOLoss):
+            return module
+    raise TypeError(
+        f"loss must be an NPGLoss, a WPOLoss or a module around one, got {type(loss).__name__}."
+    )
