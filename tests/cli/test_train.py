@@ -32,7 +32,7 @@ def test_the_command_writes_the_run_folder_and_shows_progress(tmp_path):
     "option",
     [
         f"{path.parent.name}={path.stem}"
-        for group in ("algo", "policy", "logger", "collector")
+        for group in ("algo", "policy", "network", "logger", "collector")
         for path in sorted((command.CONF / group).glob("[a-z]*.yaml"))
         if path.stem != "custom"
     ],
