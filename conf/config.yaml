@@ -15,7 +15,7 @@ progress: true # show the progress bar
 log_interval: 1000 # frames between two rows of metrics
 
 env:
-  name: Pendulum-v1 # a Gymnasium id, MODULE:ID, or dm_control/DOMAIN-TASK
+  name: Pendulum-v1 # a Gymnasium id, MODULE:ID, dm_control/DOMAIN-TASK, or an MDP's FILE.npz
   factory: null # the import path of a callable that makes a gymnasium.Env or an EnvBase
   kwargs: {} # add one with +env.kwargs.NAME=VALUE
   action_repeat: 1
@@ -29,7 +29,8 @@ update: # auto, true or false; for the algos that step with Adam
 eval:
   interval: null # frames; null is a tenth of total_frames
   episodes: 10
-  max_steps: 10000 # ends the episodes of an environment that has no time limit
+  max_steps: auto # ends an episode; auto is the environment's own limit, or 10,000 if it has none
+  share_env: auto # evaluate in the training environments; auto does so where a copy is costly or impossible
   seed: 1000000 # apart from the run's, so that every run meets the same episodes
 
 checkpoint:

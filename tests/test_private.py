@@ -10,7 +10,7 @@ from pipelines import family_actor, mlp_critic, transitions
 from tensordict import TensorDict
 from torch import nn
 from torchrl.checkpoint import Checkpoint
-from torchrl.envs import Transform
+from torchrl.envs import EnvBase, PendulumEnv
 from torchrl.modules import MaskedCategorical, PercentileValueNorm, ValueOperator
 from torchrl.objectives import PPOLoss, SACLoss
 
@@ -21,7 +21,9 @@ OVERRIDDEN = {
     "_alpha": SACLoss,
     "_alpha_loss": SACLoss,
     "_AcceptedKeys": PPOLoss,
-    "_step": Transform,
+    "_step": EnvBase,
+    "_reset": EnvBase,
+    "_set_seed": EnvBase,
     "_publish_path": Checkpoint,
 }
 
@@ -176,3 +178,19 @@ def test_clean_config_headers():
 
     _private.clean_config_headers(Source, lambda text: text.removeprefix("junk"))
     assert Source._get_header_dict("junk# @package here")["package"] == "here"
+
+
+def test_next_seed():
+    assert _private.next_seed(7) == PendulumEnv().set_seed(7) != 7
+
+
+def test_drop_shape_guards():
+    class Sum(nn.Module):
+        def forward(self, x, y):
+            return x + y
+
+    shapes = [{0: torch.export.Dim.DYNAMIC}] * 2
+    program = torch.export.export(Sum(), (torch.ones(2), torch.ones(2)), dynamic_shapes=shapes)
+    assert program._guards_code
+    _private.drop_shape_guards(program)
+    assert not program._guards_code

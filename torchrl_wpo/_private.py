@@ -129,3 +129,15 @@ def clean_config_headers(config_source: Any, clean: Callable[[str], str]) -> Non
     """Make Hydra's ``ConfigSource`` pass a file through ``clean`` before it reads the header."""
     read = config_source._get_header_dict
     config_source._get_header_dict = staticmethod(lambda config_text: read(clean(config_text)))
+
+
+def next_seed(seed: int) -> int:
+    """The seed that a batch of TorchRL's environments gives to the copy after that of ``seed``."""
+    from torchrl._utils import seed_generator
+
+    return seed_generator(seed)
+
+
+def drop_shape_guards(program: Any) -> None:
+    """Forget the relations between its inputs' sizes that ``torch.export`` noted."""
+    program._guards_code = []

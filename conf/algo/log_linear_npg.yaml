@@ -20,7 +20,7 @@ algo:
   schedule: ${wpo.if:${algo.exact},geometric,constant}
   critic_steps: 20
   features:
-    name: auto # one_hot, fourier, or the import path of f(observation_size, num_actions)
+    name: auto # a FiniteMDPEnv's own if it has any; else one_hot, fourier, or the import path of f(observation_size, num_actions)
     size: 128 # of the Fourier features
     bandwidth: 2 # of theirs, in standard deviations of the observations
   loss: # keywords of NPGLoss

@@ -14,7 +14,7 @@ from commands import CLOCK, QUICK, TINY, TINY_ON_POLICY, build, metric, reopened
 from numpy.testing import assert_allclose
 from tensordict import TensorDict
 
-from torchrl_wpo.envs.finite_mdp import FiniteMDP
+from torchrl_wpo.envs.tables import read_mdp
 from torchrl_wpo.modules import Normalizer
 
 
@@ -169,7 +169,7 @@ def test_ray_workers_learn_cartpole_on_loopback_alone(tmp_path):
 
 
 def test_a_toy_text_table_absorbs_at_terminations():
-    mdp = FiniteMDP.from_env(gym.make("CliffWalking-v1"), 0.99)
+    mdp = read_mdp(gym.make("CliffWalking-v1"), 0.99)
     assert mdp.optimal_value == pytest.approx(-sum(0.99**t for t in range(13)))
 
 

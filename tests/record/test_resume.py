@@ -209,15 +209,23 @@ def test_kill_9_at_random_times(tmp_path):
     assert [path.suffix for path in (tmp_path / "checkpoints").iterdir()] == [".torchrl"] * 3
 
 
-@pytest.mark.parametrize("name", ["wpo", "wpo_categorical", "trpo", "q_npg"])
-def test_runs_of_format_1_still_open(name, tmp_path, capsys):
-    folder = shutil.copytree(
-        Path(__file__).parents[1] / "fixtures/format_1" / name, tmp_path / name
-    )
-    stored = result(folder)["eval_return"]
-    run_evaluate(folder)
-    assert float(capsys.readouterr().out.split()[1]) == pytest.approx(stored, abs=0.02)
-    assert resume(folder, "total_frames=400")["frames"] == 400
+STORED = sorted(Path(__file__).parents[1].glob("fixtures/format_*/*"))
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_runs_of_every_format_still_open(stored, tmp_path, capsys):
+    folder = shutil.copytree(stored, tmp_path / "run")
+
+    def evaluated():
+        capsys.readouterr()
+        run_evaluate(folder, "trust=true")
+        return pytest.approx(float(capsys.readouterr().out.split()[1]), abs=0.02)
+
+    assert result(folder)["eval_return"] == evaluated()
+    before = reopened(folder).envs.spaces
+    assert resume(folder, "total_frames=600")["frames"] == 600
+    assert checkpoints.Checkpoints(folder).spaces() == before
+    assert result(folder)["eval_return"] == evaluated()
 
 
 def test_an_older_run_takes_the_newer_keys_that_describe_it(tmp_path):

@@ -108,6 +108,7 @@ def test_the_policy_that_is_evaluated_is_the_running_average(tmp_path, capsys):
     run_evaluate(tmp_path)
     assert float(capsys.readouterr().out.split()[1]) == pytest.approx(reported, abs=0.02)
     returns = [
-        episode_returns(a, after.eval_env, after.cfg.eval) for a in (after.evaluated, after.agent)
+        episode_returns(a, after.eval_env, after.envs.episodes())
+        for a in (after.evaluated, after.agent)
     ]
     assert returns[0].mean() == reported != returns[1].mean()

@@ -1,17 +1,16 @@
 """Building the agent that a config asks for."""
 
-from typing import Any
-
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.interface import ActionWriter, ObservationReader
+from torchrl_wpo.envs.spaces import Spaces
 
 
-def make_agent(cfg: Config, env: Any) -> Agent:
-    observations, actions = ObservationReader(env), ActionWriter(env)
+def make_agent(cfg: Config, spaces: Spaces) -> Agent:
+    observations, actions = ObservationReader(spaces), ActionWriter(spaces.action)
     algorithm = ALGORITHMS[cfg.algo.name]
     _check_actions(cfg, actions)
     normalize = cfg.algo.normalize_observations and not observations.discrete

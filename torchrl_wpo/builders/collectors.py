@@ -14,9 +14,13 @@ from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from torchrl_wpo._errors import require_extra
 from torchrl_wpo.builders.environments import make_env
+from torchrl_wpo.builders.run_envs import RunEnvs
 from torchrl_wpo.builders.schema import Config, Env
 from torchrl_wpo.collectors.explorer import Explorer
 from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.randomness import seed_everything
+from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.trainers.learners.base import Learner
 
 _log = logging.getLogger(__name__)
 
@@ -26,16 +30,14 @@ def check_collector(cfg: Config) -> None:
         require_extra("ray", "ray", "collector=ray")
 
 
-def make_collector(cfg: Config, agent: Agent, n_steps: int, seed: int) -> Any:
+def make_collector(cfg: Config, agent: Agent, local: RunEnvs, learner: Learner, seed: int) -> Any:
     """An endless collector. Its ``update_policy_weights_()`` sends ``agent``'s weights on."""
     kind, workers = cfg.collector.name, cfg.collector.workers
-    env = partial(_seeded_env, cfg.env, os.getpid())
-    if kind == "local":
-        envs = [env(seed)]
-    else:
-        envs = [partial(env, seed + 2**16 * worker) for worker in range(workers)]
+    env = partial(_workers_env, cfg.env, local.spaces, os.getpid())
+    envs = [partial(env, seed + 2**16 * worker) for worker in range(workers)]
     # An asynchronous batch comes from one worker. The others are shared among them all.
-    lanes = cfg.env.num_envs * (1 if kind == "async" else len(envs))
+    lanes = local.copies_per_worker * (1 if kind in ("local", "async") else workers)
+    n_steps = learner.n_steps
     batch = lanes * math.ceil(cfg.algo.frames_per_batch / lanes)
     if batch < lanes * n_steps:
         _log.warning(
@@ -49,9 +51,10 @@ def make_collector(cfg: Config, agent: Agent, n_steps: int, seed: int) -> Any:
         "trust_policy": True,
     }
     as_given = {"auto_register_policy_transforms": False}
-    policy = Explorer(agent)
+    policy = Explorer(agent, log_prob=kind == "async" and learner.reads_log_prob)
     if kind == "local":
-        return Collector(envs[0], policy, **options, **as_given)
+        local.training.set_seed(seed)
+        return Collector(local.training, policy, **options, **as_given)
     if kind == "ray":
         from torchrl.collectors.distributed import RayCollector
 
@@ -75,12 +78,14 @@ def make_collector(cfg: Config, agent: Agent, n_steps: int, seed: int) -> Any:
     return MultiAsyncCollector(envs, policy, use_buffers=True, **options, **as_given)
 
 
-def _seeded_env(cfg: Env, run_pid: int, seed: int) -> EnvBase:
+def _workers_env(cfg: Env, spaces: Spaces, run_pid: int, seed: int) -> EnvBase:
     if os.getpid() != run_pid and multiprocessing.parent_process() is not None:
         # A signal to the whole job reaches workers too. They let the first pass, so that the
         # run can finish its batch, save, and stop them.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda received, _: signal.signal(received, signal.SIG_DFL))
-    env = make_env(cfg, cfg.num_envs)
+    if os.getpid() != run_pid:
+        seed_everything(seed)
+    env = make_env(cfg, cfg.num_envs, spaces)
     env.set_seed(seed)
     return env

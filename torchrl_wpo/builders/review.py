@@ -1,16 +1,18 @@
 """Evaluating, exporting and filming a saved run."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.agents import make_agent
-from torchrl_wpo.builders.environments import DM_CONTROL, MAX_EVAL_ENVS, make_env
+from torchrl_wpo.builders.environments import DM_CONTROL, make_env
 from torchrl_wpo.builders.loggers import make_destination
+from torchrl_wpo.builders.run_envs import RunEnvs
 from torchrl_wpo.builders.saved_run import SavedRun
 from torchrl_wpo.builders.schema import Count, Natural, Schema, parse
-from torchrl_wpo.collectors.evaluation import Episodes, episode_returns
+from torchrl_wpo.collectors.evaluation import episode_returns
 from torchrl_wpo.record.export import export_policy
 from torchrl_wpo.record.progress import Progress
 from torchrl_wpo.record.video import record_video
@@ -58,26 +60,24 @@ def review(values: dict[str, Any]) -> Iterator[str]:
         cfg.logger.backend = "wandb"
         destination = make_destination(cfg)
 
-    env = make_env(cfg.env, min(cfg.eval.episodes, MAX_EVAL_ENVS))
-    agent, progress = make_agent(cfg, env), Progress()
-    folder.checkpoints.load({"agent": agent, "progress": progress})
-    plan = Episodes(cfg.eval.episodes, cfg.eval.max_steps, cfg.eval.seed)
-    returns = episode_returns(agent, env, plan)
+    with RunEnvs(cfg, folder.checkpoints, training=False) as envs:
+        agent, progress, plan = make_agent(cfg, envs.spaces), Progress(), envs.episodes()
+        folder.checkpoints.load({"agent": agent, "progress": progress})
+        returns = episode_returns(agent, envs.evaluation, plan)
     yield (
         f"return {returns.mean():.2f} ± {returns.std(correction=0):.2f} (standard deviation), "
         f"from {returns.min():.2f} to {returns.max():.2f}, over {len(returns)} episodes, "
         f"after {progress.frames} frames"
     )
     if export:
-        export_policy(agent, env, export)
-        yield (f"{export} takes {', '.join(map(str, agent.observations.keys))}")
-    env.close()
+        export_policy(agent, export)
+        yield f"{export} takes {', '.join(leaf.name for leaf in envs.spaces.leaves)}"
     if video:
         simulator = cfg.env.factory is None and cfg.env.name.startswith(DM_CONTROL)
         native = cfg.env.factory is None and not simulator
-        env = make_env(cfg.env, 1, **({"render_mode": "rgb_array"} if native else {}))
-        record_video(agent, env, plan, video, simulator)
-        env.close()
+        render = {"render_mode": "rgb_array"} if native else {}
+        with closing(make_env(cfg.env, 1, envs.spaces, **render)) as env:
+            record_video(agent, env, plan, video, simulator)
         yield str(video)
         if upload:
             destination.send_video(folder, progress, video)

@@ -1,27 +1,32 @@
 """Building a whole run from its config."""
 
 import copy
-import random
-from contextlib import closing
+import logging
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
-from torchrl_wpo._errors import RunError
+from torchrl_wpo._errors import RunError, raised_by_user
 from torchrl_wpo.builders.agents import make_agent
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.collectors import check_collector, make_collector
 from torchrl_wpo.builders.devices import find_device
-from torchrl_wpo.builders.environments import MAX_EVAL_ENVS, check_step, make_base_env, make_env
 from torchrl_wpo.builders.loggers import make_destination
+from torchrl_wpo.builders.run_envs import RunEnvs
 from torchrl_wpo.builders.schema import Config
-from torchrl_wpo.collectors.evaluation import Episodes, episode_returns
+from torchrl_wpo.collectors.evaluation import episode_returns
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
+from torchrl_wpo.envs.randomness import own_randomness, seed_everything
+from torchrl_wpo.envs.tables import NoTable, UntrustedTable, read_mdp
 from torchrl_wpo.record.run_folder import RunFolder
 from torchrl_wpo.trainers.loop import Loop
 from torchrl_wpo.trainers.reporter import Reporting
+
+_log = logging.getLogger(__name__)
+# A larger table is too slow to solve for every row of metrics.
+_MAX_TABLE_ENTRIES = 10**8
 
 
 class Run(Loop):
@@ -29,25 +34,33 @@ class Run(Loop):
 
     def __init__(self, cfg: Config, folder: RunFolder) -> None:
         self.cfg = cfg
-        algorithm, device = ALGORITHMS[cfg.algo.name], find_device(cfg)
-        destination = make_destination(cfg)
+        device, destination = find_device(cfg), make_destination(cfg)
         check_collector(cfg)
-        self.eval_env = make_env(cfg.env, min(cfg.eval.episodes, MAX_EVAL_ENVS))
-        base_env = make_base_env(cfg.env)
-        check_step(base_env, cfg.env)
-        mdp = FiniteMDP.from_env(base_env, cfg.algo.gamma) if cfg.env.action_repeat == 1 else None
-        random.seed(cfg.seed)
-        np.random.seed(cfg.seed % 2**32)
-        torch.manual_seed(cfg.seed)
+        seed_everything(cfg.seed)
+        with ExitStack() as on_failure:
+            self.envs = on_failure.enter_context(RunEnvs(cfg, folder.checkpoints, training=True))
+            self._build(cfg, folder, device, destination)
+            on_failure.pop_all()
+
+    def _build(
+        self, cfg: Config, folder: RunFolder, device: torch.device, destination: Any
+    ) -> None:
+        algorithm, envs = ALGORITHMS[cfg.algo.name], self.envs
+        self.eval_env = envs.evaluation
+        seed_everything(cfg.seed)
         try:
             # Acting is quicker on the CPU, and workers read this copy during an update.
-            acting = make_agent(cfg, self.eval_env)
+            acting = make_agent(cfg, envs.spaces)
             learner = algorithm.make_learner(cfg, copy.deepcopy(acting).to(device), device)
         except (TypeError, ValueError, RuntimeError) as error:  # options, or too large a network
+            if raised_by_user(error):
+                raise
             raise RunError(f"algo={cfg.algo.name} policy={cfg.policy.name}: {error}") from error
-        self._sampler = algorithm.make_sampler(cfg, acting, base_env, mdp)
-        base_env.close()
-        episodes = Episodes(cfg.eval.episodes, cfg.eval.max_steps, cfg.eval.seed)
+        envs.check_step(acting)
+        mdp = self._read_mdp(needed=algorithm.needs_table(cfg))
+        self._sampler = algorithm.make_sampler(cfg, acting, envs, mdp)
+        # By default, an evaluation does not keep the training episodes from ever ending.
+        waits = envs.shared and cfg.eval.interval is None and self._sampler is None
         reporting = Reporting(
             task=cfg.env.title,
             algorithm=cfg.algo.name,
@@ -57,7 +70,8 @@ class Run(Loop):
             eval_interval=cfg.eval.interval or max(cfg.total_frames // 10, 1),
             show_progress=cfg.progress,
             destination=destination,
-            evaluate=partial(episode_returns, env=self.eval_env, plan=episodes),
+            evaluate=partial(episode_returns, env=self.eval_env, plan=envs.episodes()),
+            may_evaluate=lambda: not waits or bool(envs.training.completed.all()),
             mdp=mdp,
         )
         super().__init__(
@@ -71,14 +85,31 @@ class Run(Loop):
             action_repeat=cfg.env.action_repeat,
             save_interval=cfg.checkpoint.interval,
             keep=cfg.checkpoint.keep,
+            shares_env=envs.shared,
         )
+
+    def _read_mdp(self, *, needed: bool) -> FiniteMDP | None:
+        cfg = self.cfg
+        try:
+            if cfg.env.action_repeat > 1 or cfg.algo.gamma == 1:
+                raise NoTable("it is solved only for env.action_repeat=1 and algo.gamma below 1")
+            with own_randomness(0):
+                limit = float("inf") if needed else _MAX_TABLE_ENTRIES
+                return read_mdp(self.envs.first, cfg.algo.gamma, limit)
+        except NoTable as reason:
+            problem = f"needs a table of transitions, and that of {cfg.env.title} cannot be used"
+            if needed:
+                raise RunError(f"algo.exact=true {problem}: {reason}.") from None
+            if isinstance(reason, UntrustedTable):
+                _log.warning(f"The optimality gap {problem}: {reason}.")
+            return None
 
     def make_collector(self, seed: int) -> Any:
         if self._sampler is None:
-            return make_collector(self.cfg, self.acting, self.learner.n_steps, seed)
+            return make_collector(self.cfg, self.acting, self.envs, self.learner, seed)
         self._sampler.set_seed(seed)
         return self._sampler
 
     def train(self, *, resume: bool) -> dict[str, Any]:
-        with closing(self.eval_env):
+        with self.envs:
             return super().train(resume=resume)

@@ -49,7 +49,8 @@ class Env(Schema):
 
     def imports(self) -> dict[str, str | None]:
         # Gymnasium imports what comes before a colon.
-        return {"factory": self.factory, "name": self.name if ":" in self.name else None}
+        module = ":" in self.name and not self.name.endswith(".npz")
+        return {"factory": self.factory, "name": self.name if module else None}
 
 
 class Policy(Schema):
@@ -111,8 +112,9 @@ class Update(Schema):
 class Eval(Schema):
     interval: Count | None
     episodes: Count
-    max_steps: Count
+    max_steps: Count | Literal["auto"]
     seed: Natural
+    share_env: Switch = False  # a config saved by 0.2 lacks it
 
 
 class Checkpoint(Schema):

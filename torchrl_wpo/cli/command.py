@@ -21,7 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from torchrl_wpo import _private
-from torchrl_wpo._errors import RunError
+from torchrl_wpo._errors import RunError, needs_traceback
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -106,7 +106,7 @@ def run_command(task: Callable[[DictConfig], Any], config_name: str) -> None:
         try:
             return task(cfg)
         except (RunError, OmegaConfBaseException, OSError) as error:
-            if sweep:  # the other jobs go on
+            if sweep or needs_traceback(error):  # in a sweep, the other jobs go on
                 raise
             fail(error)
 
@@ -120,6 +120,8 @@ def run_command(task: Callable[[DictConfig], Any], config_name: str) -> None:
         UnicodeError,
         OSError,
     ) as error:
+        if needs_traceback(error):
+            raise
         fail(error)
     except KeyboardInterrupt:
         sys.exit(130)

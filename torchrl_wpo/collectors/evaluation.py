@@ -1,51 +1,78 @@
 """Deterministic episodes."""
 
+import itertools
+import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchrl_wpo.data.finite import NotFinite
 from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.batch import Batch
+from torchrl_wpo.envs.randomness import own_randomness
+
+_log = logging.getLogger(__name__)
 
 
 class Episodes(NamedTuple):
-    """How many episodes an evaluation plays, the steps at which it ends one, and its seed."""
+    """What an evaluation plays.
+
+    Attributes:
+        episodes: how many.
+        max_steps: the steps at which it ends one, if it ever does.
+        seed: the seed of the first.
+        warn: whether the user is told when it ends one.
+    """
 
     episodes: int
-    max_steps: int
+    max_steps: int | None
     seed: int
+    warn: bool = False
 
 
 @torch.no_grad()
 def episode_returns(
-    agent: Agent, env: Any, plan: Episodes, on_step: Callable[[], None] = lambda: None
+    agent: Agent, env: Batch, plan: Episodes, on_step: Callable[[], None] = lambda: None
 ) -> Tensor:
     """The returns of ``plan.episodes`` episodes, which start alike in every call.
 
     TorchRL's ``Evaluator`` is not used because it overwrites the actor that it is given.
     """
-    returns: list[Tensor] = []
-    with torch.random.fork_rng(devices=[]):  # set_seed also seeds torch
-        env.set_seed(plan.seed)
-        while len(returns) < plan.episodes:
-            state = env.reset()
-            total = torch.zeros(env.batch_size, dtype=torch.float64)
-            alive = torch.ones(env.batch_size, dtype=torch.bool)
-            for _ in range(plan.max_steps):
-                on_step()
-                observations = [state.get(key).cpu() for key in agent.observations.keys]
-                if not all(value[alive].isfinite().all() for value in observations):
-                    raise NotFinite("An observation of the evaluation")
-                step, state = env.step_and_maybe_reset(
-                    state.set(agent.actions.key, agent(*observations))
-                )
-                total += torch.where(alive, step.get(("next", "reward")).flatten().cpu(), 0.0)
-                alive &= ~step.get(("next", "done")).flatten().cpu()
-                if not alive.any():
-                    break
-            if not total.isfinite().all():
-                raise NotFinite("A reward of the evaluation")
-            returns += total.unbind()
-    return torch.stack(returns[: plan.episodes])
+    with torch.random.fork_rng(devices=[]):
+        unused_seed = int(torch.randint(2**31, ()))
+    returns, seed = [], plan.seed
+    with own_randomness(plan.seed):
+        for played in range(0, plan.episodes, env.count):
+            seed = env.seed_copies(seed)
+            wanted = torch.arange(env.count) < plan.episodes - played
+            returns.append(_play(agent, env, plan, wanted, on_step)[wanted])
+        # Copies may share a generator with those that train, which must not repeat themselves.
+        env.seed_copies(unused_seed)
+    return torch.cat(returns)
+
+
+def _play(
+    agent: Agent, env: Batch, plan: Episodes, alive: Tensor, on_step: Callable[[], None]
+) -> Tensor:
+    observations, total = env.begin(), torch.zeros(env.count, dtype=torch.float64)
+    for _ in itertools.islice(itertools.count(), plan.max_steps):
+        on_step()
+        flat = agent.observations(*observations)
+        if not flat[alive].isfinite().all():
+            raise NotFinite("An observation of the evaluation")
+        agent.observations.check(flat[alive])
+        observations, reward, terminated, truncated = env.advance(agent.act(flat), alive)
+        total += torch.where(alive, reward, 0.0)
+        alive = alive & ~(terminated | truncated)
+        if not alive.any():
+            break
+    if not total.isfinite().all():
+        raise NotFinite("A reward of the evaluation")
+    if plan.warn and alive.any():
+        _log.warning(
+            f"An episode of the evaluation had not ended after {plan.max_steps} steps, and its "
+            "return stops there. Set eval.max_steps to choose the length."
+        )
+    return total

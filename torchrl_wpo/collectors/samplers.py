@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.batch import Batch
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 
 
@@ -32,6 +32,9 @@ class Sampler(ABC):
             yield batch
 
     def set_seed(self, seed: int) -> None:  # noqa: B027
+        pass
+
+    def reset(self) -> None:  # noqa: B027
         pass
 
     def update_policy_weights_(self) -> None:  # noqa: B027
@@ -81,55 +84,60 @@ class PaperSampler(Sampler):
     rewards over a second such horizon, whose first action is uniform, to estimate Q.
 
     Args:
-        envs: Gymnasium environments. Their time limits are ignored.
+        env: the copies of an environment. Their time limits are ignored.
         agent: the policy.
         gamma: the discount, below 1.
         advantage: estimate the advantage. Each sample then adds or takes away twice one return:
             that of the uniform action, or that of the policy's own.
     """
 
-    def __init__(self, envs: list[Any], agent: Agent, gamma: float, *, advantage: bool) -> None:
-        self._envs, self._agent, self._gamma, self._advantage = envs, agent, gamma, advantage
+    def __init__(self, env: Batch, agent: Agent, gamma: float, *, advantage: bool) -> None:
+        self._env, self._agent, self._gamma, self._advantage = env, agent, gamma, advantage
         self._frames = 0
 
     def set_seed(self, seed: int) -> None:
-        for index, env in enumerate(self._envs):
-            env.reset(seed=seed + index)
-
-    def _flat(self, observations: list[Any]) -> Tensor:
-        return self._agent.observations(torch.stack([torch.as_tensor(x) for x in observations]))
+        self._env.set_seed(seed)
 
     def _roll(
-        self, states: list[Any], horizons: Tensor, first: dict[int, int]
-    ) -> tuple[Tensor, Tensor]:
-        """Advance ``states`` in place. Returns the summed rewards, and which did not terminate."""
-        returns, alive = [0.0] * len(states), [True] * len(states)
-        lengths = horizons.tolist()
+        self, flat: Tensor, horizons: Tensor, first: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The observations after ``horizons`` steps, the returns, and which did not terminate.
+
+        ``first`` holds the first actions, and −1 where the policy chooses.
+        """
+        returns, alive = torch.zeros(len(flat)), torch.ones(len(flat), dtype=torch.bool)
         for time in range(int(horizons.max())):
-            active = [i for i, length in enumerate(lengths) if alive[i] and time < length]
-            if not active:
+            active = alive & (time < horizons)
+            if not active.any():
                 break
-            flat = self._flat([states[i] for i in active]).nan_to_num(0, 0, 0)
-            for i, action in zip(
-                active, self._agent.distribution(flat).sample().tolist(), strict=True
-            ):
-                states[i], reward, terminated, *_ = self._envs[i].step(
-                    first.get(i, action) if time == 0 else action
-                )
-                returns[i], alive[i] = returns[i] + float(reward), not terminated
-            self._frames += len(active)
-        return torch.tensor(returns), torch.tensor(alive)
+            seen = flat[active].nan_to_num(0, 0, 0)
+            self._agent.observations.check(seen)
+            action = torch.zeros_like(horizons)
+            action[active] = self._agent.distribution(seen).sample()
+            if time == 0 and first is not None:
+                action = torch.where(first < 0, action, first)
+            step = self._env.advance(self._agent.actions(action), active)
+            flat = self._agent.observations(*step.observations)
+            returns += step.reward * active
+            alive &= ~(step.terminated & active)
+            self._frames += int(active.sum())
+        return flat, returns, alive
 
     def sample(self) -> TensorDictBase:
-        count, self._frames = len(self._envs), 0
+        count, self._frames, read = self._env.count, 0, self._agent.observations
         horizons = torch.empty(2, count).geometric_(1 - self._gamma).long()
-        states = [env.reset()[0] for env in self._envs]
-        _, alive = self._roll(states, horizons[0] - 1, {})
-        observation = self._flat(states)
-        action = torch.randint(self._agent.actions.size, (count,))
+        start = read(*self._env.begin())
+        observation, _, alive = self._roll(start, horizons[0] - 1)
+        observation = torch.where(alive.unsqueeze(-1), observation, start)
+        if (allowed := read.mask(observation)) is None:
+            action = torch.randint(self._agent.actions.size, (count,))
+        else:
+            read.check(observation)
+            action = allowed.float().multinomial(1).squeeze(-1)
         baseline = (torch.rand(count) < 0.5) & self._advantage
-        first = {i: int(action[i]) for i in range(count) if not baseline[i]}
-        returns, _ = self._roll(states, horizons[1] * alive, first)
+        _, returns, _ = self._roll(
+            observation, horizons[1] * alive, action.masked_fill(baseline, -1)
+        )
         rows = TensorDict(
             observation=observation,
             action=action,
@@ -140,7 +148,3 @@ class PaperSampler(Sampler):
         )
         # Trainer counts the frames of a batch by its mask.
         return TensorDict(rows=rows, collector={"mask": torch.ones(self._frames, dtype=torch.bool)})
-
-    def shutdown(self) -> None:
-        for env in self._envs:
-            env.close()

@@ -1,10 +1,10 @@
 """Stopping a run at the first NaN or infinity."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 
 from torchrl_wpo._errors import RunError
 
@@ -21,10 +21,17 @@ class NotFinite(RunError):
         return f"{self.what} is not finite (NaN or infinity){where}. No checkpoint holds it."
 
 
-def check_batch(batch: TensorDictBase, keys: Iterable[NestedKey], frames: int, repeat: int) -> None:
+def check_batch(
+    batch: TensorDictBase,
+    observations: Callable[[TensorDictBase], Mapping[str, torch.Tensor]],
+    frames: int,
+    repeat: int,
+) -> None:
     """Name the first bad observation or reward of ``[environments, steps]``, after ``frames``."""
     suspects = [
-        (f"The observation {k!r}", side.get(k)) for side in (batch["next"], batch) for k in keys
+        (f"The observation {name!r}", value)
+        for side in (batch["next"], batch)
+        for name, value in observations(side).items()
     ]
     faults = []
     for what, value in [*suspects, ("The reward", batch["next", "reward"])]:

@@ -1,6 +1,7 @@
 """The policy as the environment meets it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,16 @@ from tensordict.nn import (
     TensorDictModule,
 )
 from torch import Tensor, nn
+from torchrl.modules import MaskedCategorical
 
 from torchrl_wpo.envs.interface import ActionWriter, ObservationReader
 from torchrl_wpo.modules import Normalizer
+
+MASK = "action_mask"
+
+
+def _masked(make: Callable[..., Any], action_mask: Tensor, **params: Tensor) -> MaskedCategorical:
+    return MaskedCategorical(logits=make(**params).logits, mask=action_mask)
 
 
 class Agent(nn.Module):
@@ -38,22 +46,36 @@ class Agent(nn.Module):
     ) -> None:
         super().__init__()
         self.observations, self.actions = observations, actions
-        self.normalizer = Normalizer(observations.size) if normalize else nn.Identity()
-        self.network = network
-        self._names, self._distribution = list(parameters), distribution
+        spaces = observations.spaces
+        self.normalizer: nn.Module = nn.Identity()
+        if normalize:
+            self.normalizer = Normalizer(observations.size, epsilon=spaces.variance_floor)
+        self.network, self._names = network, list(parameters)
+        self._masks = [] if spaces.mask is None else [MASK]
+        self._distribution = partial(_masked, distribution) if self._masks else distribution
+
+    def inputs(self, observation: Tensor) -> dict[str, Tensor]:
+        """What :meth:`actor` reads, from a flat observation that is not yet normalised."""
+        masks: Any = dict.fromkeys(self._masks, self.observations.mask(observation))
+        return {"observation": self.normalizer(observation), **masks}
 
     def distribution(self, observation: Tensor) -> Any:
         """The policy, given a flat observation that is not yet normalised."""
-        params = self.network(self.normalizer(observation))
+        inputs = self.inputs(observation)
+        params = self.network(inputs.pop("observation"))
         params = (params,) if isinstance(params, Tensor) else params
-        return self._distribution(**dict(zip(self._names, params, strict=True)))
+        return self._distribution(**dict(zip(self._names, params, strict=True)), **inputs)
 
-    def forward(self, *observations: Tensor) -> Tensor:
-        dist = self.distribution(self.observations(*observations))
+    def act(self, observation: Tensor) -> Tensor:
+        """The environment's action, given a flat observation that is not yet normalised."""
+        dist = self.distribution(observation)
         if self.actions.discrete:
             return self.actions(dist.logits.argmax(-1))
         action = getattr(dist, "deterministic_sample", None)
         return self.actions(dist.mode if action is None else action)
+
+    def forward(self, *observations: Tensor) -> Tensor:
+        return self.act(self.observations(*observations))
 
     def observe(self, observation: Tensor) -> None:
         """Add flat observations to the normaliser's moments."""
@@ -69,10 +91,13 @@ class Agent(nn.Module):
             buffer.copy_(latest)
 
     def actor(self) -> ProbabilisticTensorDictSequential:
-        """The same network as the losses take it, over a normalised ``"observation"``."""
+        """The same network as the losses take it, over the keys of :meth:`inputs`."""
         return ProbabilisticTensorDictSequential(
             TensorDictModule(self.network, ["observation"], self._names),
             ProbabilisticTensorDictModule(
-                self._names, ["action"], distribution_class=self._distribution, return_log_prob=True
+                self._names + self._masks,
+                ["action"],
+                distribution_class=self._distribution,
+                return_log_prob=True,
             ),
         )

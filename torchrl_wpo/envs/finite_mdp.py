@@ -1,7 +1,5 @@
 """Exact evaluation of a policy, from a finite MDP's table."""
 
-from typing import Any, Self
-
 import torch
 from torch import Tensor
 
@@ -19,22 +17,6 @@ class FiniteMDP:
     def __init__(self, transition: Tensor, reward: Tensor, start: Tensor, gamma: float) -> None:
         self.transition, self.reward, self.start, self.gamma = transition, reward, start, gamma
         self.optimal_value = self._policy_iteration()
-
-    @classmethod
-    def from_env(cls, env: Any, gamma: float) -> Self | None:
-        """The MDP of an environment that publishes it as Gymnasium's toy-text ones do."""
-        env = getattr(env, "unwrapped", None)
-        if not (hasattr(env, "P") and hasattr(env, "initial_state_distrib")) or gamma == 1:
-            return None
-        states, actions = len(env.P), len(env.P[0])
-        transition = torch.zeros(states, actions, states, dtype=torch.float64)
-        reward = torch.zeros(states, actions, dtype=torch.float64)
-        for state in range(states):
-            for action in range(actions):
-                for probability, after, gain, terminated in env.P[state][action]:
-                    reward[state, action] += probability * gain
-                    transition[state, action, after] += probability * (not terminated)
-        return cls(transition, reward, torch.as_tensor(env.initial_state_distrib).double(), gamma)
 
     def _resolvent(self, policy: Tensor) -> Tensor:
         """``I − γP``, for the chain over states."""

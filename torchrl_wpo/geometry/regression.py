@@ -6,6 +6,24 @@ from torch import Tensor
 from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
 
 _MAX_ITERATIONS = 1000
+_RIDGE_THAT_HIDES_ROUNDING = 1e-8
+
+
+def _is_rounded(features: Tensor) -> bool:
+    """Whether they have only float32's digits, and are not whole numbers, which are exact."""
+    return bool((features.float() == features).all() and (features.round() != features).any())
+
+
+def _without_rounding(features: Tensor, sizes: Tensor) -> Tensor:
+    """``[N, K]`` without the directions that are no larger than float32's rounding of it.
+
+    Columns that depend on each other are independent once rounded, and a solve in float64 would
+    fit that noise with huge weights. ``sizes`` holds the norm against which each was rounded.
+    """
+    scaled = features / sizes.clamp_min(torch.finfo(sizes.dtype).tiny)
+    squares, directions = torch.linalg.eigh(scaled.mT @ scaled)
+    noise = directions[:, squares < len(sizes) * (4 * torch.finfo(torch.float32).eps) ** 2]
+    return features - (scaled @ noise @ noise.mT) * sizes
 
 
 def compatible_fit(
@@ -28,8 +46,12 @@ def compatible_fit(
     """
     features, mix, target, weight = (x.double() for x in (features, mix, target, weight))
     joint = features.ndim == 3
+    rounded, sizes = ridge < _RIDGE_THAT_HIDES_ROUNDING and _is_rounded(features), features
     if joint:
+        sizes = (mix.abs().unsqueeze(-1) * features.abs()).sum(1) if rounded else sizes
         features, mix = (mix.unsqueeze(-1) * features).sum(1), mix.new_ones(len(mix), 1)
+    if rounded:
+        features = _without_rounding(features, sizes.norm(dim=0))
 
     def predict(w: Tensor) -> Tensor:
         return (features @ w.view(-1, mix.shape[1]) * mix).sum(-1)

@@ -60,6 +60,20 @@ class OneHotFeatures(nn.Module):
         return (state.unsqueeze(-1) == torch.arange(self.num_states, device=state.device)).float()
 
 
+class TableFeatures(nn.Module):
+    """Looks up ``[states, actions, d]`` by a one-hot state. The table is in the ``state_dict``."""
+
+    table: Tensor
+
+    def __init__(self, table: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("table", table.clone())
+
+    def forward(self, state: Tensor) -> Tensor:
+        rows = self.table.index_select(0, state.argmax(-1).reshape(-1))
+        return rows.reshape(*state.shape[:-1], *self.table.shape[1:])
+
+
 class FourierFeatures(nn.Module):
     """Random features whose inner product approaches ``exp(−‖x − y‖² / 2·bandwidth²)``.
 

@@ -14,6 +14,9 @@ class Normalizer(nn.Module):
     Args:
         size: the number of features, in the last dimension.
 
+    Keyword Args:
+        epsilon: added to each variance. A feature whose own is far smaller is lost.
+
     Examples:
         >>> normalizer = Normalizer(1)
         >>> normalizer.update(torch.tensor([[1.0], [5.0]]))
@@ -24,16 +27,19 @@ class Normalizer(nn.Module):
     count: Tensor
     mean: Tensor
     variance: Tensor
+    epsilon = 1e-8  # for a normaliser that was pickled before it had the keyword
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, *, epsilon: float = 1e-8) -> None:
         super().__init__()
+        check_positive(epsilon=epsilon)
+        self.epsilon = epsilon
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(size, dtype=torch.float64))
 
     @property
     def scale(self) -> Tensor:
-        return (self.variance + 1e-8).sqrt().float()
+        return (self.variance + self.epsilon).sqrt().float()
 
     def forward(self, x: Tensor) -> Tensor:
         mean = self.mean.to(torch.promote_types(x.dtype, torch.float32))

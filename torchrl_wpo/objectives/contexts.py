@@ -81,7 +81,12 @@ class Objective:
     Args:
         function: gives the scalar, inside ``context()``.
         context: makes the conditions under which the networks run.
+
+    Attributes:
+        kl: where the function measures it, the mean KL of its last policy from its first.
     """
+
+    kl: Tensor | None = None
 
     def __init__(self, function: Callable[[], Tensor], context: Callable[[], Any]) -> None:
         self._function, self._context, self._inside = function, context, False

@@ -350,8 +350,10 @@ class NPGLoss(Settings, Clipping, PPOLoss):
                 origin.extend([copied, surrogate.entropy_draws(copied)])
             first, draws = origin
             gain = mean(surrogate(policy, draws)[0])
+            frozen.kl = mean(first.kl(policy.frozen))
             if self.max_kl is None:
                 return gain
-            return torch.where(mean(first.kl(policy.frozen)) <= self.max_kl, gain, -math.inf)
+            return torch.where(frozen.kl <= self.max_kl, gain, -math.inf)
 
-        return Objective(objective, actor.held)
+        frozen = Objective(objective, actor.held)
+        return frozen

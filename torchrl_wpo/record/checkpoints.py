@@ -17,8 +17,10 @@ from torchrl.checkpoint import (
 )
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.envs.spaces import Spaces
 
-FORMAT_VERSION = 1
+# Format 2 adds the run's spaces to the metadata. Format 1's follow from its environment.
+FORMAT_VERSION = 2
 _log = logging.getLogger(__name__)
 
 
@@ -52,7 +54,7 @@ class Checkpoints:
         """Newest first, with the damaged ones that the rotation would pass over in silence."""
         return sorted(self.folder.glob("checkpoint-*.torchrl"), reverse=True)
 
-    def save(self, components: Mapping[str, Any], frames: int, keep: int) -> None:
+    def save(self, components: Mapping[str, Any], frames: int, keep: int, spaces: Spaces) -> None:
         """Raises ``OSError`` on failure, and leaves the older checkpoints as they were."""
         for leftover in self.folder.glob(".checkpoint-*"):  # from a save that was killed
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
@@ -61,10 +63,21 @@ class Checkpoints:
             rotation.save(
                 _checkpoint(components),
                 step=frames,
-                metadata={"torchrl_wpo_format": FORMAT_VERSION},
+                metadata={"torchrl_wpo_format": FORMAT_VERSION, "spaces": spaces.to_plain()},
             )
         except RuntimeError as error:  # how torch.save reports a full disk
             raise OSError(f"the write failed, so the disk may be full ({error})") from error
+
+    def spaces(self) -> Spaces | None:
+        """The spaces that the run saved, or ``None`` if it has format 1."""
+        for path in self.paths():
+            try:
+                metadata = Checkpoint.manifest(path).get("metadata", {})
+            except Exception:  # it is damaged, which loading will report
+                continue
+            _check_format(path, metadata)
+            return Spaces.from_plain(metadata["spaces"]) if "spaces" in metadata else None
+        raise RunError(f"{self.folder} holds no whole checkpoint.")
 
     def load(self, components: Mapping[str, Any]) -> list[Path]:
         """Load the newest whole checkpoint, and return the damaged ones that were newer."""
@@ -74,17 +87,19 @@ class Checkpoints:
                 _log.warning("%s is damaged, so an older checkpoint is tried.", path)
                 damaged.append(path)
                 continue
-            version = Checkpoint.manifest(path).get("metadata", {}).get("torchrl_wpo_format")
-            if version != FORMAT_VERSION:
-                raise RunError(
-                    f"{path} has format {version}, and we read {FORMAT_VERSION}: upgrade."
-                )
+            _check_format(path, Checkpoint.manifest(path).get("metadata", {}))
             try:
                 _checkpoint(components).load(path)
             except CheckpointError as error:
                 raise RunError(f"{path} cannot be loaded. {str(error).splitlines()[0]}") from error
             return damaged
         raise RunError(f"{self.folder} holds no whole checkpoint.")
+
+
+def _check_format(path: Path, metadata: Mapping[str, Any]) -> None:
+    version = metadata.get("torchrl_wpo_format")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise RunError(f"{path} has format {version}, and we read up to {FORMAT_VERSION}: upgrade.")
 
 
 def _checkpoint(components: Mapping[str, Any]) -> Checkpoint:

@@ -35,6 +35,10 @@ class Metrics:
             if not ends[lane][-1]:
                 self._unfinished[lane, ids[lane][-1]] = total
 
+    def forget_episodes(self) -> None:
+        """Drop those in progress, which will never end."""
+        self._unfinished.clear()
+
     def take(self) -> dict[str, float]:
         means = {name: fmean(values) for name, values in self._values.items()}
         self._values.clear()

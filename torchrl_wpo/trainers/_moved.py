@@ -15,7 +15,7 @@ MOVED = {
     " builders.algorithms.npg builders.algorithms.log_linear builders.schema builders.config",
     "curves": "record.curves",
     "deploy": "record.export record.video",
-    "envs": "builders.environments",
+    "envs": "builders.run_envs builders.environments",
     "errors": "_errors",
     "evaluation": "collectors.evaluation",
     "finite": "data.finite",

@@ -4,7 +4,7 @@ import copy
 import logging
 import signal
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import filelock
@@ -48,6 +48,7 @@ class Loop:
         action_repeat: the frames in a step.
         save_interval: the frames between two checkpoints.
         keep: the number of checkpoints to keep.
+        shares_env: whether an evaluation ends the collector's episodes.
 
     Attributes:
         evaluated: the copy of the agent that is evaluated, and that users get.
@@ -66,12 +67,13 @@ class Loop:
         action_repeat: int,
         save_interval: int,
         keep: int,
+        shares_env: bool = False,
     ) -> None:
         self.learner, self.agent, self.acting = learner, learner.agent, acting
         self.folder, self.progress = folder, Progress()
         self._collect, self._reporting, self._settings = collect, reporting, settings
         self._seed, self._repeat = seed, action_repeat
-        self._save_interval, self._keep = save_interval, keep
+        self._save_interval, self._keep, self._shares_env = save_interval, keep, shares_env
         self._state = {
             "agent": self.agent,
             "learner": self.learner,
@@ -120,11 +122,21 @@ class Loop:
                     error.frame = self._trainer.collected_frames
                 # A signal to the whole job may end the collector's workers. The learner is whole.
                 if not stop.requested or self._learning:
+                    self._save_after(error)
                     raise
             self._save(needed=True)
             if progress.frames < total:
                 raise Stopped(stop.signal_name)
             return self._reporter.finish()
+
+    def _save_after(self, error: Exception) -> None:
+        """Save what was learned before an error, unless the error came in mid-update."""
+        if not self._learning:
+            with suppress(finite.NotFinite):
+                self._save(needed=False)
+        error.add_note(
+            f"The run is saved at frame {self._saved_frames}. Go on with resume={self.folder.path}"
+        )
 
     def _make_trainer(self) -> Trainer:
         # Episodes are not saved, so a resumed run starts new ones, from another seed.
@@ -150,15 +162,16 @@ class Loop:
         return trainer
 
     def _on_batch(self, batch: TensorDictBase) -> TensorDictBase:
-        self._learning = True
         if "rows" in batch:  # from a sampler
             finite.check_values(batch["rows", "observation"], "An observation")
             finite.check_values(batch["rows", "value_target"], "A reward")
+            self._learning = True
             return batch
         batch = batch.reshape(-1, batch.shape[-1]).cpu()
-        keys = self.agent.observations.keys
-        finite.check_batch(batch, keys, self.progress.frames, self._repeat)
+        read = self.acting.observations.by_name
+        finite.check_batch(batch, read, self.progress.frames, self._repeat)
         self._reporter.metrics.add_episodes(batch)
+        self._learning = True
         return batch
 
     def _on_losses(self, count: int, losses: TensorDictBase) -> None:
@@ -174,10 +187,12 @@ class Loop:
         if self._averaging:
             steps = (self.progress.frames - before) / self._repeat
             self.evaluated.approach(self.acting, min(steps / self._averaging, 1))
-        self._reporter.advance(before)
+        self._learning = False
+        if self._reporter.advance(before) and self._shares_env:
+            self._trainer.collector.reset()
+            self._reporter.metrics.forget_episodes()
         if self.progress.crossed(self._save_interval, before):
             self._save(needed=False)
-        self._learning = False
 
     def _save(self, *, needed: bool) -> None:
         """Training goes on after a failed save, unless it is ``needed``."""
@@ -185,8 +200,9 @@ class Loop:
         if self._saved_frames == frames:
             return
         finite.check_values(self.learner.state_dict(), "learner")
+        spaces = self.agent.observations.spaces
         try:
-            self.folder.checkpoints.save(self._state, frames, self._keep)
+            self.folder.checkpoints.save(self._state, frames, self._keep, spaces)
             self._saved_frames = frames
         except OSError as error:
             message = f"The checkpoint at frame {frames} was not saved: {error}. Older ones stand."

@@ -31,6 +31,7 @@ class Reporting:
         show_progress: whether to draw the progress bar.
         destination: where the metrics go.
         evaluate: gives an agent's returns.
+        may_evaluate: says whether an evaluation that is due may start now.
         mdp: the task's table, if it has one.
     """
 
@@ -43,6 +44,7 @@ class Reporting:
     show_progress: bool
     destination: Destination
     evaluate: Callable[[Agent], Tensor]
+    may_evaluate: Callable[[], bool]
     mdp: FiniteMDP | None
 
 
@@ -65,14 +67,19 @@ class Reporter:
         self._last_row = (progress.frames, progress.tick())
         self._evaluation: dict[str, float] = {}
         self._result: dict[str, Any] | None = None
+        self._due = False
+        gap = "eval/optimality_gap"
+        if self._mdp is not None and not progress.frames and not folder.read_metric(gap):
+            self._loggers.log({gap: self._mdp.gap(policy_table(agent))}, 0)
 
-    def advance(self, before: int) -> None:
-        """Report on a batch that began at frame ``before``."""
+    def advance(self, before: int) -> bool:
+        """Report on a batch that began at frame ``before``, and say whether it evaluated."""
         plan, progress = self._plan, self._progress
         self._bar.update(progress.frames - before)
-        evaluate = progress.frames >= plan.total or progress.crossed(plan.eval_interval, before)
+        self._due |= progress.crossed(plan.eval_interval, before)
+        evaluate = progress.frames >= plan.total or (self._due and plan.may_evaluate())
         if not (evaluate or progress.crossed(plan.log_interval, before)):
-            return
+            return False
         row = self.metrics.take()
         if evaluate:
             row |= self._evaluate()
@@ -85,9 +92,10 @@ class Reporter:
         shown = self._evaluation.get("eval/return", row.get("train/return"))
         if shown is not None:
             self._bar.set_postfix({"return": f"{shown:.1f}"}, refresh=False)
+        return evaluate
 
     def _evaluate(self) -> dict[str, float]:
-        returns = self._plan.evaluate(self._agent)
+        returns, self._due = self._plan.evaluate(self._agent), False
         self._evaluation = {
             "eval/return": float(returns.mean()),
             "eval/return_std": float(returns.std(correction=0)),

@@ -1,7 +1,7 @@
 """``algo=log_linear_npg`` and ``algo=q_npg``: a log-linear policy, moved by regression."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import gymnasium as gym
 import torch
@@ -16,8 +16,8 @@ from torchrl_wpo.builders.algorithms.on_policy import (
     natural_stepper,
 )
 from torchrl_wpo.builders.algorithms.record import Algorithm
-from torchrl_wpo.builders.environments import make_base_env
 from torchrl_wpo.builders.families.record import Parts
+from torchrl_wpo.builders.run_envs import RunEnvs
 from torchrl_wpo.builders.schema import (
     Config,
     Count,
@@ -30,6 +30,7 @@ from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.envs.interface import ActionWriter, ObservationReader
 from torchrl_wpo.modules import FourierFeatures, LogLinearPolicy
+from torchrl_wpo.modules.log_linear import TableFeatures
 from torchrl_wpo.trainers.learners.base import Learner
 from torchrl_wpo.trainers.learners.on_policy import CriticFreeLearner, OnPolicyLearner
 
@@ -62,7 +63,9 @@ class LogLinear(Stepped):
 
 
 def _log_linear(cfg: Features, observations: ObservationReader, actions: int) -> nn.Module:
-    name = cfg.name
+    name, table = cfg.name, observations.spaces.features
+    if name == "auto" and table is not None:
+        return LogLinearPolicy(TableFeatures(table), table.shape[-1])
     if name == "auto":
         name = "one_hot" if observations.discrete else "fourier"
     if name == "one_hot":
@@ -99,7 +102,7 @@ def _make_learner(regression: str, cfg: Config, agent: Agent, device: torch.devi
 
 
 def _make_sampler(
-    regression: str, cfg: Config, agent: Agent, env: Any, mdp: FiniteMDP | None
+    regression: str, cfg: Config, agent: Agent, envs: RunEnvs, mdp: FiniteMDP | None
 ) -> Sampler | None:
     algo = cfg.algo
     assert isinstance(algo, LogLinear)
@@ -111,17 +114,11 @@ def _make_sampler(
             "and algo.gamma below 1."
         )
     if algo.exact:
-        if mdp is None:
-            raise RunError(
-                f"algo.exact=true needs a table of transitions, and {cfg.env.title} publishes "
-                "none: try env.name=FrozenLake-v1."
-            )
+        assert mdp is not None
         return ExactSampler(mdp, agent)
-    space = env.observation_space if isinstance(env, gym.Env) else None
-    if not isinstance(space, gym.spaces.Box | gym.spaces.Discrete):
-        raise RunError("algo.sampler=paper needs a Gymnasium environment with one observation.")
-    envs = [make_base_env(cfg.env) for _ in range(cfg.env.num_envs)]
-    return PaperSampler(envs, agent, algo.gamma, advantage=regression == "npg")
+    if not isinstance(envs.first, gym.Env):  # it steps on past a time limit
+        raise RunError("algo.sampler=paper needs a Gymnasium environment.")
+    return PaperSampler(envs.training, agent, algo.gamma, advantage=regression == "npg")
 
 
 def _record(regression: str) -> Algorithm:
@@ -131,6 +128,7 @@ def _record(regression: str) -> Algorithm:
         ("discrete",),
         make_actor=_make_actor,
         make_sampler=partial(_make_sampler, regression),
+        needs_table=lambda cfg: cfg.algo.exact,
     )
 
 

@@ -26,7 +26,8 @@ class Algorithm:
         off_policy: whether it learns from replay.
         make_actor: makes the policy's network, as :func:`neural_actor` does.
         make_sampler: makes a stand-in for the collector, from the config, the agent, the
-            environment and its table. It returns ``None`` where a collector will do.
+            run's environments and their table. It returns ``None`` where a collector will do.
+        needs_table: says, from the config, whether it cannot run without the MDP's table.
     """
 
     schema: type[Algo]
@@ -35,3 +36,4 @@ class Algorithm:
     off_policy: bool = False
     make_actor: Callable[[Config, Any, Any, bool], tuple[nn.Module, Parts]] = neural_actor
     make_sampler: Callable[[Config, Agent, Any, Any], Sampler | None] = lambda *given: None
+    needs_table: Callable[[Any], bool] = lambda cfg: False

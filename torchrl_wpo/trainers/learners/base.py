@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.trainers import OptimizationStepper
 
-from torchrl_wpo.collectors.explorer import CHOICE
+from torchrl_wpo.collectors.explorer import CHOICE, LOG_PROB
 from torchrl_wpo.envs.agent import Agent
 
 
@@ -21,10 +21,12 @@ class Learner(OptimizationStepper):
     Attributes:
         n_steps: the steps of one environment that a batch must hold for its returns.
         averaging_steps: the policy that users get is an average over about this many steps.
+        reads_log_prob: whether it needs each action's log-probability under the policy that acted.
     """
 
     n_steps = 1
     averaging_steps = 0
+    reads_log_prob = False
 
     def __init__(self, agent: Agent, update: Any, **parts: Any) -> None:
         self.agent, self.update, self.loss = agent, update, update.loss
@@ -41,12 +43,14 @@ class Learner(OptimizationStepper):
             "action": batch.get(CHOICE),
             "next": {"observation": read(after), "reward": reward, **flags},
         }
+        if LOG_PROB in batch:
+            values["action_log_prob"] = batch.get(LOG_PROB)
         return TensorDict(values, batch.shape).to(self.device)
 
     def normalized(self, rows: TensorDictBase) -> TensorDictBase:
         rows = rows.copy()
-        for key in ("observation", ("next", "observation")):
-            rows.set(key, self.agent.normalizer(rows.get(key)))
+        for side in (rows, rows.get("next")):
+            side.update(self.agent.inputs(side.get("observation")))
         return rows
 
     def state_dict(self) -> dict[str, Any]:

@@ -28,6 +28,8 @@ class OnPolicyLearner(Learner):
         batch_size: the rows of each update. With ``None``, one update takes the whole batch.
     """
 
+    reads_log_prob = True
+
     def __init__(
         self,
         agent: Agent,
@@ -50,8 +52,9 @@ class OnPolicyLearner(Learner):
     @torch.no_grad()
     def estimate(self, rows: TensorDictBase) -> TensorDictBase:
         """Normalised transitions, with their log-probabilities, advantages and value targets."""
-        log_prob = self.agent.distribution(rows.get("observation")).log_prob(rows.get("action"))
-        rows = self.normalized(rows).set("action_log_prob", log_prob)
+        raw, rows = rows.get("observation"), self.normalized(rows)
+        if "action_log_prob" not in rows:  # then the policy has not moved since it acted
+            rows.set("action_log_prob", self.agent.distribution(raw).log_prob(rows.get("action")))
         scale = self._returns.scale
         rows["next", "reward"] = rows["next", "reward"] / scale
         for side in (rows, rows.get("next")):
@@ -84,6 +87,6 @@ class CriticFreeLearner(Learner):
         raw = rows.get("observation")
         with torch.no_grad():
             rows.set("action_log_prob", self.agent.distribution(raw).log_prob(rows.get("action")))
-        out = self.update(rows.set("observation", self.agent.normalizer(raw)))
+        out = self.update(rows.update(self.agent.inputs(raw)))
         self.agent.observe(raw)
         return out

@@ -96,7 +96,10 @@ class LineSearchStepper(OptimizationStepper):
         self._others.optimizer = optimizer
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        """Update, and return the loss's output with ``step_size`` (as taken) and ``rejected``."""
+        """Update, and return the loss's output with ``step_size`` (as taken) and ``rejected``.
+
+        With an :class:`NPGLoss` it also holds ``kl``, the mean KL that the step moved the policy.
+        """
         # The stepper trains the loss's weights alone, and not whatever made the batch.
         rows = batch.detach()
         with exclusive(self._inner.actor_network), torch.enable_grad(), self._stepping():
@@ -128,7 +131,10 @@ class LineSearchStepper(OptimizationStepper):
         rest = [out[key] for key in ("loss_critic", "loss_qvalue", "loss_alpha") if key in out]
         trains_others = bool(rest) and self._backward(sum(rest), batch)
 
-        fraction = self._move_actor(batch, weights, step) if weights else 0.0
+        fraction, kl = self._move_actor(batch, weights, step) if weights else (0.0, None)
+        if isinstance(self._inner, NPGLoss):
+            moved = fraction and kl is not None
+            out.set("kl", kl if moved else torch.zeros_like(out[self._actor_key]))
         if trains_others:
             assert self.optimizer is not None
             self.optimizer.step()
@@ -153,16 +159,23 @@ class LineSearchStepper(OptimizationStepper):
 
     def _move_actor(
         self, batch: TensorDictBase, weights: list[Tensor], step: list[Tensor]
-    ) -> float:
-        """Move along ``step``, and return the fraction of it that was taken."""
-        if not self.backtrack:
-            with torch.no_grad():
-                for weight, change in zip(weights, step, strict=True):
-                    weight += change
-            return 1.0
-        objective = self._inner.frozen_objective(batch)
-        with getattr(objective, "held", nullcontext)(), _private.without_gradient_hooks(weights):
-            return armijo_search(objective, weights, step, shrink=self.shrink, trials=self.trials)
+    ) -> tuple[float, Tensor | None]:
+        """Move along ``step``. Returns the fraction of it that was taken, and that move's KL."""
+        if self.backtrack:
+            objective = self._inner.frozen_objective(batch)
+            held = getattr(objective, "held", nullcontext)
+            with held(), _private.without_gradient_hooks(weights):
+                search: dict[str, Any] = {"shrink": self.shrink, "trials": self.trials}
+                fraction = armijo_search(objective, weights, step, **search)
+            return fraction, getattr(objective, "kl", None)
+        measures = isinstance(self._inner, NPGLoss)
+        objective = self._inner.frozen_objective(batch) if measures else lambda: None
+        with torch.no_grad():
+            objective()
+            for weight, change in zip(weights, step, strict=True):
+                weight += change
+            objective()
+        return 1.0, getattr(objective, "kl", None)
 
     def _backward(self, loss: Any, batch: TensorDictBase) -> bool:
         """Give the optimiser's weights their gradients, and say whether there are any."""

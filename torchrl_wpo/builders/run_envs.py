@@ -1,0 +1,140 @@
+"""The environments of one run: built no more often than needed, and closed together."""
+
+import logging
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+
+from torchrl_wpo._errors import RunError, raised_by_user
+from torchrl_wpo.builders.environments import as_batch, make_another
+from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.collectors.evaluation import Episodes
+from torchrl_wpo.envs import lanes
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.batch import Batch
+from torchrl_wpo.envs.format_1 import spaces_of_format_1
+from torchrl_wpo.envs.randomness import own_randomness
+from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.envs.survey import check_fits, reader_of, survey
+from torchrl_wpo.record.checkpoints import Checkpoints
+
+_log = logging.getLogger(__name__)
+MAX_EVAL_ENVS = 10
+_STEPS_WITH_NO_LIMIT = 10_000
+
+
+class RunEnvs:
+    """Opens the environments that this process needs.
+
+    Args:
+        cfg: the config.
+        checkpoints: the run's. If there are any, they decide the spaces.
+        training: whether the run will also collect experience.
+
+    Attributes:
+        first: the first environment that was built, as the user made it.
+        spaces: what the policy reads and gives.
+        evaluation: the copies that are evaluated in.
+        shared: whether those also train.
+    """
+
+    def __init__(self, cfg: Config, checkpoints: Checkpoints, *, training: bool) -> None:
+        self._cfg, self._opened = cfg, ExitStack()
+        self._built: list[Any] = []
+        self._spare: list[Any] = []
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self.first = self._build()
+            self.spaces = self._find_spaces(checkpoints)
+            self._plan(training and cfg.collector.name == "local")
+            on_failure.pop_all()
+
+    def _build(self) -> Any:
+        self._built.append(make_another(self._cfg.env, self._built))
+        self._spare.append(self._built[-1])
+        return self._built[-1]
+
+    def _batch(self, count: int) -> Batch:
+        while len(self._spare) < count:
+            self._build()
+        batch = as_batch(self._cfg.env, self._spare[:count], self.spaces)
+        del self._spare[:count]
+        self._opened.callback(batch.close)
+        return batch
+
+    def _find_spaces(self, checkpoints: Checkpoints) -> Spaces:
+        cfg = self._cfg
+        if not checkpoints.paths():
+            with own_randomness(cfg.eval.seed):
+                normalize = cfg.algo.normalize_observations
+                return survey(self.first, normalize=normalize, seed=cfg.eval.seed)
+        if (stored := checkpoints.spaces()) is None:
+            return spaces_of_format_1(self.first, cfg.env.action_repeat)
+        check_fits(stored, self.first)
+        return stored
+
+    def _plan(self, trains_here: bool) -> None:
+        cfg, share = self._cfg, self._cfg.eval.share_env
+        own_batch = lanes.has_own_batch(self.first)
+        self._train_copies = 1 if own_batch else cfg.env.num_envs
+        self.shared = trains_here and (own_batch if share == "auto" else share)
+        copies = 1 if self._train_copies == 1 else min(cfg.eval.episodes, MAX_EVAL_ENVS)
+        copies = self._train_copies if self.shared else copies
+        if copies > 1 or (trains_here and not self.shared):
+            try:
+                self._build()
+            except Exception as error:
+                if share is False:
+                    raise
+                _log.warning(
+                    f"A second copy of {cfg.env.title} cannot be made, so this process uses one "
+                    f"for everything. {type(error).__name__}: {error}"
+                )
+                self.shared, copies = trains_here, 1
+        self.evaluation = self._batch(copies)
+
+    @cached_property
+    def training(self) -> Batch:
+        return self.evaluation if self.shared else self._batch(self._train_copies)
+
+    @property
+    def copies_per_worker(self) -> int:
+        own_batch = lanes.has_own_batch(self.first)
+        return self.evaluation.count if own_batch or self.shared else self._train_copies
+
+    def episodes(self) -> Episodes:
+        """What an evaluation plays."""
+        count, steps, seed = self._cfg.eval.episodes, self._cfg.eval.max_steps, self._cfg.eval.seed
+        if steps != "auto":
+            return Episodes(count, steps, seed)
+        limited = reader_of(self.first).has_time_limit(self.first)
+        return Episodes(count, None if limited else _STEPS_WITH_NO_LIMIT, seed, warn=True)
+
+    @torch.no_grad()
+    def check_step(self, agent: Agent) -> None:
+        """Take one step, since an environment may accept a keyword that it then cannot use."""
+        if not (kwargs := self._cfg.env.kwargs):
+            return
+        try:
+            with own_randomness(0):
+                self.evaluation.seed_copies(self._cfg.eval.seed)
+                flat = agent.observations(*self.evaluation.begin())
+                agent.observations.check(flat)
+                self.evaluation.advance(agent.act(flat))
+        except (TypeError, ValueError) as error:
+            if raised_by_user(error):
+                raise
+            raise RunError(f"The environment's first step fails, with {kwargs}: {error}") from error
+
+    def close(self) -> None:
+        while self._spare:
+            self._opened.callback(lanes.close, self._spare.pop())
+        self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()

@@ -1,0 +1,174 @@
+"""The user's environments as one TorchRL environment, in which only our own keys appear."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from torchrl_wpo import _private
+from torchrl_wpo.envs import lanes
+from torchrl_wpo.envs.spaces import Spaces
+
+
+class Step(NamedTuple):
+    """What a step gives. Each tensor has one row for each copy."""
+
+    observations: list[Tensor]
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+
+
+class Batch(EnvBase):
+    """Copies of an environment. Collectors use it as an ``EnvBase``, and others call it directly.
+
+    Attributes:
+        envs: the user's own objects, which it closes.
+        count: the number of copies.
+        completed: which copies have ended an episode for a collector since all were reset.
+    """
+
+    def __init__(self, envs: Sequence[Any], spaces: Spaces, count: int) -> None:
+        super().__init__(batch_size=[count])
+        self.envs, self.spaces, self.count = list(envs), spaces, count
+        self._names = spaces.keys
+        self.completed = torch.zeros(count, dtype=torch.bool)
+
+        def spec(shape: tuple[int, ...], dtype: str) -> Any:
+            if dtype == "bool":
+                return Categorical(2, (count, *shape), dtype=torch.bool)
+            return Unbounded((count, *shape), dtype=getattr(torch, dtype))
+
+        specs = [spec(leaf.shape, leaf.dtype) for leaf in spaces.leaves]
+        self.observation_spec = Composite(dict(zip(self._names, specs, strict=True)), shape=[count])
+        self.action_spec = spec(spaces.action.shape, spaces.action.dtype)
+        self.reward_spec = spec((1,), "float64")
+        self.done_spec = Composite(
+            done=spec((1,), "bool"), terminated=spec((1,), "bool"), shape=[count]
+        )
+
+    @abstractmethod
+    def seed_copies(self, seed: int) -> int:
+        """Seed every copy, and return the seed with which further copies would go on."""
+
+    @abstractmethod
+    def begin(self, which: Tensor | None = None) -> list[Tensor]:
+        """Start new episodes in the copies ``which``, or in all. Returns every observation."""
+
+    @abstractmethod
+    def advance(self, action: Tensor, which: Tensor | None = None) -> Step:
+        """Step the copies ``which``, or all. The others' rows mean nothing."""
+
+    def _set_seed(self, seed: int | None) -> None:
+        if seed is not None:
+            self.seed_copies(seed)
+
+    def _reset(self, tensordict: TensorDictBase | None, **options: Any) -> TensorDictBase:
+        which = None if tensordict is None else tensordict.get("_reset", None)
+        if which is None:
+            self.completed.zero_()
+        observations = self.begin(None if which is None else which.flatten())
+        return TensorDict(dict(zip(self._names, observations, strict=True)), self.batch_size)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        observations, reward, terminated, truncated = self.advance(tensordict.get("action"))
+        done = terminated | truncated
+        self.completed |= done
+        values = dict(zip(self._names, observations, strict=True))
+        values |= {"reward": reward[:, None], "done": done[:, None]}
+        return TensorDict(values | {"terminated": terminated[:, None]}, self.batch_size)
+
+    def close(self, *, raise_if_closed: bool = False) -> None:
+        envs, self.envs, self.is_closed = self.envs, [], True
+        with ExitStack() as stack:  # one that fails to close must not leave the rest open
+            for env in envs:
+                stack.callback(lanes.close, env)
+
+
+class Copies(Batch):
+    """Separate environments, stepped in turn. Each action is taken ``repeat`` times."""
+
+    def __init__(self, envs: Sequence[Any], spaces: Spaces, repeat: int = 1) -> None:
+        super().__init__(envs, spaces, len(envs))
+        self._lanes, self._repeat = [lanes.make_lane(env) for env in envs], repeat
+        self._arrays = [np.zeros((len(envs), *leaf.shape), leaf.dtype) for leaf in spaces.leaves]
+        # These are the seeds that Gymnasium's vector environments and TorchRL's batches give.
+        self._counts_up = repeat == 1 and isinstance(envs[0], gym.Env)
+
+    def seed_copies(self, seed: int) -> int:
+        for lane in self._lanes:
+            lane.seed(seed)
+            seed = seed + 1 if self._counts_up else _private.next_seed(seed)
+        return seed
+
+    def _chosen(self, which: Tensor | None) -> Sequence[int]:
+        return range(self.count) if which is None else which.numpy().nonzero()[0].tolist()
+
+    def _keep(self, index: int, observation: Any) -> None:
+        for array, leaf in zip(self._arrays, self.spaces.leaves, strict=True):
+            array[index] = self._lanes[index].array(observation, leaf)
+
+    def _observations(self) -> list[Tensor]:
+        return [torch.from_numpy(array.copy()) for array in self._arrays]
+
+    def begin(self, which: Tensor | None = None) -> list[Tensor]:
+        for index in self._chosen(which):
+            self._keep(index, self._lanes[index].reset())
+        return self._observations()
+
+    def advance(self, action: Tensor, which: Tensor | None = None) -> Step:
+        actions, rewards = action.numpy(), np.zeros(self.count)
+        terminated, truncated = np.zeros((2, self.count), bool)
+        for index in self._chosen(which):
+            for _ in range(self._repeat):
+                observation, reward, ended, cut = self._lanes[index].step(actions[index])
+                rewards[index] += reward
+                if ended or cut:
+                    break
+            terminated[index], truncated[index] = ended, cut
+            self._keep(index, observation)
+        return Step(self._observations(), *map(torch.from_numpy, (rewards, terminated, truncated)))
+
+
+class OwnBatch(Batch):
+    """A TorchRL environment that has a batch of its own, and resets its copies as they end."""
+
+    def __init__(self, env: EnvBase, spaces: Spaces) -> None:
+        super().__init__([env], spaces, env.batch_size.numel())
+        self._outcomes = lanes.Outcomes(env)
+
+    def seed_copies(self, seed: int) -> int:
+        return self.envs[0].set_seed(seed)
+
+    def _observations(self, state: TensorDictBase) -> list[Tensor]:
+        return [
+            leaf.pick(state)
+            .detach()
+            .reshape(self.count, *leaf.shape)
+            .to("cpu", getattr(torch, leaf.dtype), copy=True)
+            for leaf in self.spaces.leaves
+        ]
+
+    def begin(self, which: Tensor | None = None) -> list[Tensor]:
+        if which is None:
+            self._state = self.envs[0].reset()
+        return self._observations(self._state)
+
+    def advance(self, action: Tensor, which: Tensor | None = None) -> Step:
+        (env,) = self.envs
+        action = action.reshape((*env.batch_size, *action.shape[1:])).to(env.device)
+        step = env.step(self._state.set(env.action_key, action))
+        # Copied before the reset, which a simulator may do in place.
+        observations = self._observations(step.get("next"))
+        reward, *flags = (x.flatten().cpu() for x in self._outcomes(step.get("next")))
+        result = Step(observations, reward.to(torch.float64, copy=True), *flags)
+        self._state = env.maybe_reset(env.step_mdp(step))
+        return result

@@ -1,0 +1,139 @@
+"""One of the user's environments, behind the same two calls whichever library made it."""
+
+import inspect
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.envs import gym_spaces
+from torchrl_wpo.envs.spaces import Leaf
+from torchrl_wpo.envs.torchrl_specs import as_path
+
+
+def as_array(value: Any, leaf: Leaf) -> np.ndarray:
+    if isinstance(value, Tensor):
+        value = value.float() if value.dtype == torch.bfloat16 else value
+        value = value.numpy(force=True)
+    try:
+        return np.asarray(value).reshape(leaf.shape)
+    except ValueError:
+        raise RunError(
+            f"The observation {leaf.name!r} does not have its space's shape, {list(leaf.shape)}."
+        ) from None
+
+
+class GymLane:
+    """A Gymnasium environment. Its ``info`` is never read."""
+
+    def __init__(self, env: gym.Env) -> None:
+        self.env = env
+        self._spaces = dict(gym_spaces.walk(env.observation_space))
+        self._is_box = isinstance(env.action_space, gym.spaces.Box)
+
+    def seed(self, seed: int) -> None:
+        self.env.reset(seed=seed)
+
+    def reset(self) -> Any:
+        result = self.env.reset()
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise RunError("The environment's reset() must return (observation, info).")
+        return result[0]
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
+        """The observation, the reward, and whether the episode terminated or was cut short."""
+        result = self.env.step(np.array(action) if self._is_box else action)
+        if len(result) != 5:
+            raise RunError(
+                "The environment's step() must return (observation, reward, terminated, "
+                "truncated, info)."
+            )
+        observation, reward, terminated, truncated, _ = result
+        if not isinstance(reward, float):
+            reward = torch.as_tensor(reward, dtype=torch.float64)
+            if reward.numel() != 1:
+                raise RunError(f"The reward must be one number: it has shape {list(reward.shape)}.")
+        return observation, float(reward), bool(terminated), bool(truncated)
+
+    def array(self, observation: Any, leaf: Leaf) -> np.ndarray:
+        value = leaf.pick(observation)
+        if leaf.flattened:
+            value = gym.spaces.flatten(self._spaces[leaf.path], value)
+        return as_array(value, leaf)
+
+
+class Outcomes:
+    """Finds the reward and the flags in what a TorchRL environment's step returns."""
+
+    def __init__(self, env: EnvBase) -> None:
+        rewards = dict(env.full_reward_spec_unbatched.items(True, True))
+        if sum(spec.shape.numel() for spec in rewards.values()) != 1:
+            shapes = {key: list(spec.shape) for key, spec in rewards.items()}
+            raise RunError(
+                f"The reward must be one number, and this environment's is {shapes}. For several "
+                "agents, use the losses in a loop of your own."
+            )
+        (self._reward,) = rewards
+        self._group = min(map(as_path, env.done_keys), key=len)[:-1]
+
+    def __call__(self, after: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
+        """The reward, and whether the episode terminated or was cut short."""
+        done, terminated = (
+            after.get((*self._group, name)).reshape((*after.shape, -1)).any(-1)
+            for name in ("done", "terminated")
+        )
+        return after.get(self._reward).reshape(after.shape), terminated, done & ~terminated
+
+
+class TorchLane:
+    """A TorchRL environment with no batch of its own."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self.env, self._outcomes = env, Outcomes(env)
+
+    def seed(self, seed: int) -> None:
+        self.env.set_seed(seed)
+
+    def reset(self) -> TensorDictBase:
+        self._state = self.env.reset()
+        return self._state
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
+        env = self.env
+        step = env.step(self._state.set(env.action_key, torch.tensor(action, device=env.device)))
+        self._state = env.step_mdp(step)
+        reward, terminated, truncated = self._outcomes(step.get("next"))
+        return step.get("next"), float(reward), bool(terminated), bool(truncated)
+
+    def array(self, observation: Any, leaf: Leaf) -> np.ndarray:
+        return as_array(leaf.pick(observation), leaf)
+
+
+def make_lane(env: Any) -> GymLane | TorchLane:
+    return GymLane(env) if isinstance(env, gym.Env) else TorchLane(env)
+
+
+def has_own_batch(env: Any) -> bool:
+    return isinstance(env, EnvBase) and bool(env.batch_size)
+
+
+def first_observation(env: Any, seed: int) -> Any:
+    """One observation, of one copy."""
+    lane = make_lane(env)
+    lane.seed(seed)
+    observation = lane.reset()
+    return observation.reshape(-1)[0] if has_own_batch(env) else observation
+
+
+def close(env: Any) -> None:
+    # TorchRL's own flag is no guide: an environment that has never been started reads as closed.
+    env.close(raise_if_closed=False) if _takes_the_flag(env) else env.close()
+
+
+def _takes_the_flag(env: Any) -> bool:
+    return isinstance(env, EnvBase) and "raise_if_closed" in inspect.signature(env.close).parameters

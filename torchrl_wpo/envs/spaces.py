@@ -1,0 +1,150 @@
+"""What a run knows of its environment's observations and actions, as plain values that it saves."""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchrl_wpo._errors import RunError
+
+Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of an observation.
+
+    Attributes:
+        path: the keys and positions that lead to it. It is empty if the array is the whole.
+        key: TorchRL's name for it. Leaves are ordered by this.
+        shape: its shape.
+        dtype: the name of the type in which we hold it.
+        classes: for indices, the number of values that each element takes.
+        start: for indices, each element's first value.
+        discrete: whether it is one index, or already a one-hot.
+        flattened: whether Gymnasium's ``flatten`` makes it, from a value that is no array.
+        origin: subtracted from each element before it is rounded to float32.
+        unit: what each element is then divided by.
+    """
+
+    path: Path
+    key: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    classes: tuple[int, ...] = ()
+    start: tuple[int, ...] = ()
+    discrete: bool = False
+    flattened: bool = False
+    origin: tuple[float, ...] = ()
+    unit: tuple[float, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return name_of(self.path)
+
+    @property
+    def size(self) -> int:
+        """The number of features that it becomes."""
+        return sum(self.classes) or math.prod(self.shape)
+
+    def pick(self, observation: Any) -> Any:
+        try:
+            for part in self.path:
+                observation = observation[part]
+        except (LookupError, TypeError):
+            raise RunError(f"The observation has no {self.name!r}, which its space has.") from None
+        return observation
+
+
+def name_of(path: Path) -> str:
+    return ".".join(map(str, path)) or "observation"
+
+
+@dataclass(frozen=True)
+class Action:
+    """The action that an environment takes.
+
+    Attributes:
+        key: TorchRL's name for it.
+        shape: its shape.
+        dtype: the name of its type.
+        choices: for a choice, how many there are.
+        start: the first choice's number.
+        one_hot: whether the choice is given as a one-hot.
+        low: for a vector, each element's lower bound, or ``None`` where it has none.
+        high: likewise, the upper bounds.
+    """
+
+    key: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    choices: int = 0
+    start: int = 0
+    one_hot: bool = False
+    low: tuple[float | None, ...] = ()
+    high: tuple[float | None, ...] = ()
+
+    def __str__(self) -> str:
+        if self.choices:
+            return f"one of {self.choices} choices" + f" from {self.start}" * bool(self.start)
+        return f"an array of shape {list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """All that is needed to build a policy for an environment, without the environment.
+
+    Attributes:
+        leaves: the arrays that the policy reads, in order.
+        action: what it gives.
+        mask: the position among ``leaves`` of the one that allows and forbids choices.
+        variance_floor: what the normaliser adds to each variance.
+        features: a finite MDP's ``[states, actions, d]``. Only the shape is saved here, since
+            the policy that uses them saves their values.
+    """
+
+    leaves: tuple[Leaf, ...]
+    action: Action
+    mask: int | None = None
+    variance_floor: float = 1e-70
+    features: Tensor | None = field(default=None, compare=False)
+
+    @property
+    def keys(self) -> list[str]:
+        """The leaves' keys in our batches, where no name of the user's appears."""
+        return [f"observation_{index}" for index in range(len(self.leaves))]
+
+    def to_plain(self) -> dict[str, Any]:
+        shape = None if self.features is None else list(self.features.shape)
+        return asdict(replace(self, features=None)) | {"features": shape}
+
+    @classmethod
+    def from_plain(cls, values: dict[str, Any]) -> Self:
+        shape = values["features"]
+        made: dict[str, Any] = {
+            "leaves": tuple(Leaf(**_tuples(leaf)) for leaf in values["leaves"]),
+            "action": Action(**_tuples(values["action"])),
+            "features": shape and torch.zeros(shape, dtype=torch.float64),
+        }
+        return cls(**values | made)
+
+    def check_fits(self, leaves: list[Leaf], action: Action) -> None:
+        """Refuse an environment that has changed since these spaces were saved."""
+        shapes = {leaf.path: leaf.shape for leaf in leaves}
+        for leaf in self.leaves:
+            if (shape := shapes.get(leaf.path)) != leaf.shape:
+                now = "lacks it" if shape is None else f"gives shape {list(shape)}"
+                raise RunError(
+                    f"The run reads the observation {leaf.name!r} with shape {list(leaf.shape)}, "
+                    f"and the environment now {now}."
+                )
+        if str(action) != str(self.action):
+            raise RunError(f"The run's action is {self.action}, and the environment's is {action}.")
+
+
+def _tuples(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: tuple(value) if isinstance(value, list) else value for key, value in values.items()
+    }

@@ -1,0 +1,128 @@
+"""Finding an environment's table of transitions, and trusting it only if it describes the task."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import wrappers
+
+from torchrl_wpo.envs import gym_spaces
+from torchrl_wpo.envs.finite_mdp import FiniteMDP
+from torchrl_wpo.envs.tabular import FiniteMDPEnv
+
+# These change no observation, action or reward. Values are defined without a time limit.
+_HARMLESS = (
+    wrappers.TimeLimit,
+    wrappers.OrderEnforcing,
+    wrappers.PassiveEnvChecker,
+    wrappers.RecordEpisodeStatistics,
+    wrappers.RecordVideo,
+    wrappers.RenderCollection,
+)
+_TRIAL_STEPS = 3000
+_IMPOSSIBLE = 25  # a count is not believed where the table gives it a chance below e to the −25
+
+Outcomes = list[tuple[float, int, float, bool]]  # probability, next state, reward, terminated
+
+
+class NoTable(Exception):
+    """The message says why the environment's table cannot be used."""
+
+
+class UntrustedTable(NoTable):
+    """It has a table, which may not be its task's."""
+
+
+def read_mdp(env: Any, gamma: float, max_entries: float = math.inf) -> FiniteMDP:
+    """The MDP of a :class:`FiniteMDPEnv`, or of an environment like Gymnasium's toy-text ones.
+
+    It takes some random steps in ``env``, to test the table.
+    """
+    core = env.unwrapped if isinstance(env, gym.Env) else None
+    own = isinstance(core, FiniteMDPEnv)
+    if not (own or (hasattr(core, "P") and hasattr(core, "initial_state_distrib"))):
+        raise NoTable("it publishes none. Try env.name=FrozenLake-v1, or a FiniteMDPEnv")
+    assert core is not None
+    for wrapper in gym_spaces.wrappers(env):
+        if type(wrapper) not in _HARMLESS:
+            raise UntrustedTable(f"the wrapper {type(wrapper).__name__} may change its task")
+    spaces = env.observation_space, env.action_space
+    if not all(isinstance(space, gym.spaces.Discrete) and not space.start for space in spaces):
+        raise NoTable("its states and actions are not both Discrete, from 0")
+    states, actions = (int(space.n) for space in spaces)
+    if states * actions * states > max_entries:
+        raise NoTable("its table is too large")
+    outcomes, start = _arrays(core) if own else _toy_text(core, states, actions)
+    _try_out(env, outcomes, start)
+    transition, reward = np.zeros((states, actions, states)), np.zeros((states, actions))
+    if isinstance(core, FiniteMDPEnv):
+        transition, reward = core.transitions, core.rewards
+    else:
+        for pair in np.ndindex(states, actions):
+            for probability, after, gain, terminated in outcomes(*pair):
+                reward[pair] += probability * gain
+                transition[pair][after] += probability * (not terminated)
+    return FiniteMDP(torch.tensor(transition), torch.tensor(reward), torch.tensor(start), gamma)
+
+
+def _arrays(env: Any) -> tuple[Callable[..., Outcomes], np.ndarray]:
+    def outcomes(state: int, action: int) -> Outcomes:
+        row, reward = env.transitions[state, action], env.rewards[state, action]
+        return [(row[after], after, reward, False) for after in row.nonzero()[0].tolist()]
+
+    return outcomes, env.start
+
+
+def _toy_text(env: Any, states: int, actions: int) -> tuple[Callable[..., Outcomes], np.ndarray]:
+    try:
+        table = {
+            pair: [(float(p), int(s), float(r), bool(t)) for p, s, r, t in env.P[pair[0]][pair[1]]]
+            for pair in np.ndindex(states, actions)
+        }
+        start = np.array(env.initial_state_distrib, np.float64).reshape(states)
+    except (LookupError, TypeError, ValueError):
+        raise NoTable(
+            "its P[state][action] is no list of (probability, state, reward, terminated). "
+            "Give arrays to a FiniteMDPEnv"
+        ) from None
+    sums = [start.sum(), *(sum(row[0] for row in rows) for rows in table.values())]
+    if not np.allclose(sums, 1, atol=1e-5):
+        raise UntrustedTable("its probabilities do not sum to 1")
+    return lambda *pair: table[pair], start
+
+
+def _try_out(env: gym.Env, outcomes: Callable[..., Outcomes], start: np.ndarray) -> None:
+    """A subclass, or an option, may make ``step`` or ``reset`` depart from the table."""
+    seen: dict[Any, Counter[Any]] = defaultdict(Counter)
+    choices = np.random.default_rng(0).integers(env.action_space.n, size=_TRIAL_STEPS)  # type: ignore[attr-defined]
+    env.reset(seed=0)
+    over = True
+    for time, action in enumerate(choices.tolist()):
+        if over or time % 100 == 0:
+            state = int(env.reset()[0])
+            seen[None][state] += 1
+        after, reward, terminated, truncated, _ = env.step(action)
+        seen[state, action][int(after), np.float32(reward).item(), bool(terminated)] += 1
+        state, over = int(after), terminated or truncated
+    for pair, counts in seen.items():
+        chances: dict[Any, float] = defaultdict(float, enumerate(start) if pair is None else ())
+        for probability, after, reward, terminated in outcomes(*pair) if pair else ():
+            chances[after, np.float32(reward).item(), terminated] += probability
+        if any(_surprise(n, counts.total(), chances[x]) > _IMPOSSIBLE for x, n in counts.items()):
+            where = f"action {pair[1]} in state {pair[0]}" if pair else "reset()"
+            raise UntrustedTable(f"{where} does not do what its table says")
+
+
+def _surprise(count: int, total: int, chance: float) -> float:
+    """Chernoff's bound on −log of the chance that an outcome occurs so often."""
+    share = count / total
+    if share <= chance + 1e-9:
+        return 0.0
+    if chance <= 0:
+        return math.inf
+    rest = (1 - share) * math.log((1 - share) / (1 - chance)) if share < 1 else 0.0
+    return total * (share * math.log(share / chance) + rest)
