@@ -2,8 +2,6 @@
 
 import os
 import random
-import subprocess
-import sys
 import traceback
 from collections import Counter
 from typing import ClassVar
@@ -188,24 +186,26 @@ def test_a_bug_in_a_constructor_shows_its_place(tmp_path):
         run(tmp_path, *TINY, made_by("Crashes"), "+env.kwargs.when_built=true")
 
 
-@pytest.mark.parametrize("collector", ["sync", "async"])
-def test_a_crash_in_a_worker_saves_and_shows_the_users_traceback(collector, tmp_path):
-    overrides = [*TINY, made_by("Crashes"), f"collector={collector}", "total_frames=1e5"]
-    done = subprocess.run(
-        [sys.executable, "-m", "torchrl_wpo.train", *overrides, f"hydra.run.dir={tmp_path}"]
-        + ["eval.interval=1e6"],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-        capture_output=True,
-        text=True,
-        timeout=200,
-    )
-    assert done.returncode == 1
-    assert "in fail" in done.stderr
-    assert reopened(tmp_path).progress.frames >= 200
+class Dies(Crashes):
+    def fail(self):
+        os._exit(7)
+
+
+@pytest.mark.parametrize(
+    ("collector", "env", "shown"),
+    [("async", "Crashes", "(?s)in fail.*simulator is gone"), ("sync", "Dies", "exit code 7")],
+)
+def test_a_failure_in_a_worker_saves_and_is_shown(collector, env, shown, tmp_path):
+    workers = [f"collector={collector}", "collector.workers=1", "eval.interval=1e6"]
+    with pytest.raises(RuntimeError, match=shown):
+        run(tmp_path, *TINY, made_by(env), *workers)
+    assert reopened(tmp_path).progress.frames == 200
 
 
 def test_stale_rows_carry_the_log_probability_of_the_policy_that_acted(tmp_path):
-    built = build(tmp_path, "algo=trpo", *TINY_ON_POLICY, CLOCK, "collector=async")
+    built = build(
+        tmp_path, "algo=trpo", *TINY_ON_POLICY, CLOCK, "collector=async", "collector.workers=1"
+    )
     collector = built.make_collector(0)
     try:
         rows = built.learner.transitions(next(iter(collector)))

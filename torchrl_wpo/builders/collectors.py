@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
@@ -17,6 +18,7 @@ from torchrl_wpo.builders.environments import make_env
 from torchrl_wpo.builders.run_envs import RunEnvs
 from torchrl_wpo.builders.schema import Config, Env
 from torchrl_wpo.collectors.explorer import Explorer
+from torchrl_wpo.collectors.workers import Guarded
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.randomness import seed_everything
 from torchrl_wpo.envs.spaces import Spaces
@@ -30,10 +32,12 @@ def check_collector(cfg: Config) -> None:
         require_extra("ray", "ray", "collector=ray")
 
 
-def make_collector(cfg: Config, agent: Agent, local: RunEnvs, learner: Learner, seed: int) -> Any:
+def make_collector(
+    cfg: Config, agent: Agent, local: RunEnvs, learner: Learner, seed: int, report: Path
+) -> Any:
     """An endless collector. Its ``update_policy_weights_()`` sends ``agent``'s weights on."""
     kind, workers = cfg.collector.name, cfg.collector.workers
-    env = partial(_workers_env, cfg.env, local.spaces, os.getpid())
+    env = partial(_workers_env, cfg.env, local.spaces, report, os.getpid())
     envs = [partial(env, seed + 2**16 * worker) for worker in range(workers)]
     # An asynchronous batch comes from one worker. The others are shared among them all.
     lanes = local.copies_per_worker * (1 if kind in ("local", "async") else workers)
@@ -78,7 +82,7 @@ def make_collector(cfg: Config, agent: Agent, local: RunEnvs, learner: Learner, 
     return MultiAsyncCollector(envs, policy, use_buffers=True, **options, **as_given)
 
 
-def _workers_env(cfg: Env, spaces: Spaces, run_pid: int, seed: int) -> EnvBase:
+def _workers_env(cfg: Env, spaces: Spaces, report: Path, run_pid: int, seed: int) -> EnvBase:
     if os.getpid() != run_pid and multiprocessing.parent_process() is not None:
         # A signal to the whole job reaches workers too. They let the first pass, so that the
         # run can finish its batch, save, and stop them.
@@ -86,6 +90,6 @@ def _workers_env(cfg: Env, spaces: Spaces, run_pid: int, seed: int) -> EnvBase:
             signal.signal(number, lambda received, _: signal.signal(received, signal.SIG_DFL))
     if os.getpid() != run_pid:
         seed_everything(seed)
-    env = make_env(cfg, cfg.num_envs, spaces)
+    env = Guarded(make_env(cfg, cfg.num_envs, spaces), report)
     env.set_seed(seed)
     return env

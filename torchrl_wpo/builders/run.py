@@ -106,7 +106,8 @@ class Run(Loop):
 
     def make_collector(self, seed: int) -> Any:
         if self._sampler is None:
-            return make_collector(self.cfg, self.acting, self.envs, self.learner, seed)
+            report = self.folder.worker_error
+            return make_collector(self.cfg, self.acting, self.envs, self.learner, seed, report)
         self._sampler.set_seed(seed)
         return self._sampler
 

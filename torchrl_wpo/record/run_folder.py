@@ -25,6 +25,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.checkpoints = Checkpoints(self.path)
         self.scalars = self.path / "metrics" / "scalars"
+        self.worker_error = self.path / "worker_error.txt"
 
     def holds_run(self) -> bool:
         return bool(self.checkpoints.paths()) or (self.path / "result.json").exists()

@@ -14,6 +14,7 @@ from tensordict import TensorDictBase
 from torchrl.trainers import Trainer
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.collectors.workers import worker_failure
 from torchrl_wpo.data import finite
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.record.progress import Progress, RandomState
@@ -107,6 +108,7 @@ class Loop:
                 raise RunError(f"Another process is training in {folder.path}.") from None
             if resume:
                 self.restore()
+            folder.worker_error.unlink(missing_ok=True)
             self._trainer = self._make_trainer()
             stack.callback(self._trainer.shutdown)
             stop = stack.enter_context(self._trainer.stop_on_signal())
@@ -122,7 +124,10 @@ class Loop:
                     error.frame = self._trainer.collected_frames
                 # A signal to the whole job may end the collector's workers. The learner is whole.
                 if not stop.requested or self._learning:
-                    self._save_after(error)
+                    failure = worker_failure(self._trainer.collector, folder.worker_error)
+                    self._save_after(failure or error)
+                    if failure:
+                        raise failure from None
                     raise
             self._save(needed=True)
             if progress.frames < total:
@@ -182,12 +187,12 @@ class Loop:
     def _after_batch(self) -> None:
         self.acting.load_state_dict(self.agent.state_dict())
         finite.check_values(self.acting.network.state_dict(), "policy")
-        self._trainer.collector.update_policy_weights_()
         before, self.progress.frames = self.progress.frames, self._trainer.collected_frames
         if self._averaging:
             steps = (self.progress.frames - before) / self._repeat
             self.evaluated.approach(self.acting, min(steps / self._averaging, 1))
         self._learning = False
+        self._trainer.collector.update_policy_weights_()
         if self._reporter.advance(before) and self._shares_env:
             self._trainer.collector.reset()
             self._reporter.metrics.forget_episodes()
