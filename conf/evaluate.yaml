@@ -3,12 +3,13 @@ defaults:
   - override hydra/job_logging: none
 
 run: null # a run's folder
+checkpoint: last # or best, the one with the highest evaluation
 episodes: null # null is the run's own eval.episodes
 seed: null # null is the run's own eval.seed
 video: false # true writes video.mp4 in the run's folder, or give a path
-export: false # true writes policy.pt2 in the run's folder, or give a path
+export: false # true writes policy.pt2 in the run's folder, or give a path that ends in .pt2 or .onnx
 wandb: null # send the video to the run in W&B; null does so if the run logged there
-trust: false # import the modules that the run's config names
+trust: false # execute the code that the run names, or holds in a pickle
 
 hydra:
   output_subdir: null

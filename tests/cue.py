@@ -217,3 +217,44 @@ def with_form(name, **kwargs):
     """The overrides that choose one of this file's environments."""
     quoted = {key: f"'{x}'" if isinstance(x, str) else x for key, x in kwargs.items()}
     return [f"env.factory=cue.{name}", *(f"+env.kwargs.{key}={x}" for key, x in quoted.items())]
+
+
+class Square(Cue):
+    """The cue is only the place of a square in an image."""
+
+    def __init__(self, side=48, layout="hwc", beside=False):
+        super().__init__()
+        self.side, self.layout, self.beside = side, layout, beside
+        picture = box(0, 255, self.paint(0.0).shape, np.uint8)
+        self.observation_space = spaces.Dict(camera=picture, sign=box()) if beside else picture
+        self.show = self.both if beside else self.paint
+
+    def paint(self, c):
+        image, width = np.zeros((self.side, self.side, 3), np.uint8), self.side // 8
+        left = round((c + 0.8) / 1.6 * (self.side - width))
+        image[self.side // 2 :][:width, left : left + width] = (255, 128, 64)
+        return {"hwc": image, "chw": image.transpose(2, 0, 1), "hw": image[..., 0]}[self.layout]
+
+    def both(self, c):
+        """Neither the picture nor the vector is enough alone."""
+        sign = self.np_random.choice([-1, 1])
+        return {"camera": self.paint(sign * c), "sign": np.float32([sign])}
+
+
+class Delayed(Cue):
+    """The cue is shown once, ``delay`` steps before the action that is paid."""
+
+    def __init__(self, delay=3):
+        super().__init__()
+        self.observation_space, self.delay = box(shape=(2,)), delay
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.cue, self.time = self.draw(), 0
+        return np.float32([self.cue, 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        ended = self.time > self.delay
+        reward = -((float(action[0]) - self.cue) ** 2) * ended
+        return np.float32([0, min(self.time / self.delay, 1)]), reward, ended, False, {}

@@ -43,13 +43,15 @@ def is_private(name):
 
 def test_no_other_module_reaches_a_private_member():
     """A private name counts as the package's own if the package defines or assigns it."""
-    own, used = set(), {}
+    own, used = {"_replace"}, {}  # a named tuple's is public
     for path in Path(torchrl_wpo.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())) if path.name != "_private.py" else ():
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 own.add(node.name)
             elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
                 own.add(node.attr)
+            elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+                own.add(node.target.id)
             elif isinstance(node, ast.Attribute) and is_private(node.attr):
                 used[node.attr] = path.name
             elif isinstance(node, ast.ImportFrom) and not node.module.startswith("torchrl_wpo"):

@@ -1,6 +1,27 @@
 """Wasserstein Policy Optimization and natural policy gradients for TorchRL."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from torchrl_wpo._errors import RunError
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
 
+if TYPE_CHECKING:
+    from torchrl_wpo.api.loading import load
+    from torchrl_wpo.api.training import fit
+
 __version__ = "0.3.0"
-__all__ = ["NPGLoss", "WPOLoss"]
+__all__ = ["NPGLoss", "RunError", "WPOLoss", "fit", "load"]
+
+# These need Hydra and Gymnasium, which a user of the losses alone should not wait for.
+_LAZY = {"fit": "training", "load": "loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.api.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

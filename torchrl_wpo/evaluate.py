@@ -8,8 +8,9 @@ from torchrl_wpo.cli import command
 
 def _evaluate(composed: DictConfig) -> None:
     command.show_warnings()
-    for line in review(command.plain(composed)):
-        print(line)
+    with command.quiet_libraries():
+        for line in review(command.plain(composed)):
+            print(line)
 
 
 def main() -> None:

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.comparison import group_runs
-from torchrl_wpo.record.curves import save_curves
+from torchrl_wpo.builders.comparison import group_runs, unit_of
+from torchrl_wpo.record.curves import interquartile_mean, save_curves
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
         panels = group_runs(args.runs, args.metric)
         if not panels:
             raise RunError(f"No run there has logged {args.metric}: see a run's metrics/scalars.")
-        save_curves(args.output, panels, "frames", args.metric)
+        save_curves(args.output, panels, unit_of, args.metric, interquartile_mean)
     except (RunError, OSError, ValueError) as error:
         sys.exit(f"Error: {error}")
     print(args.output)

@@ -1,16 +1,14 @@
 """Train: ``python -m torchrl_wpo.train [algo=wpo] [env.name=Pendulum-v1] [resume=RUN_DIR] ...``."""
 
 import contextlib
+import os
 import sys
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.config import parse_config
-from torchrl_wpo.builders.resume import resumed_config
-from torchrl_wpo.builders.run import Run
-from torchrl_wpo.builders.saved_run import SavedRun
+from torchrl_wpo.builders.start import open_run
 from torchrl_wpo.cli import command
 from torchrl_wpo.cli.overrides import overridden_paths, resumed_groups
 from torchrl_wpo.trainers.loop import Stopped
@@ -19,35 +17,22 @@ from torchrl_wpo.trainers.loop import Stopped
 def _train(composed: DictConfig) -> float:
     command.register_resolvers()  # a launcher may call this in a new process
     command.show_warnings()
-    values = command.plain(composed)
-    resume = values.pop("resume", None)
-    folder = SavedRun(HydraConfig.get().runtime.output_dir if resume is None else str(resume))
+    job = HydraConfig.get()
+    overridden, folder = overridden_paths(list(job.overrides.task)), job.runtime.output_dir
     try:
-        if resume is not None:
-            folder.require_checkpoint("resume")
-            cfg = resumed_config(
-                folder, values, overridden_paths(list(HydraConfig.get().overrides.task))
-            )
-        elif folder.holds_run():
-            raise RunError(
-                f"{folder.path} already holds a run: go on with resume={folder.path}, "
-                "or choose another hydra.run.dir."
-            )
-        else:
-            cfg = parse_config(values)
-        result = Run(cfg, folder).train(resume=resume is not None)
+        with command.quiet_libraries():
+            run = open_run(command.plain(composed), overridden, folder)
+            result = run.train(resume=run.resumes)
     except Stopped as stop:
-        print(
-            f"{stop} stopped the run, and it is saved. Go on with resume={folder.path}",
-            file=sys.stderr,
-        )
+        print(stop, file=sys.stderr)
         sys.exit(stop.status)
     except RunError:
-        if resume is None:
+        if composed.get("resume") is None:
             with contextlib.suppress(OSError):
-                folder.path.rmdir()  # Hydra made it, and it is still empty
+                os.rmdir(folder)  # Hydra made it, and it is still empty
         raise
-    print(", ".join(f"{name} {value:.7g}" for name, value in result.items()) + f"\n{folder.path}")
+    print(", ".join(f"{name} {value:.7g}" for name, value in result.items()))
+    print(run.folder.path)
     return float(result["eval_return"])  # for Hydra's sweepers
 
 

@@ -1,1 +1,1 @@
-name: mlp
+name: mlp # a perceptron over every observation, with any image flattened

@@ -40,8 +40,9 @@ def test_the_command_writes_the_run_folder_and_shows_progress(tmp_path):
 def test_every_shipped_config_composes_and_instantiates(option, tmp_path):
     if option == "logger=tensorboard":
         pytest.importorskip("tensorboard")
-    built = build(tmp_path, option, "eval.episodes=1")
-    assert set(built.agent.parameters()) <= set(built.learner.loss.parameters())
+    picture = ["env.factory=cue.Square"] * (option == "network=cnn")
+    built = build(tmp_path, option, *picture, "eval.episodes=1")
+    assert set(built.agent.network.parameters()) <= set(built.learner.loss.parameters())
 
 
 @pytest.mark.parametrize(

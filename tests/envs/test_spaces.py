@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from torchrl_wpo.envs.interface import ObservationReader
 from torchrl_wpo.envs.spaces import Spaces
-from torchrl_wpo.envs.survey import survey
+from torchrl_wpo.envs.survey import Wishes, survey
 
 LEARNED = -0.05  # a blind policy gets −0.22
 
@@ -169,7 +169,7 @@ def tensors(described, observation):
 @settings(max_examples=100)
 @given(nested)
 def test_the_features_are_gymnasiums_in_another_order(space):
-    described = survey(generated(space, cue.box()), normalize=False, seed=0)
+    described = survey(generated(space, cue.box()), Wishes(), 0)
     assert Spaces.from_plain(json.loads(json.dumps(described.to_plain()))) == described
     samples, read = [space.sample() for _ in range(8)], ObservationReader(described)
     ours = np.stack([read(*tensors(described, sample)) for sample in samples])

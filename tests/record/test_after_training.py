@@ -6,13 +6,17 @@ import subprocess
 import sys
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 import yaml
 from commands import CLOCK, TINY, TINY_ON_POLICY, refusal, reopened, run, run_evaluate, run_plot
+from matplotlib.figure import Figure
 
+from torchrl_wpo.builders.comparison import unit_of
 from torchrl_wpo.plot import group_runs
 from torchrl_wpo.record.checkpoints import Checkpoints
+from torchrl_wpo.record.curves import interquartile_mean, save_curves
 
 
 def test_evaluate_repeats_the_runs_own_figure(tmp_path, capsys):
@@ -124,3 +128,35 @@ def test_plot_groups_seeds_and_tells_configs_apart(tmp_path):
     run_plot(tmp_path / "runs", "--output", tmp_path / "all.png")
     assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")
     assert "eval/retrun" in refusal(run_plot, tmp_path, "--metric", "eval/retrun")
+
+
+def test_plot_keeps_iterations_and_frames_apart(tmp_path):
+    lake = ["algo=q_npg", "env.name=FrozenLake-v1", *TINY_ON_POLICY]
+    run(tmp_path / "sampled", *lake)
+    run(tmp_path / "exact", *lake, "algo.exact=true", "total_frames=3")
+    panels = group_runs([tmp_path], "eval/optimality_gap")
+    units = {unit_of(title): max(groups["q_npg"][0]) for title, groups in panels.items()}
+    assert units == {"frames": 300, "iterations": 3}
+
+
+def test_the_interquartile_mean_ignores_a_freak_seed():
+    values = np.array([[1.0, 2, 3, 4, 5, 6, 7, 1e6], [2.0] * 8]).T
+    line, low, high = interquartile_mean(values)
+    assert line.tolist() == [4.5, 2]
+    assert 1 < low[0] < 4.5 < high[0]
+    assert low[1] == high[1] == 2
+
+
+def test_a_dozen_arms_look_different_and_their_legend_hides_nothing(tmp_path, monkeypatch):
+    arms = {f"wpo {'algo.loss.velocity=radial ' * 4}{arm}": [{0: 0, 9: arm}] for arm in range(12)}
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    save_curves(tmp_path / "a.png", dict.fromkeys("abcd", arms), "frames", "y", interquartile_mean)
+    figures[0].draw_without_rendering()
+    panels = figures[0].axes
+    assert len({(line.get_color(), line.get_linestyle()) for line in panels[0].lines}) == 12
+    for axes in panels:
+        box = axes.get_legend().get_window_extent()
+        assert not any(box.overlaps(other.get_window_extent()) for other in panels)
+        assert all(figures[0].bbox.contains(*corner) for corner in box.corners())
+        assert axes.get_window_extent().height > 2.5 * figures[0].dpi

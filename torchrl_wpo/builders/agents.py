@@ -1,21 +1,47 @@
 """Building the agent that a config asks for."""
 
+from typing import Any
+
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
+from torchrl_wpo.builders.networks import NETWORKS
 from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.interface import ActionWriter, ObservationReader
+from torchrl_wpo.envs.pixels import PIXELS
+from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.envs.survey import Wishes, survey
 
 
 def make_agent(cfg: Config, spaces: Spaces) -> Agent:
     observations, actions = ObservationReader(spaces), ActionWriter(spaces.action)
     algorithm = ALGORITHMS[cfg.algo.name]
     _check_actions(cfg, actions)
-    normalize = cfg.algo.normalize_observations and not observations.discrete
-    network, parts = algorithm.make_actor(cfg, observations, actions, algorithm.off_policy)
-    return Agent(observations, actions, normalize, network, parts.parameters, parts.distribution)
+    if cfg.network.random_shift and not algorithm.off_policy:
+        raise RunError(f"network.random_shift needs replay, and algo={cfg.algo.name} has none.")
+    if cfg.network.random_shift and not any(leaf.image for leaf in spaces.leaves):
+        raise RunError("network.random_shift moves images, and the networks read none.")
+    encoder, network, parts = algorithm.make_actor(cfg, observations, actions, algorithm.off_policy)
+    normalize = cfg.algo.normalize_observations
+    return Agent(
+        observations, actions, normalize, network, parts.parameters, parts.distribution, encoder
+    )
+
+
+def new_spaces(cfg: Config, made: Any) -> Spaces:
+    """The spaces of a new run in the environment ``made``."""
+    algorithm, env = ALGORITHMS[cfg.algo.name], cfg.env
+    wishes = Wishes(
+        normalize=cfg.algo.normalize_observations,
+        actor=env.observations or ([PIXELS] if env.pixels else None),
+        critic=env.critic_observations,
+        stack=env.frame_stack,
+        least_side=NETWORKS[cfg.network.name].least_side if algorithm.neural else None,
+    )
+    with own_randomness(cfg.eval.seed):
+        return survey(made, wishes, cfg.eval.seed)
 
 
 def _check_actions(cfg: Config, actions: ActionWriter) -> None:

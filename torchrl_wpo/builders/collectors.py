@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
-from torchrl_wpo._errors import require_extra
-from torchrl_wpo.builders.environments import make_env
+from torchrl_wpo._errors import RunError, require_extra
+from torchrl_wpo.builders.environments import is_lent, make_env
 from torchrl_wpo.builders.run_envs import RunEnvs
 from torchrl_wpo.builders.schema import Config, Env
 from torchrl_wpo.collectors.explorer import Explorer
@@ -28,6 +28,11 @@ _log = logging.getLogger(__name__)
 
 
 def check_collector(cfg: Config) -> None:
+    if cfg.collector.name != "local" and is_lent(cfg.env):
+        raise RunError(
+            f"Each worker of collector={cfg.collector.name} makes its own environments: pass a "
+            "function that makes one, in place of the environment itself."
+        )
     if cfg.collector.name == "ray":
         require_extra("ray", "ray", "collector=ray")
 
@@ -37,7 +42,7 @@ def make_collector(
 ) -> Any:
     """An endless collector. Its ``update_policy_weights_()`` sends ``agent``'s weights on."""
     kind, workers = cfg.collector.name, cfg.collector.workers
-    env = partial(_workers_env, cfg.env, local.spaces, report, os.getpid())
+    env = partial(_workers_env, cfg.env, local.spaces, bool(agent.memory_size), report, os.getpid())
     envs = [partial(env, seed + 2**16 * worker) for worker in range(workers)]
     # An asynchronous batch comes from one worker. The others are shared among them all.
     lanes = local.copies_per_worker * (1 if kind in ("local", "async") else workers)
@@ -58,7 +63,9 @@ def make_collector(
     policy = Explorer(agent, log_prob=kind == "async" and learner.reads_log_prob)
     if kind == "local":
         local.training.set_seed(seed)
-        return Collector(local.training, policy, **options, **as_given)
+        return Collector(
+            _marked(local.training, bool(agent.memory_size)), policy, **options, **as_given
+        )
     if kind == "ray":
         from torchrl.collectors.distributed import RayCollector
 
@@ -82,7 +89,14 @@ def make_collector(
     return MultiAsyncCollector(envs, policy, use_buffers=True, **options, **as_given)
 
 
-def _workers_env(cfg: Env, spaces: Spaces, report: Path, run_pid: int, seed: int) -> EnvBase:
+def _marked(env: EnvBase, remembers: bool) -> EnvBase:
+    """A policy that remembers must be told where each episode starts."""
+    return TransformedEnv(env, InitTracker()) if remembers else env
+
+
+def _workers_env(
+    cfg: Env, spaces: Spaces, remembers: bool, report: Path, run_pid: int, seed: int
+) -> EnvBase:
     if os.getpid() != run_pid and multiprocessing.parent_process() is not None:
         # A signal to the whole job reaches workers too. They let the first pass, so that the
         # run can finish its batch, save, and stop them.
@@ -92,4 +106,4 @@ def _workers_env(cfg: Env, spaces: Spaces, report: Path, run_pid: int, seed: int
         seed_everything(seed)
     env = Guarded(make_env(cfg, cfg.num_envs, spaces), report)
     env.set_seed(seed)
-    return env
+    return _marked(env, remembers)

@@ -4,10 +4,27 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.saved_run import SavedRun
+from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.record.curves import Curve
 
-_LEARNING_KEYS = {"algo", "policy", "network", "env", "collector"}
+_LEARNING_KEYS = {"algo", "policy", "network", "collector", "update", "total_frames"}
+_EXACT = " (exact)"
+
+
+def unit_of(title: str) -> str:
+    """What the runs of a panel count."""
+    return "iterations" if title.endswith(_EXACT) else "frames"
+
+
+def _settings(cfg: Config) -> dict[str, str]:
+    """All that can change what a run learns or scores, apart from its seed."""
+    values = cfg.model_dump(include=_LEARNING_KEYS, exclude_unset=True)
+    values["env"] = cfg.env.model_dump(exclude={"name", "factory", "from_python"})
+    values["eval"] = cfg.eval.model_dump(include={"max_steps"})
+    # Each seed may start from a run of its own.
+    return _flat(values | {"stop": cfg.stop.model_dump(), "init_from": cfg.init_from is not None})
 
 
 def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
@@ -40,8 +57,8 @@ def group_runs(paths: list[Path], metric: str) -> dict[str, dict[str, list[Curve
     for folder in map(SavedRun, sorted(found)):
         if curve := folder.read_metric(metric):
             cfg = folder.read_config()
-            settings = _flat(cfg.model_dump(include=_LEARNING_KEYS, exclude_unset=True))
-            runs[cfg.env.title].append((settings, curve))
+            title = cfg.env.title + _EXACT * ALGORITHMS[cfg.algo.name].needs_table(cfg)
+            runs[title].append((_settings(cfg), curve))
     panels: dict[str, dict[str, list[Curve]]] = {env: defaultdict(list) for env in runs}
     for env, members in runs.items():
         for settings, curve in members:

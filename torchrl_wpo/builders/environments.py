@@ -9,16 +9,20 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from torchrl.envs import DMControlEnv, EnvBase
+from torchrl.envs import DMControlEnv, EnvBase, TransformedEnv
 
 from torchrl_wpo._errors import RunError, locate, raised_by_user, require_extra
 from torchrl_wpo.builders.schema import Env
+from torchrl_wpo.builders.wrappers import wrapped
 from torchrl_wpo.envs import FiniteMDPEnv, lanes, torchrl_specs
 from torchrl_wpo.envs.batch import Batch, Copies, OwnBatch
+from torchrl_wpo.envs.pixels import Rendered
 from torchrl_wpo.envs.spaces import Spaces
-from torchrl_wpo.envs.survey import survey
+from torchrl_wpo.envs.stacking import Stacked
+from torchrl_wpo.envs.survey import Wishes, survey
 
 DM_CONTROL = "dm_control/"
+_PIXELS = 84
 
 
 @cache
@@ -27,8 +31,22 @@ def _warn_once(text: str) -> None:
     warnings.warn(text, stacklevel=1)
 
 
-def make_base_env(cfg: Env, **kwargs: Any) -> gym.Env | EnvBase:
-    """One environment, as its own library makes it."""
+def is_lent(cfg: Env) -> bool:
+    """Whether the user gave the one environment itself, and not a way to make it."""
+    return isinstance(cfg.given.get("env"), gym.Env | EnvBase)
+
+
+def is_dm_control(cfg: Env) -> bool:
+    return not (cfg.factory or cfg.from_python or cfg.given) and cfg.name.startswith(DM_CONTROL)
+
+
+def make_base_env(cfg: Env, *, first: bool = False, **kwargs: Any) -> gym.Env | EnvBase:
+    """One environment, with its wrappers. Only the ``first`` of a run warns about them."""
+    if cfg.pixels and not is_dm_control(cfg):
+        raise RunError(
+            "env.pixels renders dm_control tasks. For a Gymnasium one, set "
+            "+env.kwargs.render_mode=rgb_array and add AddRenderObservation to env.wrappers."
+        )
     kwargs = {**cfg.kwargs, **kwargs}
     try:
         env = _make(cfg, kwargs)
@@ -43,14 +61,34 @@ def make_base_env(cfg: Env, **kwargs: Any) -> gym.Env | EnvBase:
         raise RunError(f"Cannot make {cfg.title} with {kwargs}: {cause}") from error
     if isinstance(env, gym.Env) and "mujoco" in sys.modules:
         sys.modules["mujoco"].set_mju_user_warning(_warn_once)
+    if cfg.pixels:
+        side = _PIXELS if cfg.pixels is True else cfg.pixels
+        env = TransformedEnv(env, Rendered(side, cfg.action_repeat))
+    with ExitStack() as on_failure:
+        if not is_lent(cfg):
+            on_failure.callback(lanes.close, env)
+        env = wrapped(env, cfg.wrappers, warn=first)
+        on_failure.pop_all()
     return env
 
 
 def _make(cfg: Env, kwargs: dict[str, Any]) -> gym.Env | EnvBase:
-    if cfg.factory is not None:
-        env = locate("env.factory", cfg.factory)(**kwargs)
+    if is_lent(cfg):
+        if kwargs:
+            raise RunError(f"{cfg.title} is already made, so it cannot take {kwargs}.")
+        return cfg.given["env"]
+    if cfg.from_python and "env" not in cfg.given:
+        raise RunError(
+            f"This run's environment, {cfg.title}, came from Python, and no config can name it. "
+            "Pass it again: fit(env, resume=FOLDER) goes on, and load(FOLDER).evaluate(env) "
+            "evaluates."
+        )
+    if "env" in cfg.given or cfg.factory is not None:
+        make = cfg.given["env"] if "env" in cfg.given else locate("env.factory", str(cfg.factory))
+        env = make(**kwargs)
         if not isinstance(env, gym.Env | EnvBase):
-            raise RunError(f"env.factory must return a gymnasium.Env or an EnvBase: got {env!r}.")
+            source = cfg.title if "env" in cfg.given else "env.factory"
+            raise RunError(f"{source} must return a gymnasium.Env or an EnvBase: got {env!r}.")
         return env
     if cfg.name.endswith(".npz"):
         with np.load(cfg.name) as arrays:
@@ -82,18 +120,19 @@ def _core(env: Any) -> Any:
 
 def make_another(cfg: Env, others: list[Any], **kwargs: Any) -> Any:
     """An environment that is none of ``others``, since stepping one would step the other."""
-    env = make_base_env(cfg, **kwargs)
+    env = make_base_env(cfg, first=not others, **kwargs)
     if any(_core(env) is _core(other) for other in others):
         raise RunError(f"{cfg.title} gives the same environment each time that it is called.")
     return env
 
 
 def as_batch(cfg: Env, envs: list[Any], spaces: Spaces) -> Batch:
-    if not lanes.has_own_batch(envs[0]):
-        return Copies(envs, spaces, cfg.action_repeat)
-    if cfg.action_repeat > 1:
+    own = lanes.has_own_batch(envs[0])
+    if own and cfg.action_repeat > 1:
         raise RunError("An EnvBase with a batch of its own needs env.action_repeat=1.")
-    return OwnBatch(envs[0], spaces)
+    batch = OwnBatch(envs[0], spaces) if own else Copies(envs, spaces, cfg.action_repeat)
+    batch.borrowed = is_lent(cfg)
+    return Stacked(batch) if any(leaf.stack > 1 for leaf in spaces.leaves) else batch
 
 
 def make_env(cfg: Env, count: int, spaces: Spaces | None = None, **kwargs: Any) -> Batch:
@@ -103,6 +142,6 @@ def make_env(cfg: Env, count: int, spaces: Spaces | None = None, **kwargs: Any) 
         while not envs or (len(envs) < count and not lanes.has_own_batch(envs[0])):
             envs.append(make_another(cfg, envs, **kwargs))
             opened.callback(lanes.close, envs[-1])
-        batch = as_batch(cfg, envs, spaces or survey(envs[0], normalize=False, seed=0))
+        batch = as_batch(cfg, envs, spaces or survey(envs[0], Wishes(), 0))
         opened.pop_all()
     return batch

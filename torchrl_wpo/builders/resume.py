@@ -7,7 +7,7 @@ from torchrl_wpo.builders.config import parse_config
 from torchrl_wpo.builders.saved_run import SavedRun
 from torchrl_wpo.builders.schema import Config
 
-_GROUPS = {
+GROUPS = {
     "algo": "name",
     "policy": "name",
     "network": "name",
@@ -24,30 +24,35 @@ _MAY_CHANGE = (
     "eval",
     "logger",
     "update",
+    "stop",
+    "summary",
 )
+# These are taken with the keys that are newer than the run, so that an override finds its key.
+_WHOLE = {"algo", "network", "env", "stop", "summary", "init_from"}
 
 
 def saved_groups(folder: SavedRun) -> dict[str, str]:
     """The option that a run took from each of Hydra's groups."""
     saved = folder.read_config().model_dump()
-    return {group: saved[group][key] for group, key in _GROUPS.items()}
+    return {group: saved[group][key] for group, key in GROUPS.items()}
 
 
 def resumed_config(folder: SavedRun, composed: dict[str, Any], paths: list[list[str]]) -> Config:
     """``paths`` lead to the values in ``composed`` that the user has overridden."""
     stored = folder.read_config()
-    # The whole of these, with the keys that are newer than the run.
-    values = stored.model_dump(exclude_unset=True) | stored.model_dump(include={"algo", "network"})
+    values = stored.model_dump(exclude_unset=True) | stored.model_dump(include=_WHOLE)
     for path in sorted(paths, key=len):
-        if path[0] not in values:  # resume itself, or an experiment's name
+        if path[0] == "resume" or path[0] not in composed:  # Hydra's own, or an experiment's name
             continue
+        if path[0] not in values:
+            raise RunError(f"{path[0]} is not a config key. --cfg job lists the keys.")
         *parents, leaf = path
         given, saved = composed, values
         for parent in parents:
-            given, saved = given[parent], saved.setdefault(parent, {})
+            given, saved = given[parent], _section(saved, parent)
         new, old = given.get(leaf), saved.get(leaf)
-        if not parents and leaf in _GROUPS:
-            new, old = given[leaf][_GROUPS[leaf]], saved[leaf][_GROUPS[leaf]]
+        if not parents and leaf in GROUPS:
+            new, old = given[leaf][GROUPS[leaf]], saved[leaf][GROUPS[leaf]]
         if new == old:  # a pre-empted job repeats its whole command line
             continue
         if path[0] not in _MAY_CHANGE:
@@ -57,3 +62,9 @@ def resumed_config(folder: SavedRun, composed: dict[str, Any], paths: list[list[
             )
         saved[leaf] = given.get(leaf)
     return parse_config(values)
+
+
+def _section(saved: dict[str, Any], key: str) -> dict[str, Any]:
+    """The values below a key. There are none below one that is null, such as an encoder's."""
+    below = saved.setdefault(key, {})
+    return below if isinstance(below, dict) else {}

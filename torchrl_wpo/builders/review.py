@@ -3,23 +3,24 @@
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.agents import make_agent
-from torchrl_wpo.builders.environments import DM_CONTROL, make_env
+from torchrl_wpo.builders.environments import is_dm_control, make_env
 from torchrl_wpo.builders.loggers import make_destination
-from torchrl_wpo.builders.run_envs import RunEnvs
+from torchrl_wpo.builders.run_envs import RunEnvs, saved_spaces
+from torchrl_wpo.builders.saved_policy import check_trust, load_agent, restored
 from torchrl_wpo.builders.saved_run import SavedRun
 from torchrl_wpo.builders.schema import Count, Natural, Schema, parse
 from torchrl_wpo.collectors.evaluation import episode_returns
-from torchrl_wpo.record.export import export_policy
-from torchrl_wpo.record.progress import Progress
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.record.export import SUFFIXES, check_destination, export_policy, signature
 from torchrl_wpo.record.video import record_video
 
 
 class _Options(Schema):
     run: str | None
+    checkpoint: Literal["last", "best"] = "last"
     episodes: Count | None
     seed: Natural | None
     video: bool | str
@@ -28,14 +29,19 @@ class _Options(Schema):
     trust: bool
 
 
-def _destination(option: bool | str, default: Path, suffix: str) -> Path | None:
+def _destination(option: bool | str, default: Path, *suffixes: str) -> Path | None:
     if isinstance(option, bool):
-        return default.with_suffix(suffix) if option else None
+        return default.with_suffix(suffixes[0]) if option else None
     path = Path(option).expanduser()
-    if path.suffix != suffix:
-        raise RunError(f"{option} must end in {suffix}.")
+    if path.suffix not in suffixes:
+        raise RunError(f"{option} must end in {' or '.join(suffixes)}.")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def _exported(agent: Agent, path: Path) -> str:
+    export_policy(agent, path)
+    return f"{path} takes {', '.join(signature(agent))}"
 
 
 def review(values: dict[str, Any]) -> Iterator[str]:
@@ -46,23 +52,25 @@ def review(values: dict[str, Any]) -> Iterator[str]:
     folder = SavedRun(options.run)
     folder.require_checkpoint("run")
     cfg = folder.read_config()
-    if (code := [f"{key}={path}" for key, path in cfg.imports().items()]) and not options.trust:
-        raise RunError(
-            f"This run imports code ({', '.join(code)}). If you trust it, add trust=true."
-        )
+    check_trust(cfg.imports(), options.trust, "trust=true")
     cfg.eval = cfg.eval.model_copy(
         update=options.model_dump(include={"episodes", "seed"}, exclude_none=True)
     )
     video = _destination(options.video, folder.path / "video", ".mp4")
-    export = _destination(options.export, folder.path / "policy", ".pt2")
+    export = _destination(options.export, folder.path / "policy", *SUFFIXES)
+    if export:
+        check_destination(export)
     upload = video and (cfg.logger.backend == "wandb" if options.wandb is None else options.wandb)
     if upload:
         cfg.logger.backend = "wandb"
         destination = make_destination(cfg)
 
-    with RunEnvs(cfg, folder.checkpoints, training=False) as envs:
-        agent, progress, plan = make_agent(cfg, envs.spaces), Progress(), envs.episodes()
-        folder.checkpoints.load({"agent": agent, "progress": progress})
+    if cfg.env.from_python and export and not video:  # an export needs no environment
+        yield _exported(load_agent(folder, cfg, options.checkpoint, options.trust), export)
+        return
+    with RunEnvs(cfg, saved_spaces(cfg, folder), training=False) as envs:
+        agent, progress = restored(folder, cfg, envs.spaces, options.checkpoint)
+        plan = envs.episodes()
         returns = episode_returns(agent, envs.evaluation, plan)
     yield (
         f"return {returns.mean():.2f} ± {returns.std(correction=0):.2f} (standard deviation), "
@@ -70,10 +78,9 @@ def review(values: dict[str, Any]) -> Iterator[str]:
         f"after {progress.frames} frames"
     )
     if export:
-        export_policy(agent, export)
-        yield f"{export} takes {', '.join(leaf.name for leaf in envs.spaces.leaves)}"
+        yield _exported(agent, export)
     if video:
-        simulator = cfg.env.factory is None and cfg.env.name.startswith(DM_CONTROL)
+        simulator = is_dm_control(cfg.env)
         native = cfg.env.factory is None and not simulator
         render = {"render_mode": "rgb_array"} if native else {}
         with closing(make_env(cfg.env, 1, envs.spaces, **render)) as env:

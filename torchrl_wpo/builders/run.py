@@ -7,22 +7,26 @@ from functools import partial
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from torchrl_wpo._errors import RunError, raised_by_user
-from torchrl_wpo.builders.agents import make_agent
+from torchrl_wpo.builders.agents import make_agent, new_spaces
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.collectors import check_collector, make_collector
 from torchrl_wpo.builders.devices import find_device
+from torchrl_wpo.builders.given import name_of
 from torchrl_wpo.builders.loggers import make_destination
-from torchrl_wpo.builders.run_envs import RunEnvs
+from torchrl_wpo.builders.run_envs import FindSpaces, RunEnvs, saved_spaces
+from torchrl_wpo.builders.saved_run import SavedRun
 from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.builders.summary import summary
+from torchrl_wpo.builders.warm_start import WarmStart
 from torchrl_wpo.collectors.evaluation import episode_returns
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.envs.randomness import own_randomness, seed_everything
 from torchrl_wpo.envs.tables import NoTable, UntrustedTable, read_mdp
-from torchrl_wpo.record.run_folder import RunFolder
 from torchrl_wpo.trainers.loop import Loop
-from torchrl_wpo.trainers.reporter import Reporting
+from torchrl_wpo.trainers.reporter import Reporting, Watch
 
 _log = logging.getLogger(__name__)
 # A larger table is too slow to solve for every row of metrics.
@@ -30,34 +34,55 @@ _MAX_TABLE_ENTRIES = 10**8
 
 
 class Run(Loop):
-    """Everything that a config describes. Building it checks the config, and writes nothing."""
+    """Everything that a config describes. Building it checks the config, and writes nothing.
 
-    def __init__(self, cfg: Config, folder: RunFolder) -> None:
-        self.cfg = cfg
-        device, destination = find_device(cfg), make_destination(cfg)
+    Args:
+        cfg: the config.
+        folder: the run's folder.
+        watch: as in ``Reporting``.
+
+    Attributes:
+        resumes: whether the folder already has a checkpoint.
+    """
+
+    def __init__(self, cfg: Config, folder: SavedRun, watch: Watch | None = None) -> None:
+        self.cfg, self._saved_run, self._watch = cfg, folder, watch
+        self.resumes = bool(folder.checkpoints.paths())
+        device = find_device(cfg)
+        make_destination(cfg)  # so that it is refused before an environment is made
         check_collector(cfg)
+        start = WarmStart(cfg) if cfg.init_from is not None and not self.resumes else None
+        find: FindSpaces = saved_spaces(cfg, folder) if self.resumes else partial(new_spaces, cfg)
         seed_everything(cfg.seed)
         with ExitStack() as on_failure:
-            self.envs = on_failure.enter_context(RunEnvs(cfg, folder.checkpoints, training=True))
-            self._build(cfg, folder, device, destination)
+            spaces = (lambda env: start.spaces(find(env), env)) if start else find
+            self.envs = on_failure.enter_context(RunEnvs(cfg, spaces, training=True))
+            if cfg.env.from_python and not self.resumes:
+                cfg.env.name = name_of(self.envs.first)
+            self._build(cfg, folder, device, start)
             on_failure.pop_all()
 
     def _build(
-        self, cfg: Config, folder: RunFolder, device: torch.device, destination: Any
+        self, cfg: Config, folder: SavedRun, device: torch.device, start: WarmStart | None
     ) -> None:
+        destination = make_destination(cfg)
         algorithm, envs = ALGORITHMS[cfg.algo.name], self.envs
         self.eval_env = envs.evaluation
         seed_everything(cfg.seed)
         try:
             # Acting is quicker on the CPU, and workers read this copy during an update.
             acting = make_agent(cfg, envs.spaces)
+            if start:
+                start.load_policy(acting)
             learner = algorithm.make_learner(cfg, copy.deepcopy(acting).to(device), device)
         except (TypeError, ValueError, RuntimeError) as error:  # options, or too large a network
             if raised_by_user(error):
                 raise
             raise RunError(f"algo={cfg.algo.name} policy={cfg.policy.name}: {error}") from error
+        if start:
+            start.load_critic(learner)
         envs.check_step(acting)
-        mdp = self._read_mdp(needed=algorithm.needs_table(cfg))
+        mdp = self._read_mdp(bool(acting.memory_size), needed=algorithm.needs_table(cfg))
         self._sampler = algorithm.make_sampler(cfg, acting, envs, mdp)
         # By default, an evaluation does not keep the training episodes from ever ending.
         waits = envs.shared and cfg.eval.interval is None and self._sampler is None
@@ -73,6 +98,9 @@ class Run(Loop):
             evaluate=partial(episode_returns, env=self.eval_env, plan=envs.episodes()),
             may_evaluate=lambda: not waits or bool(envs.training.completed.all()),
             mdp=mdp,
+            episodes=list(envs.episodes()[:3]),
+            goal=cfg.stop.eval_return,
+            watch=self._watch,
         )
         super().__init__(
             learner,
@@ -88,11 +116,13 @@ class Run(Loop):
             shares_env=envs.shared,
         )
 
-    def _read_mdp(self, *, needed: bool) -> FiniteMDP | None:
+    def _read_mdp(self, remembers: bool, *, needed: bool) -> FiniteMDP | None:
         cfg = self.cfg
         try:
             if cfg.env.action_repeat > 1 or cfg.algo.gamma == 1:
                 raise NoTable("it is solved only for env.action_repeat=1 and algo.gamma below 1")
+            if remembers or cfg.env.frame_stack > 1:
+                raise NoTable("the policy depends on the past as well as on the state")
             with own_randomness(0):
                 limit = float("inf") if needed else _MAX_TABLE_ENTRIES
                 return read_mdp(self.envs.first, cfg.algo.gamma, limit)
@@ -113,4 +143,9 @@ class Run(Loop):
 
     def train(self, *, resume: bool) -> dict[str, Any]:
         with self.envs:
+            if not resume:
+                self._saved_run.write_modules(self.cfg)
+            if self.cfg.summary:
+                tqdm.write(summary(self.cfg, self.learner, self.folder.path))
+                self.learner.update.announce = tqdm.write
             return super().train(resume=resume)

@@ -1,14 +1,15 @@
 """The environments of one run: built no more often than needed, and closed together."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
 
 from torchrl_wpo._errors import RunError, raised_by_user
-from torchrl_wpo.builders.environments import as_batch, make_another
+from torchrl_wpo.builders.environments import as_batch, is_lent, make_another
 from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.collectors.evaluation import Episodes
 from torchrl_wpo.envs import lanes
@@ -17,12 +18,19 @@ from torchrl_wpo.envs.batch import Batch
 from torchrl_wpo.envs.format_1 import spaces_of_format_1
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
-from torchrl_wpo.envs.survey import check_fits, reader_of, survey
-from torchrl_wpo.record.checkpoints import Checkpoints
+from torchrl_wpo.envs.survey import fitting, reader_of
+from torchrl_wpo.record.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
 MAX_EVAL_ENVS = 10
 _STEPS_WITH_NO_LIMIT = 10_000
+FindSpaces = Callable[[Any], Spaces]
+
+
+def saved_spaces(cfg: Config, folder: RunFolder) -> FindSpaces:
+    if (stored := folder.checkpoints.spaces()) is None:
+        return partial(spaces_of_format_1, action_repeat=cfg.env.action_repeat)
+    return partial(fitting, stored)
 
 
 class RunEnvs:
@@ -30,7 +38,7 @@ class RunEnvs:
 
     Args:
         cfg: the config.
-        checkpoints: the run's. If there are any, they decide the spaces.
+        find_spaces: gives the spaces, from the first environment.
         training: whether the run will also collect experience.
 
     Attributes:
@@ -40,14 +48,14 @@ class RunEnvs:
         shared: whether those also train.
     """
 
-    def __init__(self, cfg: Config, checkpoints: Checkpoints, *, training: bool) -> None:
+    def __init__(self, cfg: Config, find_spaces: FindSpaces, *, training: bool) -> None:
         self._cfg, self._opened = cfg, ExitStack()
         self._built: list[Any] = []
         self._spare: list[Any] = []
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.first = self._build()
-            self.spaces = self._find_spaces(checkpoints)
+            self.spaces = find_spaces(self.first)
             self._plan(training and cfg.collector.name == "local")
             on_failure.pop_all()
 
@@ -64,22 +72,11 @@ class RunEnvs:
         self._opened.callback(batch.close)
         return batch
 
-    def _find_spaces(self, checkpoints: Checkpoints) -> Spaces:
-        cfg = self._cfg
-        if not checkpoints.paths():
-            with own_randomness(cfg.eval.seed):
-                normalize = cfg.algo.normalize_observations
-                return survey(self.first, normalize=normalize, seed=cfg.eval.seed)
-        if (stored := checkpoints.spaces()) is None:
-            return spaces_of_format_1(self.first, cfg.env.action_repeat)
-        check_fits(stored, self.first)
-        return stored
-
     def _plan(self, trains_here: bool) -> None:
         cfg, share = self._cfg, self._cfg.eval.share_env
-        own_batch = lanes.has_own_batch(self.first)
-        self._train_copies = 1 if own_batch else cfg.env.num_envs
-        self.shared = trains_here and (own_batch if share == "auto" else share)
+        alone = lanes.has_own_batch(self.first) or is_lent(cfg.env)
+        self._train_copies = 1 if alone else cfg.env.num_envs
+        self.shared = trains_here and (alone if share == "auto" else share)
         copies = 1 if self._train_copies == 1 else min(cfg.eval.episodes, MAX_EVAL_ENVS)
         copies = self._train_copies if self.shared else copies
         if copies > 1 or (trains_here and not self.shared):
@@ -120,16 +117,16 @@ class RunEnvs:
         try:
             with own_randomness(0):
                 self.evaluation.seed_copies(self._cfg.eval.seed)
-                flat = agent.observations(*self.evaluation.begin())
-                agent.observations.check(flat)
-                self.evaluation.advance(agent.act(flat))
+                arrays = agent.observations.select(self.evaluation.begin())
+                agent.observations.check(agent.observations(*arrays))
+                self.evaluation.advance(agent(*arrays))
         except (TypeError, ValueError) as error:
             if raised_by_user(error):
                 raise
             raise RunError(f"The environment's first step fails, with {kwargs}: {error}") from error
 
     def close(self) -> None:
-        while self._spare:
+        while self._spare and not is_lent(self._cfg.env):
             self._opened.callback(lanes.close, self._spare.pop())
         self._opened.close()
 

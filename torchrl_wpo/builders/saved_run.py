@@ -1,8 +1,17 @@
 """A run's folder, read as a config."""
 
+import logging
+from collections.abc import Iterable
+
+import cloudpickle
+
+from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.config import parse_config
+from torchrl_wpo.builders.networks.own import PYTHON
 from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.record.run_folder import RunFolder
+
+_log = logging.getLogger(__name__)
 
 
 class SavedRun(RunFolder):
@@ -11,3 +20,28 @@ class SavedRun(RunFolder):
 
     def write_config(self, cfg: Config) -> None:
         self.write_values(cfg.model_dump(exclude_unset=True))
+
+    def write_modules(self, cfg: Config) -> None:
+        """Pickle the networks that came from Python. Their trained weights are in checkpoints."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        for role, module in cfg.network.given.items():
+            try:
+                pickled = cloudpickle.dumps(module)
+            except Exception as error:  # each object refuses in its own way
+                _log.warning(f"Pass {role}= again to use this run: it cannot be pickled. {error}")
+            else:
+                (self.path / f"{role}.pkl").write_bytes(pickled)
+
+    def read_modules(self, cfg: Config, roles: Iterable[str]) -> None:
+        """Unpickle those that were not given again. This executes the run's code."""
+        for role in roles:
+            path = self.path / f"{role}.pkl"
+            if (
+                role not in cfg.network.given
+                and getattr(cfg.network, role, None) == PYTHON
+                and path.exists()
+            ):
+                try:
+                    cfg.network.given[role] = cloudpickle.loads(path.read_bytes())
+                except Exception as error:
+                    raise RunError(f"{path} cannot be read, so pass {role}=. {error!r}") from error

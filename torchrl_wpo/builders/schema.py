@@ -5,9 +5,18 @@ An algorithm, a policy family or a network adds its own keys in its own file.
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    SerializeAsAny,
+    ValidationError,
+)
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.builders.targets import foreign_code
 
 
 def _not_boolean(value: Any) -> Any:
@@ -25,6 +34,26 @@ Share = Annotated[NonNegative, Field(le=1)]
 Switch = Literal["auto"] | bool
 
 
+def _as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _as_name(value: Any) -> Any:
+    return str(value) if type(value) is int else value  # a position in a tuple
+
+
+def _as_target(value: Any) -> Any:
+    value = {"_target_": value} if isinstance(value, str) else value
+    if not (isinstance(value, dict) and isinstance(value.get("_target_"), str)):
+        raise ValueError("it should be an import path, or have one as its _target_")
+    return value
+
+
+Name = Annotated[str, BeforeValidator(_as_name)]
+Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(_as_list)]
+Target = Annotated[dict[str, Any], BeforeValidator(_as_target)]
+
+
 class Schema(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -36,12 +65,29 @@ class Schema(BaseModel):
 SchemaT = TypeVar("SchemaT", bound=Schema)
 
 
-class Env(Schema):
+class Section(Schema):
+    """A section for which Python may also give objects, which no file of text can hold."""
+
+    _given: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return self._given
+
+
+class Env(Section):
     name: str
     factory: str | None
     kwargs: dict[str, Any]
     action_repeat: Count
     num_envs: Count
+    # A config saved by 0.2 lacks the rest.
+    observations: Names | None = None
+    critic_observations: Names | None = None
+    wrappers: Annotated[list[Target], BeforeValidator(_as_list)] = []
+    frame_stack: Annotated[Count, Field(le=1000)] = 1
+    pixels: bool | Annotated[Count, Field(le=480)] = False
+    from_python: bool = False
 
     @property
     def title(self) -> str:
@@ -49,8 +95,9 @@ class Env(Schema):
 
     def imports(self) -> dict[str, str | None]:
         # Gymnasium imports what comes before a colon.
-        module = ":" in self.name and not self.name.endswith(".npz")
-        return {"factory": self.factory, "name": self.name if module else None}
+        module = ":" in self.name and not self.name.endswith(".npz") and not self.from_python
+        wrappers = {f"wrappers.{i}": foreign_code(one) for i, one in enumerate(self.wrappers)}
+        return {"factory": self.factory, "name": self.name if module else None} | wrappers
 
 
 class Policy(Schema):
@@ -67,8 +114,12 @@ class Policy(Schema):
     parameters: list[str] | None = None
 
 
-class Network(Schema):
+class Network(Section):
+    """Every network accepts these keys, and reads those that concern it."""
+
     name: str
+    random_shift: Annotated[Natural, Field(le=1000)] = 0
+    sequence_length: Annotated[Count, Field(le=10_000)] = 1
 
 
 class LineSearch(Schema):
@@ -122,6 +173,10 @@ class Checkpoint(Schema):
     keep: Count
 
 
+class Stop(Schema):
+    eval_return: Annotated[float, BeforeValidator(_not_boolean)] | None = None
+
+
 class Config(Schema):
     total_frames: Count
     seed: Natural
@@ -137,6 +192,9 @@ class Config(Schema):
     update: Update
     eval: Eval
     checkpoint: Checkpoint
+    summary: bool = True
+    stop: Stop = Stop()
+    init_from: str | None = None
 
     def imports(self) -> dict[str, str | None]:
         sections = ((name, value) for name, value in self if isinstance(value, Schema))

@@ -3,10 +3,10 @@
 import functools
 import logging
 import os
-import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,15 +22,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError, needs_traceback
+from torchrl_wpo.cli.overrides import as_hydra_reads
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-_TEXT_KEYS = (
-    "resume|run|video|export|hydra.run.dir|hydra.sweep.dir|env.name|device"
-    "|logger.name|logger.project|logger.group|logger.entity"
-)
-_TEXT_OVERRIDE = re.compile(rf"(\+*(?:{_TEXT_KEYS}))=([^'\"].*)", re.DOTALL)
+_LEAST_LEVELS = {
+    **dict.fromkeys(["torchrl", "onnx_ir", "onnxscript"], logging.WARNING),
+    "torch.onnx._internal.exporter._registration": logging.ERROR,  # it asks for torchvision
+}
+CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError)
 
 
 class _OwnConfigs(SearchPathPlugin):
@@ -38,20 +39,6 @@ class _OwnConfigs(SearchPathPlugin):
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         search_path.append("torchrl_wpo", f"file://{CONF}")
-
-
-def _as_text(argument: str, sweep: bool) -> str:
-    """Quote a name or a path, in which Hydra would read ``1.10`` as a number and refuse ``é``."""
-    match = _TEXT_OVERRIDE.fullmatch(argument)
-    if match is None or re.fullmatch(r".*?=null|(video|export)=(?i:true|false)", argument):
-        return argument
-    if sweep and re.fullmatch(r"choice\(.*\)", match[2]):  # as Hydra's sweepers take it
-        return argument
-    values = match[2].split(",") if sweep and not match[1].startswith("hydra") else [match[2]]
-    escaped = (
-        re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + "\\" * len(m[2]) + m[2], v) for v in values
-    )
-    return match[1] + "=" + ",".join(f"'{value}'" for value in escaped)
 
 
 def _prepare_hydra() -> None:
@@ -74,15 +61,26 @@ def plain(cfg: DictConfig) -> Any:
     return OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
 
 
-def show_warnings() -> None:
-    """Print the package's warnings, and silence TorchRL's notes about its own workings."""
-    logging.getLogger("torchrl").setLevel(logging.WARNING)
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Silence TorchRL's and torch's notes about their own workings."""
     warnings.filterwarnings("ignore", "Using lock_|`torch._prims_common.check`")  # from compiling
+    warnings.filterwarnings("ignore", r"`isinstance\(treespec")  # from exporting to ONNX
+    loggers = {logging.getLogger(name): least for name, least in _LEAST_LEVELS.items()}
+    with ExitStack() as stack:
+        for logger, least in loggers.items():
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(max(logger.level, least))
+        yield
+
+
+def show_warnings() -> None:
+    """Print the package's warnings, which Hydra's own logging would swallow."""
     logger = logging.getLogger("torchrl_wpo")
     logger.handlers, logger.propagate, logger.disabled = [logging.StreamHandler()], False, False
 
 
-def fail(error: BaseException) -> NoReturn:
+def one_line(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if isinstance(error, HydraException):
         text = " ".join(lines).partition("Config search path")[0].partition("See https")[0]
@@ -91,13 +89,17 @@ def fail(error: BaseException) -> NoReturn:
             if "env.kwargs." in text:
                 text = "A keyword of the environment needs a plus sign: +env.kwargs.NAME=VALUE."
         lines = [text]
-    sys.exit("Error: " + " ".join(lines))
+    return " ".join(lines)
+
+
+def fail(error: BaseException) -> NoReturn:
+    sys.exit(f"Error: {one_line(error)}")
 
 
 def run_command(task: Callable[[DictConfig], Any], config_name: str) -> None:
     """Compose the config from the command line, and call ``task`` on it."""
     sweep = "-m" in sys.argv or "--multirun" in sys.argv
-    sys.argv[1:] = [_as_text(argument, sweep) for argument in sys.argv[1:]]
+    sys.argv[1:] = [as_hydra_reads(argument, sweep) for argument in sys.argv[1:]]
     sys.path.append(os.getcwd())  # a console script imports a user's modules as python -m does
     _prepare_hydra()
 
@@ -112,14 +114,7 @@ def run_command(task: Callable[[DictConfig], Any], config_name: str) -> None:
 
     try:
         hydra.main(str(CONF), config_name, version_base="1.3")(job)()
-    except (
-        RunError,
-        HydraException,
-        OmegaConfBaseException,
-        yaml.YAMLError,
-        UnicodeError,
-        OSError,
-    ) as error:
+    except (RunError, OSError, *CONFIG_ERRORS) as error:
         if needs_traceback(error):
             raise
         fail(error)

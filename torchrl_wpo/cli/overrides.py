@@ -1,5 +1,6 @@
-"""Reading Hydra's overrides, for a run that resumes."""
+"""Preparing and reading Hydra's overrides."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,35 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.resume import saved_groups
 from torchrl_wpo.builders.saved_run import SavedRun
+
+_TEXT_KEYS = (
+    "resume|init_from|run|video|export|hydra.run.dir|hydra.sweep.dir|env.name|device"
+    "|logger.name|logger.project|logger.group|logger.entity"
+)
+_TEXT_OVERRIDE = re.compile(rf"(\+*(?:{_TEXT_KEYS}))=([^'\"].*)", re.DOTALL)
+# Until it is set, each of these is null, and Hydra would refuse the keys below it.
+_OPEN_KEY = re.compile(r"\+*(network\.(?:encoder|critic)\..+)", re.DOTALL)
+
+
+def as_hydra_reads(argument: str, sweep: bool) -> str:
+    """An override in the form that makes Hydra do what its user meant."""
+    return (
+        f"++{match[1]}" if (match := _OPEN_KEY.fullmatch(argument)) else _as_text(argument, sweep)
+    )
+
+
+def _as_text(argument: str, sweep: bool) -> str:
+    """Quote a name or a path, in which Hydra would read ``1.10`` as a number and refuse ``é``."""
+    match = _TEXT_OVERRIDE.fullmatch(argument)
+    if match is None or re.fullmatch(r".*?=null|(video|export)=(?i:true|false)", argument):
+        return argument
+    if sweep and re.fullmatch(r"choice\(.*\)", match[2]):  # as Hydra's sweepers take it
+        return argument
+    values = match[2].split(",") if sweep and not match[1].startswith("hydra") else [match[2]]
+    escaped = (
+        re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + "\\" * len(m[2]) + m[2], v) for v in values
+    )
+    return match[1] + "=" + ",".join(f"'{value}'" for value in escaped)
 
 
 def resumed_groups(arguments: list[str]) -> list[str]:
@@ -23,12 +53,13 @@ def resumed_groups(arguments: list[str]) -> list[str]:
 def overridden_paths(overrides: list[str]) -> list[list[str]]:
     """The path to each value that the overrides set."""
     parsed = OverridesParser.create().parse_overrides(overrides)
-    return [path for o in parsed for path in _leaves(o.key_or_group.split("."), o.value())]
+    return [path for o in parsed for path, _ in leaves(o.key_or_group.split("."), o.value())]
 
 
-def _leaves(path: list[str], value: Any) -> Iterator[list[str]]:
+def leaves(path: list[str], value: Any) -> Iterator[tuple[list[str], Any]]:
+    """Each value that is no dictionary, with its path."""
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from _leaves([*path, key], inner)
+            yield from leaves([*path, str(key)], inner)
     else:
-        yield path
+        yield path, value

@@ -57,13 +57,17 @@ def _play(
     agent: Agent, env: Batch, plan: Episodes, alive: Tensor, on_step: Callable[[], None]
 ) -> Tensor:
     observations, total = env.begin(), torch.zeros(env.count, dtype=torch.float64)
+    read, memory = agent.observations, None
     for _ in itertools.islice(itertools.count(), plan.max_steps):
         on_step()
-        flat = agent.observations(*observations)
-        if not flat[alive].isfinite().all():
+        arrays = read.select(observations)
+        flat, images = read(*arrays), read.images(*arrays)
+        if not all(part[alive].isfinite().all() for part in (flat, *images)):
             raise NotFinite("An observation of the evaluation")
-        agent.observations.check(flat[alive])
-        observations, reward, terminated, truncated = env.advance(agent.act(flat), alive)
+        read.check(flat[alive])
+        distribution, memory = agent.think(flat, images, memory)
+        action = agent.likeliest(distribution)
+        observations, reward, terminated, truncated = env.advance(action, alive)
         total += torch.where(alive, reward, 0.0)
         alive = alive & ~(terminated | truncated)
         if not alive.any():

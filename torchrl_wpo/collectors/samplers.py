@@ -98,6 +98,10 @@ class PaperSampler(Sampler):
     def set_seed(self, seed: int) -> None:
         self._env.set_seed(seed)
 
+    def _flat(self, observations: list[Tensor]) -> Tensor:
+        read = self._agent.observations
+        return read(*read.select(observations))
+
     def _roll(
         self, flat: Tensor, horizons: Tensor, first: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -117,7 +121,7 @@ class PaperSampler(Sampler):
             if time == 0 and first is not None:
                 action = torch.where(first < 0, action, first)
             step = self._env.advance(self._agent.actions(action), active)
-            flat = self._agent.observations(*step.observations)
+            flat = self._flat(step.observations)
             returns += step.reward * active
             alive &= ~(step.terminated & active)
             self._frames += int(active.sum())
@@ -126,7 +130,7 @@ class PaperSampler(Sampler):
     def sample(self) -> TensorDictBase:
         count, self._frames, read = self._env.count, 0, self._agent.observations
         horizons = torch.empty(2, count).geometric_(1 - self._gamma).long()
-        start = read(*self._env.begin())
+        start = self._flat(self._env.begin())
         observation, _, alive = self._roll(start, horizons[0] - 1)
         observation = torch.where(alive.unsqueeze(-1), observation, start)
         if (allowed := read.mask(observation)) is None:

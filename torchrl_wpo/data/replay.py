@@ -4,10 +4,24 @@ from typing import Any
 
 import psutil
 import torch
-from tensordict import TensorDict
+from tensordict import NestedKey, TensorDict
+from torch import Tensor
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from torchrl_wpo._errors import RunError
+
+
+def check_room(capacity: int, needed: int, device: torch.device) -> None:
+    """Refuse a buffer that needs more bytes than the device has."""
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = psutil.virtual_memory().total
+    if needed > memory:
+        raise RunError(
+            f"algo.replay_size={capacity} needs {needed / 2**30:.1f} GiB, and "
+            f"the {device.type} has {memory / 2**30:.1f} GiB of memory: lower it."
+        )
 
 
 class Replay(ReplayBuffer):
@@ -20,25 +34,26 @@ class Replay(ReplayBuffer):
     def __init__(
         self, capacity: int, row_bytes: int, device: torch.device, recency: float = 0
     ) -> None:
-        if device.type == "cuda":
-            memory = torch.cuda.get_device_properties(device).total_memory
-        else:
-            memory = psutil.virtual_memory().total
-        if capacity * row_bytes > memory:
-            raise RunError(
-                f"algo.replay_size={capacity} needs {capacity * row_bytes / 2**30:.1f} GiB, and "
-                f"the {device.type} has {memory / 2**30:.1f} GiB of memory: lower it."
-            )
+        check_room(capacity, capacity * row_bytes, device)
         super().__init__(storage=LazyTensorStorage(capacity, device=device))
         self._recency = recency
 
-    def draw(self, count: int) -> TensorDict:
-        if not self._recency:
-            return self.sample(count)
+    def ranks(self, count: int) -> Tensor:
+        """Draw rows by their ranks, which count from the oldest."""
         size = len(self)
         share = torch.rand(count, dtype=torch.float64, device=self.storage.device)
-        rank = (size * share ** (1 / (1 + self._recency))).long().clamp_max(size - 1)
-        return self[(rank + self.write_count) % size]
+        return (size * share ** (1 / (1 + self._recency))).long().clamp_max(size - 1)
+
+    def places(self, ranks: Tensor) -> Tensor:
+        """Where the storage holds the rows of these ranks."""
+        return (ranks + self.write_count) % len(self)
+
+    def column(self, key: NestedKey) -> Tensor:
+        """One value of every row, by its place, with no copy."""
+        return self.storage[:].get(key)
+
+    def draw(self, count: int) -> TensorDict:
+        return self[self.places(self.ranks(count))] if self._recency else self.sample(count)
 
     def state_dict(self) -> dict[str, Any]:
         if not len(self):

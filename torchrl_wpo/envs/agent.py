@@ -1,6 +1,6 @@
 """The policy as the environment meets it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,25 +14,35 @@ from torch import Tensor, nn
 from torchrl.modules import MaskedCategorical
 
 from torchrl_wpo.envs.interface import ActionWriter, ObservationReader
-from torchrl_wpo.modules import Normalizer
+from torchrl_wpo.envs.view import View
+from torchrl_wpo.modules.encoders import Encoder
 
 MASK = "action_mask"
+MEMORY = "memory"
+"""The key of what the actor remembered before a step."""
+RESTART = "is_init"
+"""The key that marks the steps of a sequence at which memory starts from its stored value."""
 
 
 def _masked(make: Callable[..., Any], action_mask: Tensor, **params: Tensor) -> MaskedCategorical:
     return MaskedCategorical(logits=make(**params).logits, mask=action_mask)
 
 
-class Agent(nn.Module):
+class Agent(View):
     """Maps an environment's raw observations to its deterministic action, with torch alone.
 
     Args:
         observations: flattens the observations.
         actions: scales the action.
         normalize: standardise the observations.
-        network: maps them to the distribution's parameters.
+        network: maps features to the distribution's parameters.
         parameters: the names of those.
         distribution: makes the distribution from them, by name.
+        encoder: makes the features. With ``None``, they are the standardised vector.
+
+    Attributes:
+        privileged: the critic's view, if it is not the actor's.
+        memory_size: the length of the vector that it remembers from step to step. It may be 0.
     """
 
     def __init__(
@@ -43,44 +53,71 @@ class Agent(nn.Module):
         network: nn.Module,
         parameters: Sequence[str],
         distribution: Callable[..., Any],
+        encoder: Encoder | None = None,
     ) -> None:
-        super().__init__()
-        self.observations, self.actions = observations, actions
+        super().__init__(observations, normalize)
         spaces = observations.spaces
-        self.normalizer: nn.Module = nn.Identity()
-        if normalize:
-            self.normalizer = Normalizer(observations.size, epsilon=spaces.variance_floor)
-        self.network, self._names = network, list(parameters)
+        self.actions, self.network, self._names = actions, network, list(parameters)
+        self.encoder = encoder and encoder.eval()
+        self.memory_size = encoder.memory_size if encoder else 0
+        self.privileged: View | None = None
+        if spaces.is_asymmetric:
+            own = ObservationReader(spaces, critic=True)
+            self.privileged = View(own, normalize, "critic_observation")
         self._masks = [] if spaces.mask is None else [MASK]
         self._distribution = partial(_masked, distribution) if self._masks else distribution
 
-    def inputs(self, observation: Tensor) -> dict[str, Tensor]:
-        """What :meth:`actor` reads, from a flat observation that is not yet normalised."""
-        masks: Any = dict.fromkeys(self._masks, self.observations.mask(observation))
-        return {"observation": self.normalizer(observation), **masks}
+    @property
+    def critic_view(self) -> View:
+        return self.privileged or self
 
-    def distribution(self, observation: Tensor) -> Any:
-        """The policy, given a flat observation that is not yet normalised."""
-        inputs = self.inputs(observation)
-        params = self.network(inputs.pop("observation"))
+    @property
+    def views(self) -> list[View]:
+        return [self, self.privileged] if self.privileged else [self]
+
+    def inputs(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What the actor and the critic read, from rows that are not yet standardised."""
+        inputs: Any = dict.fromkeys(self._masks, self.observations.mask(rows["observation"]))
+        for view in self.views:
+            inputs |= view.standardized(rows)
+        return inputs
+
+    def think(
+        self, flat: Tensor, images: Sequence[Tensor] = (), memory: Tensor | None = None
+    ) -> tuple[Any, Tensor | None]:
+        """The policy and the new memory, from a vector and images that are not yet standardised.
+
+        ``memory`` is ``None`` at the start of an episode.
+        """
+        features, *images = self.standardize(flat, images)
+        if self.encoder is not None:
+            features, memory = self.encoder.step(self.encoder.embed(features, *images), memory)
+        params = self.network(features)
         params = (params,) if isinstance(params, Tensor) else params
-        return self._distribution(**dict(zip(self._names, params, strict=True)), **inputs)
+        masks = dict.fromkeys(self._masks, self.observations.mask(flat))
+        return self._distribution(**dict(zip(self._names, params, strict=True)), **masks), memory
 
-    def act(self, observation: Tensor) -> Tensor:
-        """The environment's action, given a flat observation that is not yet normalised."""
-        dist = self.distribution(observation)
+    def distribution(self, flat: Tensor) -> Any:
+        """The policy of an agent that has no images and no memory."""
+        return self.think(flat)[0]
+
+    def likeliest(self, distribution: Any) -> Tensor:
+        """The deterministic action, in the environment's units."""
         if self.actions.discrete:
-            return self.actions(dist.logits.argmax(-1))
-        action = getattr(dist, "deterministic_sample", None)
-        return self.actions(dist.mode if action is None else action)
+            return self.actions(distribution.logits.argmax(-1))
+        action = getattr(distribution, "deterministic_sample", None)
+        return self.actions(distribution.mode if action is None else action)
+
+    def act(
+        self, arrays: Sequence[Tensor], memory: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The deterministic action and the new memory, from the actor's raw arrays."""
+        read = self.observations
+        distribution, memory = self.think(read(*arrays), read.images(*arrays), memory)
+        return self.likeliest(distribution), memory
 
     def forward(self, *observations: Tensor) -> Tensor:
-        return self.act(self.observations(*observations))
-
-    def observe(self, observation: Tensor) -> None:
-        """Add flat observations to the normaliser's moments."""
-        if isinstance(self.normalizer, Normalizer):
-            self.normalizer.update(observation)
+        return self.act(observations)[0]
 
     @torch.no_grad()
     def approach(self, other: "Agent", share: float) -> None:
@@ -90,10 +127,18 @@ class Agent(nn.Module):
         for buffer, latest in zip(self.buffers(), other.buffers(), strict=True):
             buffer.copy_(latest)
 
-    def actor(self) -> ProbabilisticTensorDictSequential:
-        """The same network as the losses take it, over the keys of :meth:`inputs`."""
+    def actor(self, *, encodes: bool = True) -> ProbabilisticTensorDictSequential:
+        """The same network as the losses take it, over the keys of :meth:`inputs`.
+
+        Without ``encodes``, it reads features that are already under ``"observation"``.
+        """
+        key, front = "observation", []
+        if self.encoder is not None and encodes:
+            key = "features"
+            front = [encoding(self.encoder, self, MEMORY, key)]
         return ProbabilisticTensorDictSequential(
-            TensorDictModule(self.network, ["observation"], self._names),
+            *front,
+            TensorDictModule(self.network, [key], self._names),
             ProbabilisticTensorDictModule(
                 self._names + self._masks,
                 ["action"],
@@ -101,3 +146,9 @@ class Agent(nn.Module):
                 return_log_prob=True,
             ),
         )
+
+
+def encoding(encoder: Encoder, view: View, memory_key: str, out_key: str) -> TensorDictModule:
+    """An encoder over standardised rows. If it has memory, they are ``[sequences, steps]``."""
+    carried = [memory_key, RESTART] if encoder.memory_size else []
+    return TensorDictModule(encoder, view.keys + carried, [out_key])

@@ -32,6 +32,7 @@ class Batch(EnvBase):
 
     Attributes:
         envs: the user's own objects, which it closes.
+        borrowed: whether the user will close them instead.
         count: the number of copies.
         completed: which copies have ended an episode for a collector since all were reset.
     """
@@ -39,7 +40,7 @@ class Batch(EnvBase):
     def __init__(self, envs: Sequence[Any], spaces: Spaces, count: int) -> None:
         super().__init__(batch_size=[count])
         self.envs, self.spaces, self.count = list(envs), spaces, count
-        self._names = spaces.keys
+        self._names, self.borrowed = spaces.keys, False
         self.completed = torch.zeros(count, dtype=torch.bool)
 
         def spec(shape: tuple[int, ...], dtype: str) -> Any:
@@ -47,7 +48,7 @@ class Batch(EnvBase):
                 return Categorical(2, (count, *shape), dtype=torch.bool)
             return Unbounded((count, *shape), dtype=getattr(torch, dtype))
 
-        specs = [spec(leaf.shape, leaf.dtype) for leaf in spaces.leaves]
+        specs = [spec(leaf.stacked_shape, leaf.dtype) for leaf in spaces.leaves]
         self.observation_spec = Composite(dict(zip(self._names, specs, strict=True)), shape=[count])
         self.action_spec = spec(spaces.action.shape, spaces.action.dtype)
         self.reward_spec = spec((1,), "float64")
@@ -89,7 +90,7 @@ class Batch(EnvBase):
     def close(self, *, raise_if_closed: bool = False) -> None:
         envs, self.envs, self.is_closed = self.envs, [], True
         with ExitStack() as stack:  # one that fails to close must not leave the rest open
-            for env in envs:
+            for env in () if self.borrowed else envs:
                 stack.callback(lanes.close, env)
 
 

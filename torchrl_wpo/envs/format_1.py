@@ -30,7 +30,8 @@ def spaces_of_format_1(env: Any, action_repeat: int) -> Spaces:
         tuple(bound if both else None for bound, both in zip(side, bounded, strict=True))
         for side in (action.low, action.high)
     )
-    return Spaces(tuple(leaves), replace(action, low=low, high=high), variance_floor=1e-8)
+    action = replace(action, low=low, high=high)
+    return Spaces(tuple(leaves), action, variance_floor=1e-8, gymnasium=isinstance(env, gym.Env))
 
 
 def _with_equal_classes(leaf: Leaf) -> Leaf:

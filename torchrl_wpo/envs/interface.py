@@ -4,6 +4,8 @@ Training, evaluation and the export all go through these two modules.
 """
 
 import math
+from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -11,6 +13,8 @@ from torch import Tensor, nn
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.spaces import Action, Leaf, Spaces
+
+T = TypeVar("T")
 
 
 class _LeafReader(nn.Module):
@@ -24,6 +28,7 @@ class _LeafReader(nn.Module):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         self._ndim, self._dtype = len(leaf.shape), getattr(torch, leaf.dtype)
+        self._stacked = leaf.stack > 1
         ranges = [range(a, a + n) for a, n in zip(leaf.start, leaf.classes, strict=True)]
         constants = {
             "origin": (leaf.origin, self._dtype),
@@ -44,32 +49,69 @@ class _LeafReader(nn.Module):
             value = value - self.origin
         if self.unit is not None:
             value = value / self.unit
-        return value.float()
+        return (value.flatten(-2) if self._stacked else value).float()
+
+
+def image_dtype(leaf: Leaf) -> torch.dtype:
+    return torch.uint8 if leaf.dtype in ("uint8", "bool") else torch.float32
+
+
+def _channels_first(value: Tensor, leaf: Leaf) -> Tensor:
+    batch = value.shape[: value.ndim - len(leaf.stacked_shape)]
+    value = value.movedim(-1, -3) if leaf.image == "last" else value
+    return value.reshape(*batch, *leaf.image_shape).to(image_dtype(leaf))
 
 
 class ObservationReader(nn.Module):
-    """Joins an observation's arrays into one float32 vector. Indices become one-hots.
+    """Joins an observation's arrays, other than images, into one float32 vector.
+
+    Indices become one-hots.
+
+    Args:
+        spaces: the run's spaces.
+        critic: read the critic's arrays, and not the actor's.
 
     Attributes:
         spaces: what it was built from.
-        keys: the arrays' keys in a batch, in the order that ``forward`` takes them.
+        leaves: the arrays that it reads, in the order that ``forward`` takes them.
+        keys: their keys in a batch.
+        image_leaves: the images among them, by their keys.
         size: the length of the vector.
         discrete: whether every array is discrete.
     """
 
-    def __init__(self, spaces: Spaces) -> None:
+    def __init__(self, spaces: Spaces, critic: bool = False) -> None:
         super().__init__()
-        self.spaces, self.keys = spaces, spaces.keys
-        self.size = sum(leaf.size for leaf in spaces.leaves)
-        self.discrete = all(leaf.discrete for leaf in spaces.leaves)
-        self.readers = nn.ModuleList(map(_LeafReader, spaces.leaves))
+        roles = (leaf.critic if critic else leaf.actor for leaf in spaces.leaves)
+        self.spaces, self._own = spaces, [index for index, read in enumerate(roles) if read]
+        self.leaves, self.keys = self.select(spaces.leaves), self.select(spaces.keys)
+        keyed = zip(self.keys, self.leaves, strict=True)
+        self.image_leaves = {key: leaf for key, leaf in keyed if leaf.image}
+        self._vectors = [index for index, leaf in enumerate(self.leaves) if not leaf.image]
+        self._columns: dict[Leaf, slice] = {}
+        self.size = 0
+        for leaf in (self.leaves[index] for index in self._vectors):
+            self._columns[leaf] = slice(self.size, self.size + leaf.size)
+            self.size += leaf.size
+        self._mask = None if spaces.mask is None else self._columns.get(spaces.leaves[spaces.mask])
+        self.discrete = all(leaf.discrete for leaf in self.leaves)
+        self.readers = nn.ModuleList(map(_LeafReader, self._columns))
 
-    def _parts(self, *observations: Tensor) -> list[Tensor]:
-        return [read(value) for read, value in zip(self.readers, observations, strict=True)]
+    def select(self, values: Sequence[T]) -> list[T]:
+        """Those of ``values``, which has one for each leaf of the spaces, that it reads."""
+        return [values[index] for index in self._own]
 
     def forward(self, *observations: Tensor) -> Tensor:
-        parts = self._parts(*observations)
+        pairs = zip(self.readers, self._vectors, strict=True)
+        parts = [read(observations[index]) for read, index in pairs]
+        if not parts:
+            return self.images(*observations)[0][..., 0, 0, :0].float()
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+    def images(self, *observations: Tensor) -> list[Tensor]:
+        """Each image as ``[..., channels, height, width]``. Bytes stay bytes."""
+        pairs = zip(observations, self.leaves, strict=True)
+        return [_channels_first(value, leaf) for value, leaf in pairs if leaf.image]
 
     def arrays(self, tensordict: TensorDictBase) -> list[Tensor]:
         return [tensordict.get(key) for key in self.keys]
@@ -78,23 +120,21 @@ class ObservationReader(nn.Module):
         return self(*self.arrays(tensordict))
 
     def by_name(self, tensordict: TensorDictBase) -> dict[str, Tensor]:
-        """Each array's features, under the user's name for it."""
-        names = (leaf.name for leaf in self.spaces.leaves)
-        return dict(zip(names, self._parts(*self.arrays(tensordict)), strict=True))
+        """The features of each array that could be NaN, under the user's name for it."""
+        arrays = self.arrays(tensordict)
+        flat = self(*arrays)
+        images = zip(self.image_leaves.values(), self.images(*arrays), strict=True)
+        values = {leaf.name: flat[..., columns] for leaf, columns in self._columns.items()}
+        return values | {leaf.name: image for leaf, image in images if image.is_floating_point()}
 
     def mask(self, flat: Tensor) -> Tensor | None:
         """Which choices a flat observation allows, if the environment says."""
-        if self.spaces.mask is None:
-            return None
-        start = sum(leaf.size for leaf in self.spaces.leaves[: self.spaces.mask])
-        return flat[..., start : start + self.spaces.action.choices] != 0
+        return None if self._mask is None else flat[..., self._mask] != 0
 
     def check(self, flat: Tensor) -> None:
         """Refuse flat observations on which no policy could act."""
-        start = 0
-        for leaf in self.spaces.leaves:
-            part, start = flat[..., start : start + leaf.size], start + leaf.size
-            if leaf.classes and (part.sum(-1) < len(leaf.classes)).any():
+        for leaf, columns in self._columns.items():
+            if leaf.classes and (flat[..., columns].sum(-1) < len(leaf.classes) * leaf.stack).any():
                 raise RunError(f"The observation {leaf.name!r} holds an index outside its space.")
         if (mask := self.mask(flat)) is not None and not mask.any(-1).all():
             raise RunError("The action mask forbids every choice, and the episode has not ended.")

@@ -27,6 +27,10 @@ class Leaf:
         flattened: whether Gymnasium's ``flatten`` makes it, from a value that is no array.
         origin: subtracted from each element before it is rounded to float32.
         unit: what each element is then divided by.
+        image: for an image, whether its channels come ``"first"`` or ``"last"``.
+        stack: how many of its latest values the networks see.
+        actor: whether the actor reads it.
+        critic: whether the critic reads it.
     """
 
     path: Path
@@ -39,6 +43,16 @@ class Leaf:
     flattened: bool = False
     origin: tuple[float, ...] = ()
     unit: tuple[float, ...] = ()
+    image: str = ""
+    stack: int = 1
+    actor: bool = True
+    critic: bool = True
+
+    def __str__(self) -> str:
+        kind = (
+            f" of {max(self.classes)} values" if self.classes else " (an image)" * bool(self.image)
+        )
+        return f"{self.name!r} {list(self.shape)}{kind}" + f" × {self.stack}" * (self.stack > 1)
 
     @property
     def name(self) -> str:
@@ -47,7 +61,18 @@ class Leaf:
     @property
     def size(self) -> int:
         """The number of features that it becomes."""
-        return sum(self.classes) or math.prod(self.shape)
+        return self.stack * (sum(self.classes) or math.prod(self.shape))
+
+    @property
+    def stacked_shape(self) -> tuple[int, ...]:
+        """Its shape as the networks are given it, with the oldest of its values first."""
+        return self.shape if self.stack == 1 else (self.stack, *self.shape)
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """An image's channels, over all its stacked values, and its height and width."""
+        height, width = self.shape[-3:-1] if self.image == "last" else self.shape[-2:]
+        return self.size // (height * width), height, width
 
     def pick(self, observation: Any) -> Any:
         try:
@@ -97,12 +122,13 @@ class Spaces:
     """All that is needed to build a policy for an environment, without the environment.
 
     Attributes:
-        leaves: the arrays that the policy reads, in order.
+        leaves: the arrays that the actor or the critic reads, in order.
         action: what it gives.
         mask: the position among ``leaves`` of the one that allows and forbids choices.
         variance_floor: what the normaliser adds to each variance.
         features: a finite MDP's ``[states, actions, d]``. Only the shape is saved here, since
             the policy that uses them saves their values.
+        gymnasium: whether the environment is Gymnasium's, and not TorchRL's.
     """
 
     leaves: tuple[Leaf, ...]
@@ -110,11 +136,17 @@ class Spaces:
     mask: int | None = None
     variance_floor: float = 1e-70
     features: Tensor | None = field(default=None, compare=False)
+    gymnasium: bool = False
 
     @property
     def keys(self) -> list[str]:
         """The leaves' keys in our batches, where no name of the user's appears."""
         return [f"observation_{index}" for index in range(len(self.leaves))]
+
+    @property
+    def is_asymmetric(self) -> bool:
+        """Whether the actor and the critic read different arrays."""
+        return any(leaf.actor != leaf.critic for leaf in self.leaves)
 
     def to_plain(self) -> dict[str, Any]:
         shape = None if self.features is None else list(self.features.shape)

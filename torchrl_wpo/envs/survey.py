@@ -2,7 +2,8 @@
 
 import logging
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
@@ -22,6 +23,26 @@ _NO_BOUND = 1e18
 _EXTREME = 1e18
 
 
+@dataclass(frozen=True)
+class Wishes:
+    """What the user asks of a run's observations.
+
+    Attributes:
+        normalize: whether the policy will standardise them. If so, it is free to measure them
+            from any origin and in any unit.
+        actor: the names of those that the actor reads, or ``None`` for all.
+        critic: those that the critic reads, or ``None`` for the actor's.
+        stack: how many of the latest values of each the networks see.
+        least_side: an array with a shorter side is no image. With ``None``, no array is one.
+    """
+
+    normalize: bool = False
+    actor: Sequence[str] | None = None
+    critic: Sequence[str] | None = None
+    stack: int = 1
+    least_side: int | None = None
+
+
 def reader_of(env: Any) -> Any:
     """The module that reads this kind of environment's spaces."""
     return gym_spaces if isinstance(env, gym.Env) else torchrl_specs
@@ -31,36 +52,77 @@ def in_order(leaves: list[Leaf]) -> list[Leaf]:
     return sorted(leaves, key=lambda leaf: str(leaf.key[0] if len(leaf.key) == 1 else leaf.key))
 
 
-def check_fits(spaces: Spaces, env: Any) -> None:
+def fitting(spaces: Spaces, env: Any) -> Spaces:
+    """Saved spaces, once it is checked that the environment still has them."""
     spaces.check_fits(reader_of(env).observations(env)[0], reader_of(env).action(env))
+    return spaces
 
 
-def survey(env: Any, *, normalize: bool, seed: int) -> Spaces:
-    """The spaces of a new run. It resets ``env`` once, with ``seed``.
-
-    Args:
-        env: a ``gymnasium.Env`` or an ``EnvBase``.
-        normalize: whether the policy will standardise its observations. If so, it is free to
-            measure them from any origin and in any unit.
-        seed: the seed of that reset.
-    """
+def survey(env: Any, wishes: Wishes, seed: int) -> Spaces:
+    """The spaces of a new run in a ``gymnasium.Env`` or an ``EnvBase``, which it resets once."""
     action = _with_real_bounds(reader_of(env).action(env))
-    leaves = _readable(env)
-    mask = _find_mask(env, leaves, action)
+    leaves = _readable(env, warn=wishes.actor is None)
+    found = _find_mask(env, leaves, action)
+    leaves = _chosen(env, leaves, wishes, found)
+    mask = next((i for i, leaf in enumerate(leaves) if found and leaf.path == found.path), None)
     observation = first_observation(env, seed)
     for index, leaf in enumerate(leaves):
+        leaf = replace(leaf, stack=wishes.stack)
         if index == mask:
-            leaves[index] = replace(leaf, dtype="bool", classes=(), start=())
+            leaf = replace(leaf, dtype="bool", classes=(), start=(), stack=1)
         elif leaf.classes:
-            leaves[index] = replace(leaf, dtype="int64")
+            leaf = replace(leaf, dtype="int64")
         elif not leaf.flattened:
             first = as_array(leaf.pick(observation), leaf)
-            leaf = replace(leaf, dtype=held_dtype(leaf.dtype, str(first.dtype)))
-            leaves[index] = _measured_from(first, leaf) if normalize and not leaf.discrete else leaf
+            image = _channels(leaf, wishes.least_side)
+            in_bytes = image and leaf.dtype == "uint8" and (first == first.astype("uint8")).all()
+            dtype = "uint8" if in_bytes else held_dtype(leaf.dtype, str(first.dtype))
+            leaf = replace(leaf, dtype=dtype, image=image)
+            if wishes.normalize and not (leaf.discrete or image):
+                leaf = _measured_from(first, leaf)
+        leaves[index] = leaf
     core = getattr(env, "unwrapped", None)
     features = core.features if isinstance(core, FiniteMDPEnv) else None
     table = None if features is None else torch.tensor(features, dtype=torch.float64)
-    return Spaces(tuple(leaves), action, mask, features=table)
+    return Spaces(tuple(leaves), action, mask, features=table, gymnasium=isinstance(env, gym.Env))
+
+
+def _channels(leaf: Leaf, least_side: int | None) -> str:
+    """Whether an image's channels come ``"first"`` or ``"last"``. It is empty for no image."""
+    shape = leaf.shape
+    if least_side is None or leaf.discrete or not 2 <= len(shape) <= 4:
+        return ""
+    if len(shape) == 2 and leaf.dtype not in ("uint8", "bool"):
+        least_side *= 2  # a small matrix of reals is more often a table than a picture
+    last = len(shape) > 2 and shape[-1] <= shape[-3]
+    if min(shape[-3:-1] if last else shape[-2:]) < least_side:
+        return ""
+    return "last" if last else "first"
+
+
+def _chosen(env: Any, usual: list[Leaf], wishes: Wishes, mask: Leaf | None) -> list[Leaf]:
+    """The leaves that a network reads. A name stands for everything below it."""
+    known = in_order([leaf for leaf in reader_of(env).observations(env)[0] if leaf.size])
+
+    def named(names: Sequence[str], key: str) -> set[Path]:
+        paths: set[Path] = set()
+        for name in names:
+            below = {leaf.path for leaf in known if f"{leaf.name}.".startswith(f"{name}.")}
+            if not below:
+                have = ", ".join(repr(leaf.name) for leaf in known)
+                raise RunError(f"{key} names {name!r}, and the environment's arrays are {have}.")
+            paths |= below
+        return paths
+
+    actor = {leaf.path for leaf in usual}
+    if wishes.actor is not None:
+        actor = named(wishes.actor, "env.observations") | ({mask.path} if mask else set())
+    critic = actor if wishes.critic is None else named(wishes.critic, "env.critic_observations")
+    return [
+        replace(leaf, actor=leaf.path in actor, critic=leaf.path in critic)
+        for leaf in known
+        if leaf.path in actor | critic
+    ]
 
 
 def held_dtype(*names: str) -> str:
@@ -73,7 +135,7 @@ def held_dtype(*names: str) -> str:
     return "float32" if kinds <= {"float16", "bfloat16", "float32"} else "float64"
 
 
-def _readable(env: Any) -> list[Leaf]:
+def _readable(env: Any, warn: bool) -> list[Leaf]:
     leaves, others = reader_of(env).observations(env)
     records = set() if isinstance(env, gym.Env) else torchrl_specs.bookkeeping(env)
 
@@ -87,7 +149,7 @@ def _readable(env: Any) -> list[Leaf]:
     if not leaves:
         detail = f": {left_out} is no array of a fixed shape" if left_out else ""
         raise RunError(f"The environment has no numeric observation{detail}.")
-    if left_out:
+    if left_out and warn:
         _log.warning(
             f"The policy does not read the observation {left_out}, which is no array of a fixed "
             "shape. If it matters, turn it into one with a wrapper."
@@ -95,7 +157,7 @@ def _readable(env: Any) -> list[Leaf]:
     return in_order(leaves)
 
 
-def _find_mask(env: Any, leaves: list[Leaf], action: Action) -> int | None:
+def _find_mask(env: Any, leaves: list[Leaf], action: Action) -> Leaf | None:
     named = None if isinstance(env, gym.Env) else torchrl_specs.mask_path(env)
     masks = [
         leaf
@@ -109,7 +171,7 @@ def _find_mask(env: Any, leaves: list[Leaf], action: Action) -> int | None:
         raise RunError(
             f"The mask {mask.name!r} has shape {list(mask.shape)}, and the action is {action}."
         )
-    return leaves.index(mask)
+    return mask
 
 
 def _measured_from(first: np.ndarray, leaf: Leaf) -> Leaf:

@@ -178,9 +178,12 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
         actor = self._actor(Actor, tensordict)
         policy = actor.policy()
         draws = policy.follow(policy.draw(1))
+        seen = (
+            actor.written.detach()
+        )  # whatever made the critics' input is not the actor's to train
         with Steady(self.qvalue_network):
             value = self._with_critics(
-                partial(self._frozen_value, states=actor.written, actions=policy.actions(draws))
+                partial(self._frozen_value, states=seen, actions=policy.actions(draws))
             )[0]
         states = States(self, tensordict, value)
         log_prob = policy.over(states.shape).log_prob(draws)[0]

@@ -4,7 +4,8 @@ import logging
 import os
 import shutil
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ class Checkpoints:
     """The ``checkpoints`` folder of a run. Components have a ``state_dict``, and go by name."""
 
     def __init__(self, run_dir: Path) -> None:
-        self.folder = run_dir / "checkpoints"
+        self.folder, self.best = run_dir / "checkpoints", run_dir / "best.torchrl"
 
     def paths(self) -> list[Path]:
         """Newest first, with the damaged ones that the rotation would pass over in silence."""
@@ -59,14 +60,27 @@ class Checkpoints:
         for leftover in self.folder.glob(".checkpoint-*"):  # from a save that was killed
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         rotation = CheckpointRotation(self.folder, keep_last=keep)
-        try:
-            rotation.save(
-                _checkpoint(components),
-                step=frames,
-                metadata={"torchrl_wpo_format": FORMAT_VERSION, "spaces": spaces.to_plain()},
+        with _writing():
+            rotation.save(_checkpoint(components), step=frames, metadata=_metadata(spaces))
+
+    def save_best(self, components: Mapping[str, Any], spaces: Spaces, notes: Any) -> None:
+        """Replace the best checkpoint. ``notes`` are plain values, for :meth:`best_notes`."""
+        with _writing():
+            _checkpoint(components).save(self.best, metadata=_metadata(spaces) | {"best": notes})
+
+    def best_notes(self) -> Any:
+        """``None`` if there is no best checkpoint, or it is damaged."""
+        return Checkpoint.manifest(self.best)["metadata"]["best"] if _is_whole(self.best) else None
+
+    def load_best(self, components: Mapping[str, Any]) -> None:
+        if not _is_whole(self.best):
+            why = (
+                "is damaged"
+                if self.best.exists()
+                else "is missing: a run writes it as it evaluates"
             )
-        except RuntimeError as error:  # how torch.save reports a full disk
-            raise OSError(f"the write failed, so the disk may be full ({error})") from error
+            raise RunError(f"The best checkpoint, {self.best}, {why}. Use the last one.")
+        _load(self.best, components)
 
     def spaces(self) -> Spaces | None:
         """The spaces that the run saved, or ``None`` if it has format 1."""
@@ -87,13 +101,29 @@ class Checkpoints:
                 _log.warning("%s is damaged, so an older checkpoint is tried.", path)
                 damaged.append(path)
                 continue
-            _check_format(path, Checkpoint.manifest(path).get("metadata", {}))
-            try:
-                _checkpoint(components).load(path)
-            except CheckpointError as error:
-                raise RunError(f"{path} cannot be loaded. {str(error).splitlines()[0]}") from error
+            _load(path, components)
             return damaged
         raise RunError(f"{self.folder} holds no whole checkpoint.")
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # how torch.save reports a full disk
+        raise OSError(f"the write failed, so the disk may be full ({error})") from error
+
+
+def _metadata(spaces: Spaces) -> dict[str, Any]:
+    return {"torchrl_wpo_format": FORMAT_VERSION, "spaces": spaces.to_plain()}
+
+
+def _load(path: Path, components: Mapping[str, Any]) -> None:
+    _check_format(path, Checkpoint.manifest(path).get("metadata", {}))
+    try:
+        _checkpoint(components).load(path)
+    except CheckpointError as error:
+        raise RunError(f"{path} cannot be loaded. {str(error).splitlines()[0]}") from error
 
 
 def _check_format(path: Path, metadata: Mapping[str, Any]) -> None:

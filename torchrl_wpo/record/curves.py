@@ -1,44 +1,89 @@
 """Pictures of learning curves."""
 
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
 
 Curve = Mapping[int, float]
+Groups = Mapping[str, Sequence[Curve]]
+Statistic = Callable[[np.ndarray], tuple[Any, Any, Any]]
+"""From ``[runs, points]``, a line and the two edges of its band."""
+
+_COLOURS, _DASHES = 10, ("-", "--", ":", "-.")
+_LABEL_WIDTH, _LEGEND_LINE_INCHES = 70, 0.19
+_MOST_POINTS = 500  # of a group, since each is resampled
 
 
-def draw_groups(axes: Any, groups: Mapping[str, Sequence[Curve]]) -> None:
-    """Each group's mean, in a band from its least to its greatest, where all its runs have data."""
+def mean_and_range(values: np.ndarray) -> tuple[Any, Any, Any]:
+    return values.mean(0), values.min(0), values.max(0)
+
+
+def interquartile_mean(values: np.ndarray) -> tuple[Any, Any, Any]:
+    """The mean of the middle half of the runs, and its 95% bootstrap interval.
+
+    Agarwal et al. (2021) recommend it, since one lucky or failed seed does not move it.
+    """
+    from scipy import stats  # it takes a second, which training should not wait for
+
+    middle = partial(stats.trim_mean, proportiontocut=0.25)
+    if len(values) == 1:
+        return mean_and_range(values)
+    options = {"vectorized": True, "n_resamples": 2000, "method": "percentile", "batch": 100}
+    interval = stats.bootstrap([values], middle, rng=0, **options).confidence_interval
+    return middle(values), *interval
+
+
+def draw_groups(
+    axes: Any, groups: Groups, statistic: Statistic = mean_and_range, order: Sequence[str] = ()
+) -> None:
+    """A line in a band for each group, where all its runs have data.
+
+    A label's place in ``order`` decides its colour and its dashes.
+    """
     for label, curves in groups.items():
         first, last = max(min(curve) for curve in curves), min(max(curve) for curve in curves)
         frames = sorted({x for curve in curves for x in curve if first <= x <= last})
-        values = np.array(
-            [np.interp(frames, list(curve), list(curve.values())) for curve in curves]
-        )
+        if len(curves) > 1:
+            frames = frames[:: -1 - len(frames) // _MOST_POINTS][::-1]
+        values = [np.interp(frames, list(curve), list(curve.values())) for curve in curves]
+        line, *band = statistic(np.array(values)) if frames else ([], [], [])
+        dashes, colour = divmod(list(order or groups).index(label), _COLOURS)
         label = label.replace("$", r"\$") + (f" ({len(curves)} runs)" if len(curves) > 1 else "")
-        (line,) = axes.plot(frames, values.mean(0), marker=".", label=label)
-        axes.fill_between(
-            frames, values.min(0), values.max(0), color=line.get_color(), alpha=0.2, lw=0
-        )
+        style = {"color": f"C{colour}", "linestyle": _DASHES[dashes % len(_DASHES)]}
+        axes.plot(frames, line, marker=".", label=textwrap.fill(label, _LABEL_WIDTH), **style)
+        axes.fill_between(frames, *band, color=style["color"], alpha=0.2, lw=0)
     axes.grid(alpha=0.3)
-    if groups:
-        axes.legend(fontsize="small")
+    if groups:  # below the panel, where it hides no curve
+        place = {"loc": "upper left", "bbox_to_anchor": (0, 0), "borderaxespad": 0}
+        below = axes.transAxes + ScaledTranslation(0, -0.55, axes.figure.dpi_scale_trans)
+        axes.legend(fontsize="small", frameon=False, handlelength=3, bbox_transform=below, **place)
 
 
 def save_curves(
-    path: Path, panels: Mapping[str, Mapping[str, Sequence[Curve]]], xlabel: str, ylabel: str
+    path: Path,
+    panels: Mapping[str, Groups],
+    xlabel: str | Callable[[str], str],
+    ylabel: str,
+    statistic: Statistic = mean_and_range,
 ) -> None:
-    """One panel for each title. A gap is drawn on a log scale."""
+    """One panel for each title, of which ``xlabel`` may be a function. A gap has a log scale."""
     columns = min(len(panels), 3)
     rows = -(-len(panels) // columns)
-    figure = Figure(figsize=(5.5 * columns, 4 * rows), layout="constrained")
+    order = list(dict.fromkeys(label for groups in panels.values() for label in groups))
+    lines = max(sum(1 + (len(x) + 10) // _LABEL_WIDTH for x in group) for group in panels.values())
+    height = rows * (4 + _LEGEND_LINE_INCHES * lines)
+    figure = Figure(figsize=(5.5 * columns, height), layout="constrained")
     for index, (title, groups) in enumerate(panels.items()):
-        axes = figure.add_subplot(rows, columns, index + 1, xlabel=xlabel, ylabel=ylabel)
+        unit = xlabel if isinstance(xlabel, str) else xlabel(title)
+        axes = figure.add_subplot(rows, columns, index + 1, xlabel=unit, ylabel=ylabel)
         axes.set_title(title, parse_math=False)
-        draw_groups(axes, groups)
+        draw_groups(axes, groups, statistic, order)
         if ylabel.endswith("gap"):
             axes.set_yscale("symlog", linthresh=1e-12)
     figure.savefig(path, dpi=110)

@@ -1,5 +1,6 @@
-"""Saving a trained policy as a program for torch alone."""
+"""Saving a trained policy as a program for torch alone, or for an ONNX runtime."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,36 @@ import torch
 from torch import Tensor, nn
 
 from torchrl_wpo import _private
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo._errors import RunError, require_extra
+from torchrl_wpo.envs.agent import MEMORY, Agent
+from torchrl_wpo.modules import Normalizer
+
+SUFFIXES = (".pt2", ".onnx")
+
+
+def signature(agent: Agent) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and type of each input of an export, by its name, without a batch."""
+    inputs = {x.name: (x.stacked_shape, getattr(torch, x.dtype)) for x in agent.observations.leaves}
+    if agent.memory_size:
+        inputs[_unused(MEMORY, inputs)] = ((agent.memory_size,), torch.float32)
+    return inputs
+
+
+def _unused(name: str, taken: Any) -> str:
+    return _unused(f"{name}_", taken) if name in taken else name
+
+
+class _Rows(nn.Module):
+    """Gives the action. An agent with memory also takes that last, and gives the new one."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.agent = agent
+
+    def forward(self, *inputs: Tensor) -> Any:
+        if self.agent.memory_size:
+            return self.agent.act(inputs[:-1], inputs[-1])
+        return self.agent(*inputs)
 
 
 class _AnyBatch(nn.Module):
@@ -15,33 +45,69 @@ class _AnyBatch(nn.Module):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self.agent, self._spaces = agent, agent.observations.spaces
+        self.rows, self._inputs = _Rows(agent), list(signature(agent).values())
+        self._action = agent.observations.spaces.action.shape
 
-    def forward(self, *observations: Tensor) -> Tensor:
-        leaves, shape = self._spaces.leaves, self._spaces.action.shape
-        rows = [
-            value.reshape(-1, *leaf.shape).to(getattr(torch, leaf.dtype), copy=True)
-            for value, leaf in zip(observations, leaves, strict=True)
-        ]
-        like = observations[0]  # it will take the result's shape
-        for _ in leaves[0].shape:
+    def forward(self, *inputs: Tensor) -> Any:
+        pairs = zip(inputs, self._inputs, strict=True)
+        out = self.rows(*(x.reshape(-1, *shape).to(kind, copy=True) for x, (shape, kind) in pairs))
+        like = inputs[0]  # it will take the action's shape
+        for _ in self._inputs[0][0]:
             like = like.select(-1, 0)
-        for _ in shape:
+        for _ in self._action:
             like = like.unsqueeze(-1)
-        return self.agent(*rows).reshape_as(like * torch.zeros(shape))
+        like = like * torch.zeros(self._action)
+        if isinstance(out, Tensor):
+            return out.reshape_as(like)
+        return out[0].reshape_as(like), out[1].reshape_as(inputs[-1])
 
 
 def example_inputs(agent: Agent, *batch: int) -> tuple[Tensor, ...]:
-    return tuple(
-        torch.ones((*batch, *leaf.shape), dtype=getattr(torch, leaf.dtype))
-        for leaf in agent.observations.spaces.leaves
-    )
+    inputs = signature(agent).values()
+    return tuple(torch.ones((*batch, *shape), dtype=dtype) for shape, dtype in inputs)
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix not in SUFFIXES:
+        raise RunError(f"{path} must end in {' or '.join(SUFFIXES)}.")
+    if path.suffix == ".onnx":
+        for module in ("onnxscript", "onnxruntime"):
+            require_extra(module, "onnx", "An export to ONNX")
 
 
 def export_policy(agent: Agent, path: Path) -> None:
-    """Save the map from raw observations to actions, for one observation or any batch of them."""
+    """Save the map from raw observations to actions, in the format that the suffix names."""
+    check_destination(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
     example, batch = example_inputs(agent, 2), torch.export.Dim("batch")
-    shapes = {"observations": tuple({0: batch} for _ in example)}
+    shapes = {"inputs": tuple({0: batch} for _ in example)}
+    write = _write_onnx if path.suffix == ".onnx" else _write_program
+    write(agent, example, shapes, path)
+
+
+def _write_onnx(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path: Path) -> None:
+    import onnxruntime
+
+    names, rows = list(signature(agent)), _Rows(copy.deepcopy(agent)).eval()
+    for part in rows.modules():
+        if isinstance(part, Normalizer):  # the exporter would round so small a number to zero
+            part.variance, part.epsilon = part.variance + part.epsilon, 0
+    outputs = [_unused(name, names) for name in ["action", "next_memory"]]
+    outputs = outputs[: 1 + bool(agent.memory_size)]
+    program = torch.export.export(rows, example, dynamic_shapes=shapes)
+    # Its optimiser drops constants that are close to 0 or 1, which a tiny observation needs.
+    options: dict[str, Any] = {"optimize": False, "verbose": False}
+    made: Any = torch.onnx.export(program, input_names=names, output_names=outputs, **options)
+    model = made.model_proto.SerializeToString()
+    inputs = example_inputs(agent, 3)
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    found = session.run(outputs, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
+    wanted = _Rows(agent)(*inputs) if agent.memory_size else (agent(*inputs),)
+    torch.testing.assert_close(list(map(torch.as_tensor, found)), wanted, rtol=1e-3, atol=1e-4)
+    path.write_bytes(model)
+
+
+def _write_program(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path: Path) -> None:
     program = torch.export.export(_AnyBatch(agent), example, dynamic_shapes=shapes)
     _forget_the_examples(program)
     with path.open("wb") as file:
@@ -49,7 +115,7 @@ def export_policy(agent: Agent, path: Path) -> None:
     # The step above leans on how torch records a program, so its result is checked.
     saved = torch.export.load(path).module()
     for inputs in (example, example_inputs(agent)):
-        torch.testing.assert_close(saved(*inputs), agent(*inputs))
+        torch.testing.assert_close(saved(*inputs), _Rows(agent)(*inputs))
 
 
 def _forget_the_examples(program: Any) -> None:

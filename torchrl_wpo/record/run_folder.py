@@ -2,6 +2,7 @@
 
 import csv
 import json
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ def write_whole(path: Path, text: str) -> None:
 class RunFolder:
     """It holds no absolute path, so it can be moved."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.checkpoints = Checkpoints(self.path)
         self.scalars = self.path / "metrics" / "scalars"

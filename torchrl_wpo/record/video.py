@@ -9,6 +9,7 @@ from torchrl_wpo._errors import RunError, require_extra
 from torchrl_wpo.collectors.evaluation import Episodes, episode_returns
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.batch import Batch
+from torchrl_wpo.envs.pixels import cannot_render
 
 _MAX_FILMED_STEPS = 2000
 
@@ -26,10 +27,7 @@ def record_video(agent: Agent, env: Batch, plan: Episodes, path: Path, simulator
         except gym.error.DependencyNotInstalled as error:
             raise RunError(f"A video needs a package that is missing. {error}") from error
         except Exception as error:  # each OpenGL backend fails in its own way
-            raise RunError(
-                f"The environment did not render ({error!r}). With no display, MuJoCo needs "
-                "MUJOCO_GL=egl or MUJOCO_GL=osmesa."
-            ) from error
+            raise cannot_render(error) from error
         if frame is None:
             raise RunError("The environment's render() must return an RGB array.")
         image = np.asarray(frame)

@@ -28,9 +28,12 @@ _log = logging.getLogger(__name__)
 class Stopped(Exception):
     """A signal stopped the run, and it was saved."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.status = 128 + signal.Signals[name]
+    def __init__(self, name: str, folder: Any = None) -> None:
+        super().__init__(name, folder)
+        self.signal_name, self.status = name, 128 + signal.Signals[name]
+
+    def __str__(self) -> str:
+        return "{} stopped the run, and it is saved. Go on with resume={}".format(*self.args)
 
 
 class Loop:
@@ -129,12 +132,16 @@ class Loop:
                     if failure:
                         raise failure from None
                     raise
+            except (KeyboardInterrupt, SystemExit) as error:  # from the user's code, or a signal
+                if not stop.requested:  # a second signal asks for no more waiting
+                    self._save_after(error)
+                raise
             self._save(needed=True)
-            if progress.frames < total:
-                raise Stopped(stop.signal_name)
+            if progress.frames < total and not self._reporter.ended:
+                raise Stopped(stop.signal_name, folder.path)
             return self._reporter.finish()
 
-    def _save_after(self, error: Exception) -> None:
+    def _save_after(self, error: BaseException) -> None:
         """Save what was learned before an error, unless the error came in mid-update."""
         if not self._learning:
             with suppress(finite.NotFinite):
@@ -173,8 +180,8 @@ class Loop:
             self._learning = True
             return batch
         batch = batch.reshape(-1, batch.shape[-1]).cpu()
-        read = self.acting.observations.by_name
-        finite.check_batch(batch, read, self.progress.frames, self._repeat)
+        for view in self.acting.views:
+            finite.check_batch(batch, view.observations.by_name, self.progress.frames, self._repeat)
         self._reporter.metrics.add_episodes(batch)
         self._learning = True
         return batch
@@ -186,7 +193,8 @@ class Loop:
 
     def _after_batch(self) -> None:
         self.acting.load_state_dict(self.agent.state_dict())
-        finite.check_values(self.acting.network.state_dict(), "policy")
+        for network in filter(None, (self.acting.encoder, self.acting.network)):
+            finite.check_values(network.state_dict(), "policy")
         before, self.progress.frames = self.progress.frames, self._trainer.collected_frames
         if self._averaging:
             steps = (self.progress.frames - before) / self._repeat
@@ -196,6 +204,8 @@ class Loop:
         if self._reporter.advance(before) and self._shares_env:
             self._trainer.collector.reset()
             self._reporter.metrics.forget_episodes()
+        if self._reporter.ended:
+            self._trainer.request_stop()
         if self.progress.crossed(self._save_interval, before):
             self._save(needed=False)
 

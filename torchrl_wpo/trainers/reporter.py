@@ -15,6 +15,9 @@ from torchrl_wpo.record.loggers import Destination, Loggers
 from torchrl_wpo.record.metrics import Metrics
 from torchrl_wpo.record.progress import Progress
 from torchrl_wpo.record.run_folder import RunFolder
+from torchrl_wpo.trainers.best import Best
+
+Watch = Callable[[int, dict[str, float], Agent], bool]
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class Reporting:
         evaluate: gives an agent's returns.
         may_evaluate: says whether an evaluation that is due may start now.
         mdp: the task's table, if it has one.
+        episodes: plain values that say which episodes ``evaluate`` plays.
+        goal: the run ends once an evaluation reaches this return.
+        watch: is given the frames, each row of metrics before it is logged, and the agent. It may
+            add to the row, and returns whether the run should end.
     """
 
     task: str
@@ -46,15 +53,23 @@ class Reporting:
     evaluate: Callable[[Agent], Tensor]
     may_evaluate: Callable[[], bool]
     mdp: FiniteMDP | None
+    episodes: list[Any]
+    goal: float | None = None
+    watch: Watch | None = None
 
 
 class Reporter:
-    """Evaluates ``agent`` and logs its metrics as a run goes."""
+    """Evaluates ``agent`` and logs its metrics as a run goes.
+
+    Attributes:
+        ended: whether the run has reached its goal, or a watcher has ended it.
+    """
 
     def __init__(
         self, plan: Reporting, folder: RunFolder, progress: Progress, agent: Agent
     ) -> None:
-        self.metrics = Metrics()
+        self.metrics, self.ended = Metrics(), False
+        self._best = Best(folder.checkpoints, agent, progress, plan.evaluate, plan.episodes)
         self._plan, self._folder, self._progress = plan, folder, progress
         self._agent, self._mdp = agent, plan.mdp
         self._loggers = Loggers(plan.destination, folder, progress.run_id, progress.frames)
@@ -88,7 +103,12 @@ class Reporter:
         frames, seconds = self._last_row
         self._last_row = (progress.frames, progress.tick())
         row["time/frames_per_second"] = (progress.frames - frames) / (progress.seconds - seconds)
-        self._loggers.log(row, progress.frames)
+        try:
+            self.ended |= plan.watch is not None and plan.watch(progress.frames, row, self._agent)
+            if self.ended and not evaluate:
+                row |= self._evaluate()
+        finally:
+            self._loggers.log(row, progress.frames)
         shown = self._evaluation.get("eval/return", row.get("train/return"))
         if shown is not None:
             self._bar.set_postfix({"return": f"{shown:.1f}"}, refresh=False)
@@ -100,6 +120,9 @@ class Reporter:
             "eval/return": float(returns.mean()),
             "eval/return_std": float(returns.std(correction=0)),
         }
+        mean, goal = self._evaluation["eval/return"], self._plan.goal
+        self._best.offer(mean)
+        self.ended |= goal is not None and mean >= goal
         return self._evaluation
 
     def finish(self) -> dict[str, Any]:

@@ -9,10 +9,12 @@ from torch import distributions as D
 from torch import nn
 
 from torchrl_wpo._errors import RunError, locate
+from torchrl_wpo.builders.actors import make_encoder
 from torchrl_wpo.builders.algorithms.on_policy import (
     Stepped,
     loss_options,
     make_critic,
+    make_learner,
     natural_stepper,
 )
 from torchrl_wpo.builders.algorithms.record import Algorithm
@@ -32,7 +34,7 @@ from torchrl_wpo.envs.interface import ActionWriter, ObservationReader
 from torchrl_wpo.modules import FourierFeatures, LogLinearPolicy
 from torchrl_wpo.modules.log_linear import TableFeatures
 from torchrl_wpo.trainers.learners.base import Learner
-from torchrl_wpo.trainers.learners.on_policy import CriticFreeLearner, OnPolicyLearner
+from torchrl_wpo.trainers.learners.on_policy import CriticFreeLearner
 
 
 class RegressionLoss(Schema):
@@ -65,6 +67,8 @@ class LogLinear(Stepped):
 def _log_linear(cfg: Features, observations: ObservationReader, actions: int) -> nn.Module:
     name, table = cfg.name, observations.spaces.features
     if name == "auto" and table is not None:
+        if observations.size != len(table):
+            raise RunError("An MDP's features need its state alone, with env.frame_stack=1.")
         return LogLinearPolicy(TableFeatures(table), table.shape[-1])
     if name == "auto":
         name = "one_hot" if observations.discrete else "fourier"
@@ -84,10 +88,17 @@ def _log_linear(cfg: Features, observations: ObservationReader, actions: int) ->
 
 def _make_actor(
     cfg: Config, observations: ObservationReader, actions: ActionWriter, off_policy: bool
-) -> tuple[nn.Module, Parts]:
+) -> tuple[None, nn.Module, Parts]:
     assert isinstance(cfg.algo, LogLinear)
+    if make_encoder(cfg, observations) is not None:
+        raise RunError(
+            f"algo={cfg.algo.name} has a log-linear policy, with no encoder and no memory: use "
+            "network=auto, and choose algo.features."
+        )
+    if observations.spaces.is_asymmetric and not cfg.algo.needs_critic:
+        raise RunError("env.critic_observations needs a critic: use algo.sampler=visited.")
     network = _log_linear(cfg.algo.features, observations, actions.size)
-    return network, Parts(None, ["logits"], D.Categorical)
+    return None, network, Parts(None, ["logits"], D.Categorical)
 
 
 def _make_learner(regression: str, cfg: Config, agent: Agent, device: torch.device) -> Learner:
@@ -98,7 +109,7 @@ def _make_learner(regression: str, cfg: Config, agent: Agent, device: torch.devi
     update = natural_stepper(algo, agent, critic, options, backtrack=False)
     if critic is None:
         return CriticFreeLearner(agent, update)
-    return OnPolicyLearner(agent, update, critic, gamma=algo.gamma, gae_lambda=algo.gae_lambda)
+    return make_learner(cfg, agent, update, critic)
 
 
 def _make_sampler(
@@ -126,6 +137,7 @@ def _record(regression: str) -> Algorithm:
         LogLinear,
         partial(_make_learner, regression),
         ("discrete",),
+        neural=False,
         make_actor=_make_actor,
         make_sampler=partial(_make_sampler, regression),
         needs_table=lambda cfg: cfg.algo.exact,

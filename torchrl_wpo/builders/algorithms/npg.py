@@ -9,6 +9,7 @@ from torchrl_wpo.builders.algorithms.on_policy import (
     Stepped,
     loss_options,
     make_critic,
+    make_learner,
     natural_stepper,
 )
 from torchrl_wpo.builders.algorithms.record import Algorithm
@@ -23,7 +24,6 @@ from torchrl_wpo.builders.schema import (
 )
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.trainers.learners.base import Learner
-from torchrl_wpo.trainers.learners.on_policy import OnPolicyLearner
 
 
 class NpgLoss(Schema):
@@ -48,7 +48,7 @@ def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
     search = algo.line_search.model_dump()
     search["backtrack"] = search.pop("enabled")
     update = natural_stepper(algo, agent, critic, loss_options(algo.loss), **search)
-    return OnPolicyLearner(agent, update, critic, gamma=algo.gamma, gae_lambda=algo.gae_lambda)
+    return make_learner(cfg, agent, update, critic)
 
 
 NPG = Algorithm(Npg, _make_learner)

@@ -8,12 +8,15 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field
 from tensordict.nn import TensorDictModule
+from torch import nn
 from torchrl.objectives import SoftUpdate
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.actors import make_network
+from torchrl_wpo.builders.actors import make_encoder, make_network, own_critic
 from torchrl_wpo.builders.families import FAMILIES
+from torchrl_wpo.builders.networks.own import set_apart
 from torchrl_wpo.builders.networks.record import Layers
+from torchrl_wpo.builders.replay import make_replay
 from torchrl_wpo.builders.schema import (
     Algo,
     Config,
@@ -24,11 +27,11 @@ from torchrl_wpo.builders.schema import (
     Schema,
     Share,
 )
-from torchrl_wpo.data.replay import Replay
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.modules import RewardScaler, project_weights
 from torchrl_wpo.modules.networks import Relu
 from torchrl_wpo.objectives import CategoricalObjective
+from torchrl_wpo.trainers.learners.encoding import CRITIC_FEATURES, Encoding
 from torchrl_wpo.trainers.learners.off_policy import OffPolicyLearner
 from torchrl_wpo.trainers.steppers.update import UpdateStepper, bfloat16_pays, compiling_pays
 
@@ -85,15 +88,24 @@ def make_learner(
     assert isinstance(algo, OffPolicy)
     if algo.batch_size > algo.replay_size:
         raise RunError("algo.batch_size is larger than algo.replay_size: lower it.")
-    row_bytes = 4 * (2 * agent.observations.size + agent.actions.size + 1) + 10
-    replay = Replay(algo.replay_size, row_bytes, device, algo.replay_recency)
+    replay, images, sequences = make_replay(cfg, agent, device)
+    encoding = _make_encoding(cfg, agent, sequences and sequences.trained, device)
+    if encoding and search:
+        raise RunError("algo.line_search.enabled=true cannot train an encoder: use network=mlp.")
+    critic_key = CRITIC_FEATURES if encoding else agent.critic_view.keys[0]
+    size = encoding.critic_size if encoding else agent.critic_view.observations.size
+    algo, networks, own = _make_critics(cfg, algo, [size, agent.actions.size])
     rewards = _make_scaler(algo, agent.actions.size).to(device)
-    switches = {"compile": False} if search else _switches(cfg, algo, device)
+    switches: dict[str, Any] = {"compile": False}
+    if not search:
+        switches = _switches(cfg, algo, device, own, bool(encoding)) | {"encode": encoding}
     options = _loss_options(algo, rewards, agent.actions.size, FAMILIES[cfg.policy.name].width)
     options["delay_qvalue"] = algo.tau != "auto" or not options["joint_batch"] or bool(search)
+    options["joint_batch"] |= any(isinstance(x, nn.BatchNorm1d) for x in networks[0].modules())
     options["deactivate_vmap"] = not switches["compile"]  # eager loops are quicker
-    critics = [_make_critic(cfg, algo, agent).to(device) for _ in range(algo.loss.num_qvalue_nets)]
-    loss = make_loss(agent.actor(), critics, **options)
+    keys = [critic_key, "action"], ["state_action_value"]
+    critics = [TensorDictModule(network, *keys).to(device) for network in networks]
+    loss = make_loss(agent.actor(encodes=False), critics, **options)
     loss.make_value_estimator(gamma=algo.gamma)
     targets = None
     if loss.delay_qvalue or loss.delay_actor:
@@ -106,6 +118,9 @@ def make_learner(
         rescale_alpha=algo.loss.alpha_init == "auto",
         actor_interval=1 if search else algo.actor_interval,
         action_repeat=cfg.env.action_repeat,
+        images=images,
+        sequences=sequences,
+        critic_encoder=encoding.critic if encoding else None,
         **algo.model_dump(
             include={
                 "n_steps",
@@ -118,6 +133,15 @@ def make_learner(
     )
 
 
+def _make_encoding(
+    cfg: Config, agent: Agent, trained: Any, device: torch.device
+) -> Encoding | None:
+    own = make_encoder(cfg, agent.privileged.observations) if agent.privileged else None
+    if agent.encoder is None and own is None:
+        return None
+    return Encoding(agent, own, cfg.network.random_shift, trained).to(device)
+
+
 def _make_scaler(algo: OffPolicy, actions: int) -> RewardScaler:
     if algo.loss.alpha_init == "auto" or not algo.loss.entropy_bonus:
         return RewardScaler(algo.gamma)
@@ -125,11 +149,22 @@ def _make_scaler(algo: OffPolicy, actions: int) -> RewardScaler:
     return RewardScaler(algo.gamma, min_scale=algo.loss.alpha_init * actions * horizon)
 
 
-def _make_critic(cfg: Config, algo: OffPolicy, agent: Agent) -> TensorDictModule:
+def _make_critics(
+    cfg: Config, algo: OffPolicy, inputs: list[int]
+) -> tuple[OffPolicy, list[nn.Module], bool]:
+    """The settings that suit the critics, the critics, and whether they are the user's own."""
     outputs = algo.critic_bins if algo.loss.loss_function == "categorical" else 1
-    sizes = [agent.observations.size + agent.actions.size, *algo.critic_hidden, outputs]
-    network = make_network(cfg, Layers(sizes, Relu, algo.critic_normalization))
-    return TensorDictModule(network, ["observation", "action"], ["state_action_value"])
+    count = algo.loss.num_qvalue_nets
+    critics = [own_critic(cfg, inputs, outputs) for _ in range(count)]
+    if critics[0] is None:
+        sizes = [sum(inputs), *algo.critic_hidden, outputs]
+        layers = Layers(sizes, Relu, algo.critic_normalization)
+        return algo, [make_network(cfg, layers) for _ in range(count)], False
+    set_apart(critics)
+    algo = algo.model_copy(update={"critic_normalization": "none"}, deep=True)
+    if critics[0].outputs != outputs:
+        algo.loss.loss_function = "l2"
+    return algo, critics, True
 
 
 def _loss_options(
@@ -154,13 +189,15 @@ def _adam(algo: OffPolicy, loss: Any, targets: Any, switches: dict[str, Any]) ->
     return UpdateStepper(loss, lr=algo.lr, after_step=after_step, **switches)
 
 
-def _switches(cfg: Config, algo: OffPolicy, device: torch.device) -> dict[str, Any]:
+def _switches(
+    cfg: Config, algo: OffPolicy, device: torch.device, own_critics: bool, encoded: bool
+) -> dict[str, Any]:
     """``cfg.update``, with each ``auto`` decided."""
     steps = (cfg.total_frames - algo.warmup_frames) / cfg.env.action_repeat
-    capturable = FAMILIES[cfg.policy.name].capturable
+    capturable = FAMILIES[cfg.policy.name].capturable and not own_critics
     automatic = {
         "compile": capturable and compiling_pays(device, steps * algo.updates_per_step),
-        "cuda_graph": capturable and device.type == "cuda",
-        "bfloat16": bfloat16_pays(device),
+        "cuda_graph": capturable and not encoded and device.type == "cuda",
+        "bfloat16": bfloat16_pays(device) and not own_critics,
     }
     return {name: automatic[name] if value == "auto" else value for name, value in cfg.update}

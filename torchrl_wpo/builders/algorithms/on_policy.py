@@ -7,12 +7,15 @@ import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
 
-from torchrl_wpo.builders.actors import make_network
+from torchrl_wpo.builders.actors import make_encoder, make_network, own_critic
 from torchrl_wpo.builders.networks.record import Layers
 from torchrl_wpo.builders.schema import Algo, Config, Count, Positive, Schema, Share
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.agent import RESTART, Agent
+from torchrl_wpo.modules.encoders import Encoded
 from torchrl_wpo.modules.networks import orthogonal_init
 from torchrl_wpo.objectives import NPGLoss
+from torchrl_wpo.trainers.learners.base import Learner
+from torchrl_wpo.trainers.learners.on_policy import CRITIC_MEMORY, OnPolicyLearner
 from torchrl_wpo.trainers.steppers.line_search import LineSearchStepper
 
 
@@ -27,10 +30,23 @@ class Stepped(OnPolicy):
 
 
 def make_critic(cfg: Config, agent: Agent, device: torch.device) -> TensorDictModule:
-    sizes = [agent.observations.size, *cfg.algo.critic_hidden, 1]
-    network = make_network(cfg, Layers(sizes, nn.Tanh))
-    orthogonal_init(network.hidden)
-    return TensorDictModule(network, ["observation"], ["state_value"]).to(device)
+    view = agent.critic_view
+    encoder = make_encoder(cfg, view.observations)
+    size, keys = (encoder or view.observations).size, view.keys
+    if (network := own_critic(cfg, [size], 1)) is None:
+        network = make_network(cfg, Layers([size, *cfg.algo.critic_hidden, 1], nn.Tanh))
+        orthogonal_init(network.hidden)
+    if encoder is not None:
+        network = Encoded(encoder, network)
+        keys = keys + [CRITIC_MEMORY, RESTART] * bool(encoder.memory_size)
+    # A batch's values must be the same at each use, so dropout and batch statistics are off.
+    return TensorDictModule(network.eval(), keys, ["state_value"]).to(device)
+
+
+def make_learner(cfg: Config, agent: Agent, update: Any, critic: Any, **options: Any) -> Learner:
+    options |= cfg.algo.model_dump(include={"gamma", "gae_lambda"})
+    length = cfg.network.sequence_length
+    return OnPolicyLearner(agent, update, critic, sequence_length=length, **options)
 
 
 def loss_options(loss: Schema) -> dict[str, Any]:

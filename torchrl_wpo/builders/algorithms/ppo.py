@@ -5,7 +5,12 @@ from typing import Any
 import torch
 from torchrl.objectives import ClipPPOLoss
 
-from torchrl_wpo.builders.algorithms.on_policy import OnPolicy, loss_options, make_critic
+from torchrl_wpo.builders.algorithms.on_policy import (
+    OnPolicy,
+    loss_options,
+    make_critic,
+    make_learner,
+)
 from torchrl_wpo.builders.algorithms.record import Algorithm
 from torchrl_wpo.builders.schema import (
     Config,
@@ -16,7 +21,6 @@ from torchrl_wpo.builders.schema import (
 )
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.trainers.learners.base import Learner
-from torchrl_wpo.trainers.learners.on_policy import OnPolicyLearner
 from torchrl_wpo.trainers.steppers.update import UpdateStepper
 
 
@@ -40,8 +44,7 @@ def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
     loss = ClipPPOLoss(agent.actor(), critic, **loss_options(algo.loss))
     switches: dict[str, Any] = {name: value is True for name, value in cfg.update}
     update = UpdateStepper(loss, lr=algo.lr, max_grad_norm=algo.max_grad_norm, **switches)
-    options = algo.model_dump(include={"gamma", "gae_lambda", "epochs", "batch_size"})
-    return OnPolicyLearner(agent, update, critic, **options)
+    return make_learner(cfg, agent, update, critic, epochs=algo.epochs, batch_size=algo.batch_size)
 
 
 PPO = Algorithm(Ppo, _make_learner)

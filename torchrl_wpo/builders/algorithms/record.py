@@ -24,6 +24,7 @@ class Algorithm:
         make_learner: makes the learner from the config, the agent and the device.
         actions: the kinds of action that it takes, of ``"continuous"`` and ``"discrete"``.
         off_policy: whether it learns from replay.
+        neural: whether its policy is made by ``network=``, and so can read images.
         make_actor: makes the policy's network, as :func:`neural_actor` does.
         make_sampler: makes a stand-in for the collector, from the config, the agent, the
             run's environments and their table. It returns ``None`` where a collector will do.
@@ -34,6 +35,7 @@ class Algorithm:
     make_learner: Callable[[Config, Agent, torch.device], Learner]
     actions: tuple[str, ...] = ("continuous", "discrete")
     off_policy: bool = False
-    make_actor: Callable[[Config, Any, Any, bool], tuple[nn.Module, Parts]] = neural_actor
+    neural: bool = True
+    make_actor: Callable[[Config, Any, Any, bool], tuple[Any, nn.Module, Parts]] = neural_actor
     make_sampler: Callable[[Config, Agent, Any, Any], Sampler | None] = lambda *given: None
     needs_table: Callable[[Any], bool] = lambda cfg: False

@@ -51,6 +51,11 @@ def _make_loss(cfg: Config, *networks: Any, velocity: Any, **options: Any) -> WP
 def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
     algo, search = cfg.algo, None
     assert isinstance(algo, Wpo)
+    if algo.loss.fisher == "parameters" and agent.encoder and agent.privileged:
+        raise RunError(
+            "algo.loss.fisher=parameters cannot reach an encoder that only the actor uses: use "
+            "algo.loss.fisher=distribution, or give the critic the actor's observations."
+        )
     if algo.line_search.enabled:
         if algo.loss.fisher != "parameters":
             raise RunError("algo.line_search.enabled=true needs algo.loss.fisher=parameters.")

@@ -6,11 +6,11 @@ from torchrl_wpo.modules import BatchNormCritic
 from torchrl_wpo.modules.networks import Mlp
 
 
-def _make(cfg: schema.Network, layers: Layers) -> Mlp:
+def perceptron(cfg: schema.Network, layers: Layers) -> Mlp:
     if layers.normalization == "batch":
         inputs, *hidden, outputs = layers.sizes
         return BatchNormCritic(inputs, outputs, hidden=hidden)
     return Mlp(*layers)
 
 
-MLP = Network(_make)
+MLP = Network(perceptron)

@@ -7,7 +7,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.trainers import OptimizationStepper
 
 from torchrl_wpo.collectors.explorer import CHOICE, LOG_PROB
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.agent import MEMORY, RESTART, Agent
 
 
 class Learner(OptimizationStepper):
@@ -34,23 +34,33 @@ class Learner(OptimizationStepper):
         self.parts = {"loss": self.loss, "update": update, **parts}
 
     def transitions(self, batch: TensorDictBase) -> TensorDictBase:
-        """The batch under the losses' keys, with flat observations that are not yet normalised."""
-        after, read = batch.get("next"), self.agent.observations.read
+        """The batch under the losses' keys, with observations that are not yet standardised."""
+        after = batch.get("next")
         flags = {name: after.get(name).reshape(*batch.shape, 1) for name in ("done", "terminated")}
         reward = after.get("reward").reshape(*batch.shape, 1).float()
         values = {
-            "observation": read(batch),
+            **self._read(batch),
             "action": batch.get(CHOICE),
-            "next": {"observation": read(after), "reward": reward, **flags},
+            "next": {**self._read(after), "reward": reward, **flags},
         }
         if LOG_PROB in batch:
             values["action_log_prob"] = batch.get(LOG_PROB)
+        if self.agent.memory_size:
+            values |= {key: batch.get(key) for key in (MEMORY, RESTART)}
         return TensorDict(values, batch.shape).to(self.device)
+
+    def _read(self, batch: TensorDictBase) -> dict[str, Any]:
+        return {key: x for view in self.agent.views for key, x in view.read(batch).items()}
+
+    def observe(self, rows: TensorDictBase) -> None:
+        """Add transitions to the moments by which observations are standardised."""
+        for view in self.agent.views:
+            view.observe(rows)
 
     def normalized(self, rows: TensorDictBase) -> TensorDictBase:
         rows = rows.copy()
         for side in (rows, rows.get("next")):
-            side.update(self.agent.inputs(side.get("observation")))
+            side.update(self.agent.inputs(side))
         return rows
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,13 +1,17 @@
 """Learning from replay: WPO and SAC."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from tensordict import TensorDictBase
+from torch import nn
 from torchrl.data import MultiStep
 from torchrl.trainers import Trainer
 
+from torchrl_wpo.data.images import ReplayImages
 from torchrl_wpo.data.replay import Replay
+from torchrl_wpo.data.sequences import ReplaySequences
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.modules import RewardScaler
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
@@ -35,6 +39,9 @@ class OffPolicyLearner(Learner):
         actor_interval: the actor moves in one of this many updates.
         action_repeat: the frames in a step.
         averaging_steps: as in :class:`Learner`.
+        images: holds the buffer's images, if it has any.
+        sequences: draws from the buffer, if the networks have memory.
+        critic_encoder: the encoder that only the critics have, if there is one.
     """
 
     def __init__(
@@ -52,8 +59,14 @@ class OffPolicyLearner(Learner):
         actor_interval: int,
         action_repeat: int,
         averaging_steps: int,
+        images: ReplayImages | None = None,
+        sequences: ReplaySequences | None = None,
+        critic_encoder: nn.Module | None = None,
     ) -> None:
         super().__init__(agent, update, replay=replay)
+        self.images, self._sequences = images, sequences
+        optional = {"images": images, "critic_encoder": critic_encoder}
+        self.parts |= {name: part for name, part in optional.items() if part is not None}
         self.replay, self.reward_scaler = replay, reward_scaler
         self.n_steps, self.averaging_steps = n_steps, averaging_steps
         self._rescale_alpha, self._batch_size = rescale_alpha, batch_size
@@ -66,15 +79,32 @@ class OffPolicyLearner(Learner):
 
     def store(self, batch: TensorDictBase) -> None:
         rows = self.transitions(batch)
-        self.agent.observe(rows.get("observation"))
+        self.observe(rows)
         old_scale = self.reward_scaler.scale.clone()
         self.reward_scaler.update(rows["next", "reward"], rows["next", "terminated"])
         if self._rescale_alpha:
             log_alpha = self.loss.log_alpha.detach()
             log_share = (log_alpha - old_scale.log()).clamp_min(math.log(_LEAST_ALPHA))
             log_alpha.copy_(log_share + self.reward_scaler.scale.log())
+        if self.images is not None:
+            self.images.pack(rows)
+        if self._sequences is not None:
+            self._sequences.link(rows, batch["collector", "traj_ids"])
         keys = [*rows.keys(True, True), "steps_to_next_obs"]
         self.replay.extend(self._n_step(rows).select(*keys).reshape(-1))
+
+    def batches(self, count: int) -> Iterable[TensorDictBase]:
+        """Standardised rows, or sequences of them, for ``count`` updates."""
+        if self._sequences is None:
+            rows = self.replay.draw(count * self._batch_size)
+        else:
+            trained = self._sequences.trained
+            each = math.ceil(self._batch_size / (trained.stop - trained.start))
+            rows = self._sequences.draw(count * each)
+        shape = (count, -1, *rows.shape[1:])
+        if self.images is None:
+            return self.normalized(rows).reshape(shape).unbind(0)
+        return map(self.normalized, map(self.images.unpack, rows.reshape(shape).unbind(0)))
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         self.store(sub_batch)
@@ -85,8 +115,7 @@ class OffPolicyLearner(Learner):
         outputs = []
         for start in range(before, after, _UPDATES_PER_DRAW):  # one large draw is cheaper
             count = min(_UPDATES_PER_DRAW, after - start)
-            rows = self.normalized(self.replay.draw(count * self._batch_size))
-            for number, batch in enumerate(rows.reshape(count, -1).unbind(0), start):
+            for number, batch in enumerate(self.batches(count), start):
                 if number % self._actor_interval:
                     self.update.critics(batch)
                 else:

@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
+from torch import Tensor
 from torchrl.objectives.value import GAE
 from torchrl.trainers import Trainer
 
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.data.sequences import windows
+from torchrl_wpo.envs.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.modules import Normalizer
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
+
+CRITIC_MEMORY = "critic_memory"
 
 
 class OnPolicyLearner(Learner):
@@ -26,6 +30,7 @@ class OnPolicyLearner(Learner):
         gae_lambda: GAE's λ.
         epochs: the passes over each batch, if it is split.
         batch_size: the rows of each update. With ``None``, one update takes the whole batch.
+        sequence_length: the most steps through which a gradient flows, if there is memory.
     """
 
     reads_log_prob = True
@@ -40,11 +45,14 @@ class OnPolicyLearner(Learner):
         gae_lambda: float,
         epochs: int = 1,
         batch_size: int | None = None,
+        sequence_length: int = 1,
     ) -> None:
         self._returns = Normalizer(1)
         super().__init__(agent, update, returns=self._returns)
         self._returns.to(self.device)
         self._value, self._epochs, self._batch_size = critic.module, epochs, batch_size
+        self._sequence_length = sequence_length
+        self._carried: dict[tuple[int, int], Tensor] = {}
         self._gae = GAE(
             gamma=gamma, lmbda=gae_lambda, value_network=None, vectorized=False, device=self.device
         )
@@ -52,22 +60,50 @@ class OnPolicyLearner(Learner):
     @torch.no_grad()
     def estimate(self, rows: TensorDictBase) -> TensorDictBase:
         """Normalised transitions, with their log-probabilities, advantages and value targets."""
-        raw, rows = rows.get("observation"), self.normalized(rows)
+        (flat, *images), rows = self.agent.pick(rows), self.normalized(rows)
         if "action_log_prob" not in rows:  # then the policy has not moved since it acted
-            rows.set("action_log_prob", self.agent.distribution(raw).log_prob(rows.get("action")))
+            distribution, _ = self.agent.think(flat, images, rows.get(MEMORY, None))
+            rows.set("action_log_prob", distribution.log_prob(rows.get("action")))
         scale = self._returns.scale
         rows["next", "reward"] = rows["next", "reward"] / scale
-        for side in (rows, rows.get("next")):
-            side.set("state_value", self._value(side.get("observation")))
+        if self.agent.memory_size:
+            self._recall_values(rows)
+        else:
+            for side in (rows, rows.get("next")):
+                side.set("state_value", self._value(*self.agent.critic_view.pick(side)))
         self._gae(rows)
         self._returns.update(rows.get("value_target") * scale)
         return rows
 
+    def _recall_values(self, rows: TensorDictBase) -> None:
+        """Run a critic that has memory along each environment, from where it left that episode."""
+        encoder, network, pick = (
+            self._value.encoder,
+            self._value.network,
+            self.agent.critic_view.pick,
+        )
+        episodes, stored = rows.pop("episode"), torch.zeros_like(rows.get(MEMORY))
+        for lane, episode in enumerate(episodes[:, 0].tolist()):
+            stored[lane, 0] = self._carried.pop((lane, episode), 0)
+        embedded = encoder.embed(*pick(rows))
+        memories = encoder.unroll(embedded, stored, rows.get(RESTART))
+        stored[:, 1:] = memories[:, :-1].masked_fill(rows.get(RESTART)[:, 1:], 0)
+        rows.set(CRITIC_MEMORY, stored)
+        rows.set("state_value", network(encoder.features(embedded, memories)))
+        after, _ = encoder.step(encoder.embed(*pick(rows.get("next"))), memories)
+        rows.set(("next", "state_value"), network(after))
+        for lane, episode in enumerate(episodes[:, -1].tolist()):
+            if not rows["next", "done"][lane, -1]:
+                self._carried[lane, episode] = memories[lane, -1].clone()
+
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         raw = self.transitions(sub_batch)
-        rows = self.estimate(raw).exclude("next").reshape(-1)
+        if self.agent.memory_size:
+            raw.set("episode", sub_batch["collector", "traj_ids"])
+        rows = self.estimate(raw).exclude("next")
+        rows = windows(rows, self._sequence_length) if self.agent.memory_size else rows.reshape(-1)
         if self._batch_size is not None:
-            size = min(self._batch_size, len(rows))
+            size = min(max(self._batch_size // rows[0].numel(), 1), len(rows))
             outputs = []
             for _ in range(self._epochs):
                 order = torch.randperm(len(rows), device=self.device)[: len(rows) // size * size]
@@ -75,7 +111,7 @@ class OnPolicyLearner(Learner):
             out = mean_of(outputs)
         else:
             out = self.update(rows)
-        self.agent.observe(raw.get("observation"))  # only now, so that the batch was on-policy
+        self.observe(raw)  # only now, so that the batch was on-policy
         return out
 
 
@@ -84,9 +120,10 @@ class CriticFreeLearner(Learner):
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         rows = sub_batch.get("rows").to(self.device).copy()
-        raw = rows.get("observation")
+        raw = {"observation": rows.get("observation")}
         with torch.no_grad():
-            rows.set("action_log_prob", self.agent.distribution(raw).log_prob(rows.get("action")))
+            distribution = self.agent.distribution(raw["observation"])
+            rows.set("action_log_prob", distribution.log_prob(rows.get("action")))
         out = self.update(rows.update(self.agent.inputs(raw)))
         self.agent.observe(raw)
         return out

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CudaGraphModule
+from torch import nn
 from torchrl.objectives import LossModule
 
 from torchrl_wpo import _private
@@ -32,6 +33,10 @@ class UpdateStepper:
         compile: compile the loss and its backward pass, as one graph.
         cuda_graph: capture the whole update. Batches must then keep their shape.
         bfloat16: run the networks under autocast. The losses keep their geometry in float32.
+        encode: turns each batch into the loss's, and is trained with it. It is not compiled.
+
+    Attributes:
+        announce: if it is set, it is given a sentence for the user just before compiling starts.
     """
 
     def __init__(
@@ -44,19 +49,19 @@ class UpdateStepper:
         compile: bool = False,
         cuda_graph: bool = False,
         bfloat16: bool = False,
+        encode: nn.Module | None = None,
     ) -> None:
-        self.loss = loss
-        self._weights = list(loss.parameters())
+        self.loss, self.compiles, self.bfloat16, self._encode = loss, compile, bfloat16, encode
+        self._weights = [*loss.parameters(), *(encode.parameters() if encode else ())]
         self._device = self._weights[0].device
         self._capturable = cuda_graph
         adam = partial(torch.optim.Adam, lr=lr, fused=True, capturable=cuda_graph)
         self._adam = GrowingOptimizer(adam, self._weights)
         self._after_step = after_step
         self._max_grad_norm = max_grad_norm
-        self._bfloat16 = bfloat16
-        self._compile = compile
         self._updates: dict[bool, Callable[[TensorDictBase], TensorDictBase]] = {}
         self._settings = Watcher(loss)
+        self.announce: Callable[[str], Any] | None = None
 
     @property
     def optimizer(self) -> Any:
@@ -64,9 +69,7 @@ class UpdateStepper:
 
     def _autocast(self) -> torch.autocast:
         # A captured graph cannot hold autocast's cache of weights.
-        return torch.autocast(
-            self._device.type, torch.bfloat16, self._bfloat16, cache_enabled=False
-        )
+        return torch.autocast(self._device.type, torch.bfloat16, self.bfloat16, cache_enabled=False)
 
     def _total(self, batch: TensorDictBase) -> tuple[Any, TensorDictBase]:
         with self._autocast():
@@ -78,14 +81,23 @@ class UpdateStepper:
             total = self.loss.critic_loss(batch)
         return total, TensorDict(loss_qvalue=total.detach())
 
+    def _compiling(self, total: Any) -> Iterator[Any]:
+        announce, self.announce = self.announce, None
+        if announce:
+            announce("Compiling the update, which can take a minute or two the first time.")
+        yield from repeat(_compiled(total))
+
     def _prepare(self, whole: bool) -> Callable[[TensorDictBase], TensorDictBase]:
         """The update of the whole loss, or of its critics alone."""
         total = self._total if whole else self._critic_total
         # The first call is eager, so that state which a loss makes lazily is there to be compiled.
-        forwards = chain([total], repeat(_compiled(total) if self._compile else total))
+        forwards = chain([total], self._compiling(total) if self.compiles else repeat(total))
 
         @_without_subnormals()
         def update(batch: TensorDictBase) -> TensorDictBase:
+            if self._encode is not None:
+                with self._autocast():
+                    batch = self._encode(batch)
             value, out = next(forwards)(batch.copy())
             self.optimizer.zero_grad()
             value.backward()
@@ -103,7 +115,7 @@ class UpdateStepper:
 
     def _run(self, batch: TensorDictBase, whole: bool) -> TensorDictBase:
         self._adam.grow()
-        if (self._compile or self._capturable) and self._settings.changed():
+        if (self.compiles or self._capturable) and self._settings.changed():
             self._updates.clear()  # a compiled or captured update holds the old ones
         if whole not in self._updates:
             self._updates[whole] = self._prepare(whole)

@@ -1,0 +1,1 @@
+"""The Python interface: training a run, and loading its policy."""

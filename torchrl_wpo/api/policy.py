@@ -1,0 +1,53 @@
+"""A trained policy as a user holds it."""
+
+import copy
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchrl_wpo.builders.saved_policy import evaluate_agent
+from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.cli.command import quiet_libraries
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.deployed import Deployed
+from torchrl_wpo.record.export import export_policy
+
+
+class Policy(Deployed):
+    """What ``fit`` and ``load`` give. It is a ``TensorDictModule`` over raw observations.
+
+    Use :meth:`predict` in a loop of your own, or give the policy to ``env.rollout``.
+    """
+
+    def __init__(self, agent: Agent, cfg: Config, *, trust: bool, training: bool = False) -> None:
+        super().__init__(agent)
+        self._cfg, self._trust, self._in_training = cfg, trust, training
+
+    def evaluate(
+        self, env: Any = None, *, episodes: int | None = None, seed: int | None = None
+    ) -> np.ndarray:
+        """The return of each of some deterministic episodes.
+
+        Args:
+            env: as for ``fit``. The default is the run's own. The run's ``env.wrappers`` and
+                ``env.action_repeat`` apply to it.
+
+        Keyword Args:
+            episodes: how many. The default is the run's ``eval.episodes``.
+            seed: the first one's seed. The default is the run's ``eval.seed``.
+        """
+        options = {"episodes": episodes, "seed": seed}
+        returns = evaluate_agent(
+            self._on_the_cpu(), self._cfg, env, options, self._trust, self._in_training
+        )
+        return returns.numpy()
+
+    def export(self, path: str | PathLike[str]) -> None:
+        """Write a ``.pt2`` file, which needs only torch, or an ``.onnx`` file."""
+        with quiet_libraries():
+            export_policy(self._on_the_cpu(), Path(path).expanduser())
+
+    def _on_the_cpu(self) -> Agent:
+        return copy.deepcopy(self.module).cpu()

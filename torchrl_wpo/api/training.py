@@ -1,0 +1,130 @@
+"""Training from Python."""
+
+import copy
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.api.policy import Policy
+from torchrl_wpo.builders.given import Given
+from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.builders.start import open_run
+from torchrl_wpo.cli.command import quiet_libraries
+from torchrl_wpo.cli.composition import compose_run
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.randomness import own_randomness
+from torchrl_wpo.trainers.loop import Stopped
+
+
+@dataclass
+class Report:
+    """What a callback is given.
+
+    Attributes:
+        frames: the environment steps so far.
+        metrics: the row that is about to be logged. The callback may add numbers to it.
+        policy: a copy of the policy as it is now.
+    """
+
+    frames: int
+    metrics: dict[str, float]
+    policy: Policy
+
+
+@dataclass(frozen=True)
+class Result:
+    """What :func:`fit` returns: the values in ``result.json``, the run's folder and its policy."""
+
+    frames: int
+    eval_return: float
+    eval_return_std: float
+    seconds: float
+    folder: Path
+    policy: Policy
+    optimality_gap: float | None = None
+
+
+def fit(
+    env: Any = None,
+    *overrides: str,
+    folder: str | PathLike[str] | None = None,
+    callbacks: Iterable[Callable[[Report], Any]] | Callable[[Report], Any] | None = (),
+    encoder: Any = None,
+    critic: Any = None,
+    **settings: Any,
+) -> Result:
+    """Train a policy, exactly as ``python -m torchrl_wpo.train`` does.
+
+    Args:
+        env: a value of ``env.name``, a callable that makes an environment, or one environment.
+            That one is used both to train and to evaluate, and is left open.
+        overrides: the command line's overrides, such as ``"algo=trpo"``.
+
+    Keyword Args:
+        folder: where the run is saved. The default is a new folder under ``outputs``.
+        callbacks: each is given a :class:`Report` whenever metrics are logged. If it returns
+            ``True``, the run is evaluated, saved and ended.
+        encoder: your own encoder, as a module or a callable that makes one.
+        critic: your own critic, likewise.
+        settings: further config keys, such as ``total_frames=10_000``, ``resume="runs/a"`` or
+            ``algo={"gamma": 0.9}``. They take precedence over ``overrides``.
+
+    Raises:
+        RunError: for a fault that you can mend. The message names it. An error in your own
+            environment or callback is raised as it is, after the run is saved.
+    """
+    if isinstance(env, str) and re.match(r"[+~]*[\w.]+=", env):
+        env, overrides = None, (env, *overrides)
+    listed = list(callbacks or ()) if isinstance(callbacks, Iterable | None) else [callbacks]
+    for callback in listed:
+        if not callable(callback):
+            raise RunError(f"A callback must be callable: got {callback!r}.")
+    given = Given(env, encoder, critic)
+    if given.env_name is not None:
+        settings["env.name"] = given.env_name
+    request = compose_run(overrides, settings, folder)
+    try:
+        # A caller's own random numbers go on as if nothing had been seeded.
+        with own_randomness(0), torch.inference_mode(False), quiet_libraries():
+            run = open_run(*request, given, partial(_call_back, listed) if listed else None)
+            result = run.train(resume=run.resumes)
+    except Stopped as stop:
+        if stop.signal_name == "SIGINT":  # so that it also ends a loop that catches errors
+            raise KeyboardInterrupt(str(stop)) from None
+        raise
+    policy = Policy(copy.deepcopy(run.evaluated), run.cfg, trust=True)
+    return Result(**result, folder=run.folder.path, policy=policy)
+
+
+def _call_back(
+    callbacks: list[Any], cfg: Config, frames: int, metrics: dict[str, float], agent: Agent
+) -> bool:
+    """Run every callback, put what they add into ``metrics``, and say whether one said to stop."""
+    policy = Policy(copy.deepcopy(agent), cfg, trust=True, training=True)
+    report, stop = Report(frames, dict(metrics), policy), False
+    for callback in callbacks:
+        name = getattr(callback, "__qualname__", type(callback).__name__)
+        try:
+            answer = callback(report)
+        except Exception as error:
+            error.add_note(f"The callback {name} raised this at frame {frames}.")
+            raise
+        if isinstance(answer, np.generic | np.ndarray | torch.Tensor) and answer.ndim == 0:
+            answer = answer.item()
+        stop |= answer is True
+        for key, value in report.metrics.items():
+            try:
+                metrics[str(key)] = float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise RunError(
+                    f"The callback {name} set the metric {key!r} to {value!r}, which is no number."
+                ) from None
+    return stop

@@ -1,0 +1,106 @@
+"""The objects that Python gives a run, and how its config records them."""
+
+import os
+import pkgutil
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+from torchrl.envs import EnvBase
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.builders.networks.own import PYTHON
+from torchrl_wpo.builders.schema import Config, Env
+
+ROLES = ("encoder", "critic")
+
+
+@dataclass(frozen=True)
+class Given:
+    """``fit``'s arguments of these names. ``None`` leaves the choice to the config."""
+
+    env: Any = None
+    encoder: Any = None
+    critic: Any = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.env, gym.vector.VectorEnv):
+            raise RunError(
+                "A Gymnasium vector environment cannot be used. Pass a function that makes one "
+                "copy, and set env.num_envs."
+            )
+        if not (self.env is None or self.env_name or self.is_env or callable(self.env)):
+            raise RunError(
+                "env must be a name, a gymnasium.Env, a TorchRL EnvBase, or a callable that makes "
+                f"one: got {self.env!r}."
+            )
+
+    @property
+    def env_name(self) -> str | None:
+        return os.fspath(self.env) if isinstance(self.env, str | os.PathLike) else None
+
+    @property
+    def is_env(self) -> bool:
+        return isinstance(self.env, gym.Env | EnvBase)
+
+    def _modules(self) -> dict[str, Any]:
+        return {role: getattr(self, role) for role in ROLES if getattr(self, role) is not None}
+
+    def record(self, values: dict[str, Any]) -> None:
+        """Say in a new run's plain config what it was given."""
+        if self.env is not None:
+            values["env"] |= self._env_values()
+        for role in self._modules():
+            if role not in values["network"]:
+                raise RunError(f"network={values['network']['name']} takes no {role}.")
+            values["network"][role] = PYTHON
+
+    def _env_values(self) -> dict[str, Any]:
+        if self.env_name is not None:
+            return {"name": self.env_name, "factory": None, "from_python": False}
+        if not self.is_env and (path := _import_path(self.env)):
+            return {"factory": path, "from_python": False}
+        name = getattr(self.env, "__name__", None) if not self.is_env else None
+        return {"name": name or type(self.env).__name__, "factory": None, "from_python": True}
+
+    def attach(self, cfg: Config) -> None:
+        """Put the objects in place of whatever the config names."""
+        if self.env is not None and self.env_name is None:
+            cfg.env.given["env"] = self.env
+        for role, module in self._modules().items():
+            if not getattr(cfg.network, role, None):
+                raise RunError(f"This run was not trained with its own {role}, so it takes none.")
+            cfg.network.given[role] = module
+
+    def in_place_of(self, own: Env) -> Env:
+        """A run's ``env`` section, for the given environment. Wrappers and repeats stay."""
+        values = own.model_dump() | self._env_values()
+        if self.env_name is not None:
+            same_kind = self.env_name == own.title
+        else:
+            same_kind = not self.is_env and (own.from_python or own.factory is not None)
+            values["pixels"] = False
+        section = Env.model_validate(values | {"kwargs": own.kwargs if same_kind else {}})
+        if self.env_name is None:
+            section.given["env"] = self.env
+        return section
+
+
+def _import_path(maker: Any) -> str | None:
+    """The path by which another process would find a class or a function, if it has one."""
+    with suppress(AttributeError, ImportError, ValueError):
+        path = f"{maker.__module__}.{maker.__qualname__}"
+        if (
+            maker.__module__ not in ("__main__", "__mp_main__")
+            and pkgutil.resolve_name(path) is maker
+        ):
+            return path
+    return None
+
+
+def name_of(env: Any) -> str:
+    """What to call an environment that no config names."""
+    core = getattr(env, "base_env", env) if isinstance(env, EnvBase) else env.unwrapped
+    name = getattr(getattr(core, "spec", None), "id", None)
+    return name if isinstance(name, str) else type(core).__name__

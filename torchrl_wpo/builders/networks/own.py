@@ -1,0 +1,107 @@
+"""Making the user's own encoder or critic, and checking its shapes."""
+
+import copy
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.builders.targets import maker
+
+PYTHON = "python"
+"""The value of ``network.encoder`` or ``network.critic`` for an object given to ``fit``."""
+_ROWS = 3
+
+
+class OwnCritic(nn.Module):
+    """Gives a critic one batch dimension, and its inputs joined unless it takes them ``apart``."""
+
+    def __init__(self, module: nn.Module, apart: bool, outputs: int) -> None:
+        super().__init__()
+        self.module, self._apart, self.outputs = module, apart, outputs
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        rows = [x.reshape(-1, x.shape[-1]) for x in inputs]
+        output = self.module(*rows) if self._apart else self.module(torch.cat(rows, -1))
+        return output.reshape(*inputs[0].shape[:-1], -1)
+
+
+def _required(function: Any) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    single = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    return [p.name for p in single if p.default is p.empty]
+
+
+def _build(cfg: Any, role: str, sizes: Sequence[int], **named: Any) -> nn.Module:
+    """A new module. Its maker's parameters that have no value get ``named`` ones, or ``sizes``."""
+    key, source = f"network.{role}", getattr(cfg, role)
+    if source == PYTHON and role not in cfg.given:
+        raise RunError(f"{key} came from Python, and was not saved: pass {role}= again.")
+    make = cfg.given[role] if role in cfg.given else maker(key, source)
+    if isinstance(make, nn.Module):
+        return copy.deepcopy(make)
+    if not callable(make):
+        raise RunError(f"{key} must be a torch.nn.Module, or make one: got {make!r}.")
+    values = {name: named[name] for name in _required(make) if name in named}
+    rest = [name for name in _required(make) if name not in named]
+    sizes = [sum(sizes)] if len(rest) == 1 else sizes
+    if len(rest) > len(sizes):
+        raise RunError(
+            f"{key} needs a value for {rest[len(sizes)]!r}, which is no size of its input."
+        )
+    values |= dict(zip(rest, sizes, strict=False))
+    try:
+        module = make(**values)
+    except (TypeError, AttributeError) as error:
+        raise RunError(f"{key} must make a torch.nn.Module from {values}: {error}") from error
+    if not isinstance(module, nn.Module):
+        raise RunError(f"{key} must make a torch.nn.Module from {values}: got {module!r}.")
+    return copy.deepcopy(module)  # it may be one that the maker returns every time
+
+
+def _tried(module: nn.Module, role: str, shapes: Sequence[Sequence[int]]) -> int:
+    """The number of features that the module gives. This also sizes its lazy layers."""
+    shapes = [[_ROWS, *shape] for shape in shapes]
+    told = f"network.{role} is given float32 of shape {' and '.join(map(str, shapes))}"
+    try:
+        with torch.no_grad():
+            output = module.cpu().eval()(*map(torch.zeros, shapes))
+    except Exception as error:
+        raise RunError(f"{told}, and fails: {type(error).__name__}: {error}") from error
+    if not isinstance(output, Tensor) or output.shape[:1] != (_ROWS,) or not output.numel():
+        got = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise RunError(f"{told}. It must return one tensor with {_ROWS} rows: got {got}.")
+    module.train()
+    return math.prod(output.shape[1:])
+
+
+def encoder(cfg: Any, shape: tuple[int, ...]) -> tuple[nn.Module, int]:
+    """The encoder of one vector or image, and the number of its features."""
+    module = _build(cfg, "encoder", shape[:1], shape=shape)
+    return module, _tried(module, "encoder", [shape])
+
+
+def critic(cfg: Any, sizes: Sequence[int], outputs: int) -> nn.Module:
+    """A critic of inputs of these sizes. It may give one value, whatever ``outputs`` would suit."""
+    module = _build(cfg, "critic", sizes, out_features=outputs)
+    apart = len(_required(module.forward)) > 1
+    found = _tried(module, "critic", [[size] for size in (sizes if apart else [sum(sizes)])])
+    if found not in (1, outputs):
+        bins = f", or algo.critic_bins={outputs}" * (outputs > 1)
+        raise RunError(f"network.critic gives {found} numbers for each row, and must give 1{bins}.")
+    return OwnCritic(module, apart, found)
+
+
+def set_apart(twins: Sequence[nn.Module]) -> None:
+    """Give new weights to any critic that is a copy of the first, since equal twins stay equal."""
+    for twin in twins[1:]:
+        pairs = zip(twin.parameters(), twins[0].parameters(), strict=True)
+        if all(torch.equal(own, first) for own, first in pairs):
+            for layer in twin.modules():
+                trained = any(weight.requires_grad for weight in layer.parameters(recurse=False))
+                if trained and hasattr(layer, "reset_parameters"):
+                    layer.reset_parameters()  # type: ignore[operator]

@@ -1,0 +1,48 @@
+"""From a composed config to a run that is ready to train. ``train`` and ``fit`` both come here."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.builders.config import parse_config
+from torchrl_wpo.builders.given import ROLES, Given
+from torchrl_wpo.builders.resume import resumed_config
+from torchrl_wpo.builders.run import Run
+from torchrl_wpo.builders.saved_run import SavedRun
+
+
+def open_run(
+    values: dict[str, Any],
+    overridden: list[list[str]],
+    new_folder: str | Path,
+    given: Given | None = None,
+    watch: Callable[..., bool] | None = None,
+) -> Run:
+    """A new run, or the one that ``values["resume"]`` names.
+
+    Args:
+        values: the composed config.
+        overridden: the path to each value that the user set.
+        new_folder: the folder of a new run.
+        given: the objects that came from Python.
+        watch: is called as ``Reporting.watch`` is, with the config first.
+    """
+    given, resume = given or Given(), values.pop("resume", None)
+    folder = SavedRun(new_folder if resume is None else str(resume))
+    if resume is not None:
+        folder.require_checkpoint("resume")
+        cfg = resumed_config(folder, values, overridden)
+        given.attach(cfg)
+        folder.read_modules(cfg, ROLES)
+    elif folder.holds_run():
+        raise RunError(
+            f"{folder.path} already holds a run: go on with resume={folder.path}, "
+            "or choose another folder (hydra.run.dir)."
+        )
+    else:
+        given.record(values)
+        cfg = parse_config(values)
+        given.attach(cfg)
+    return Run(cfg, folder, partial(watch, cfg) if watch else None)

@@ -1,0 +1,36 @@
+"""What a run says of itself as it starts."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch import Tensor
+
+from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.trainers.learners.base import Learner
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+def summary(cfg: Config, learner: Learner, folder: Path) -> str:
+    agent, update = learner.agent, learner.update
+    critic = [
+        weight
+        for name, weight in learner.loss.named_parameters()
+        if name.startswith(("qvalue_network", "critic_network"))
+    ]
+    seen = [", ".join(map(str, view.observations.leaves)) for view in agent.views]
+    rows = {
+        "environment": cfg.env.title,
+        "observation": "; the critic reads ".join(seen),
+        "action": str(agent.observations.spaces.action),
+        "networks": f"algo={cfg.algo.name} policy={cfg.policy.name} network={cfg.network.name}, "
+        f"with {_count(agent.parameters()):,} weights in the actor "
+        f"and {_count(critic):,} in the critic",
+        "device": str(learner.device),
+        "precision": "bfloat16" if getattr(update, "bfloat16", False) else "float32",
+        "compiled": "yes" if getattr(update, "compiles", False) else "no",
+        "folder": str(folder),
+    }
+    return "\n".join(f"{name:<12} {text}" for name, text in rows.items())

@@ -1,0 +1,162 @@
+"""``init_from``: starting a new run from another run's networks."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.builders.algorithms import ALGORITHMS
+from torchrl_wpo.builders.families import FAMILIES
+from torchrl_wpo.builders.saved_run import SavedRun
+from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.format_1 import spaces_of_format_1
+from torchrl_wpo.envs.interface import ActionWriter
+from torchrl_wpo.envs.spaces import Leaf, Spaces
+from torchrl_wpo.trainers.learners.base import Learner
+
+_log = logging.getLogger(__name__)
+_CRITICS = ("qvalue_network_params.", "critic_network_params.", "critic_objective.")
+_WITH_THE_CRITIC = ("critic_encoder", "rewards", "returns")
+# Settings that may explain a difference between two networks' weights.
+_POLICY_KEYS = (
+    "algo.actor_hidden algo.normalize_observations network.channels network.image_features "
+    "network.memory_size network.encoder"
+)
+_CRITIC_KEYS = (
+    "algo.critic_hidden algo.critic_normalization algo.critic_bins network.critic "
+    "env.critic_observations"
+)
+
+
+class _State:
+    """Takes a component's state out of a checkpoint."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.values = state_dict
+
+
+class WarmStart:
+    """The run that ``cfg.init_from`` names. Nothing that its config names is imported."""
+
+    def __init__(self, cfg: Config) -> None:
+        self._cfg, self._folder = cfg, SavedRun(str(cfg.init_from))
+        self._folder.require_checkpoint("init_from")
+        self._old = self._folder.read_config()
+        self._check_meaning()
+        self._agent, self._learner = _State(), _State()
+        self._folder.checkpoints.load({"agent": self._agent, "learner": self._learner})
+        self._same_views = True
+
+    def _misfit(self, reason: str) -> RunError:
+        return RunError(f"init_from={self._cfg.init_from} does not fit: {reason}.")
+
+    def _check_meaning(self) -> None:
+        """Weights of the same shapes can still stand for another policy."""
+        old, new = self._old, self._cfg
+        kinds = [ALGORITHMS[cfg.algo.name] for cfg in (old, new)]
+        if len({(kind.off_policy, kind.make_actor) for kind in kinds}) > 1:
+            raise self._misfit(
+                f"algo={old.algo.name} there and algo={new.algo.name} here build their policies "
+                "from different layers"
+            )
+        if FAMILIES[old.policy.name].make is not FAMILIES[new.policy.name].make:
+            raise self._misfit(f"it has policy={old.policy.name}, not policy={new.policy.name}")
+        for key, value in new.policy.model_dump(exclude={"name", "block_fisher"}).items():
+            if (before := getattr(old.policy, key, None)) != value:
+                raise self._misfit(f"policy.{key} is {before} there, and {value} here")
+
+    def spaces(self, new: Spaces, env: Any) -> Spaces:
+        """The new run's spaces, with observations measured as the old run measured them."""
+        old = self._folder.checkpoints.spaces()
+        if old is None:
+            old = spaces_of_format_1(env, self._old.env.action_repeat)
+        before, now = ([leaf for leaf in spaces.leaves if leaf.actor] for spaces in (old, new))
+        if list(map(_layout, before)) != list(map(_layout, now)):
+            told = (", ".join(map(str, leaves)) for leaves in (before, now))
+            raise self._misfit("its policy reads {}, and this one reads {}".format(*told))
+        actions = [ActionWriter(spaces.action) for spaces in (old, new)]
+        if len({(action.size, action.discrete, action.bounded) for action in actions}) > 1:
+            raise self._misfit(f"its action is {_told(old)}, and this one is {_told(new)}")
+        critics = ([_layout(x) for x in spaces.leaves if x.critic] for spaces in (old, new))
+        self._same_views = next(critics) == next(critics) and old.is_asymmetric == new.is_asymmetric
+        taken = dict(zip(now, before, strict=True))
+        if self._same_views:
+            taken = dict(zip(new.leaves, old.leaves, strict=True))
+        leaves = tuple(_measured_like(leaf, taken.get(leaf, leaf)) for leaf in new.leaves)
+        return replace(new, leaves=leaves, variance_floor=old.variance_floor)
+
+    def load_policy(self, agent: Agent) -> None:
+        """The action's bounds stay those of the new environment."""
+        own = ("actions.", *(() if self._same_views else ("privileged.",)))
+        old, new = (
+            {key: value for key, value in state.items() if not key.startswith(own)}
+            for state in (self._agent.values, agent.state_dict())
+        )
+        if reason := _difference(old, new):
+            raise self._misfit(f"the policy's {reason}{self._settings_apart(_POLICY_KEYS)}")
+        agent.load_state_dict(old, strict=False)
+
+    def load_critic(self, learner: Learner) -> None:
+        """Take the critics, their targets and the scales of their values, if they fit."""
+        saved, state = self._learner.values, learner.state_dict()
+        old, new = map(_critic_state, (saved, state))
+        reason = _difference(old, new) if self._same_views else "observations differ"
+        if reason:
+            _log.warning(
+                f"Only the policy is taken from init_from={self._cfg.init_from}, since the "
+                f"critic's {reason}{self._settings_apart(_CRITIC_KEYS)}."
+            )
+            return
+        for key in state["loss"]:
+            if (source := key.removeprefix("target_")).startswith(_CRITICS):
+                state["loss"][key] = saved["loss"].get(source, state["loss"][key])
+        if "rewards" in state:  # then α is a share of the rewards' scale, and nobody chose it
+            state["loss"]["log_alpha"] = saved["loss"]["log_alpha"]
+        learner.loss.load_state_dict(state["loss"])
+        for name in set(_WITH_THE_CRITIC) & set(state) & set(saved):
+            learner.parts[name].load_state_dict(saved[name])
+
+    def _settings_apart(self, keys: str) -> str:
+        apart, configs = [], (self._old, self._cfg)
+        for key in ["network.name", *keys.split()]:
+            group, name = key.split(".")
+            before, now = (getattr(getattr(cfg, group), name, ...) for cfg in configs)
+            if before != now and ... not in (before, now):
+                apart.append(f"{key} is {before} there, and {now} here")
+        return f" ({'; '.join(apart)})" if apart else ""
+
+
+def _layout(leaf: Leaf) -> tuple[Any, ...]:
+    return leaf.name, leaf.shape, leaf.classes, leaf.start, leaf.stack, leaf.image
+
+
+def _measured_like(leaf: Leaf, old: Leaf) -> Leaf:
+    dtype = old.dtype if old.origin and leaf.dtype != "float64" else leaf.dtype
+    return replace(leaf, origin=old.origin, unit=old.unit, dtype=dtype)
+
+
+def _told(spaces: Spaces) -> str:
+    unbounded = None in spaces.action.low + spaces.action.high
+    return f"{spaces.action}{' with no bounds' * unbounded}"
+
+
+def _critic_state(learner: Mapping[str, Any]) -> dict[str, Any]:
+    weights = {key: x for key, x in learner["loss"].items() if key.startswith(_CRITICS[:2])}
+    return weights | {f"encoder.{k}": x for k, x in learner.get("critic_encoder", {}).items()}
+
+
+def _difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    """The first tensor that the two states do not have alike, in words."""
+    for key in {**new, **old}:
+        there, here = (
+            f"of shape {list(getattr(state[key], 'shape', ()))}" if key in state else "missing"
+            for state in (old, new)
+        )
+        if there != here:
+            return f"{key} is {there} there, and {here} here"
+    return None

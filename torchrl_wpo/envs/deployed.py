@@ -1,0 +1,185 @@
+"""An agent in a loop that is not ours, where observations come as the environment gives them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase, unravel_key
+from tensordict.nn import TensorDictModule
+from torch import Tensor
+from torchrl.envs import ExplorationType, exploration_type
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.envs.agent import RESTART, Agent
+from torchrl_wpo.envs.spaces import Leaf
+from torchrl_wpo.envs.stacking import pushed
+
+PAST = "policy_past"
+"""The key under which a rollout carries the policy's memory and stacked observations."""
+
+
+class Deployed(TensorDictModule):
+    """Acts on raw observations, and carries any memory or stack of frames from step to step.
+
+    Attributes:
+        one_hot_actions: whether a choice is written to a TensorDict as a one-hot. For a Gymnasium
+            environment it starts as ``True``, which is what TorchRL's ``GymEnv`` expects unless
+            it is given ``categorical_action_encoding=True``.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        read = agent.observations
+        keys = dict.fromkeys(unravel_key(leaf.key) for leaf in read.leaves)
+        super().__init__(agent.eval(), list(keys), [read.spaces.action.key])
+        self._spaces, self._leaves = read.spaces, read.leaves
+        self.one_hot_actions = read.spaces.gymnasium or read.spaces.action.one_hot
+        self._has_past = bool(agent.memory_size) or any(leaf.stack > 1 for leaf in read.leaves)
+        self._held: dict[str, Any] = {}  # out of the module's sight, so never among its state
+
+    def reset(self) -> None:
+        """Forget the episode so far. Call it when you reset the environment."""
+        self._held.clear()
+
+    def predict(
+        self, observation: Any, *, deterministic: bool = True, episode_start: Any = None
+    ) -> Any:
+        """The action for one observation, or the actions for a batch, in the environment's units.
+
+        Args:
+            observation: an array, or a dictionary or tuple of them, as the environment gives it.
+                In a batch, each array has more dimensions in front.
+
+        Keyword Args:
+            deterministic: with ``False``, the action is drawn from the policy.
+            episode_start: for a policy with memory or stacked frames, whether this observation
+                is the first of an episode. For a batch it may be one flag for each environment.
+        """
+        bare = len(self._leaves) == 1 and not isinstance(observation, Mapping | tuple)
+        bare &= all(isinstance(part, str) for part in self._leaves[0].path)
+        values = [observation if bare else leaf.pick(observation) for leaf in self._leaves]
+        arrays = [x if isinstance(x, Tensor) else _as_tensor(x) for x in values]
+        starts = None if episode_start is None else _as_tensor(episode_start)
+        past = self._held.get("past")
+        action, self._held["past"] = self._step(arrays, past, starts, not deterministic)
+        return (
+            action.numpy(force=True)[()]
+            if self._spaces.action.choices
+            else action.numpy(force=True)
+        )
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        arrays = [self._entry(tensordict, leaf) for leaf in self._leaves]
+        past, starts = tensordict.get(PAST, None), tensordict.get(RESTART, None)
+        if starts is None and (before := self._held.get("step")) is not None:
+            starts = (
+                before.get(("next", "done"), None) if before.shape == tensordict.shape else None
+            )
+        explores = exploration_type() is ExplorationType.RANDOM
+        action, past = self._step(arrays, past, starts, explores)
+        if self._has_past:
+            tensordict.set(PAST, past)
+            self._held["step"] = tensordict  # the environment will write the step's outcome in it
+        return tensordict.set(self.out_keys[0], self._encoded(action).to(arrays[0].device))
+
+    def _entry(self, tensordict: TensorDictBase, leaf: Leaf) -> Tensor:
+        """TorchRL renames Gymnasium's images, and makes its indices one-hots."""
+        value, gymnasium = tensordict.get(leaf.key, None), self._spaces.gymnasium
+        if value is None and gymnasium and not leaf.path:
+            value = tensordict.get("pixels", None)
+        if value is None:
+            raise RunError(f"The policy reads {unravel_key(leaf.key)!r}, which is not there.")
+        if not gymnasium:
+            return value
+        if not all(isinstance(part, str) for part in leaf.path):
+            raise RunError("A TensorDict cannot hold this policy's tuple of arrays: use predict.")
+        if leaf.classes and value.shape[tensordict.ndim :] == (sum(leaf.classes),) != leaf.shape:
+            parts = zip(value.long().split(leaf.classes, -1), leaf.start, strict=True)
+            value = torch.stack([part.argmax(-1) + start for part, start in parts], -1)
+            return value.reshape((*tensordict.shape, *leaf.shape))
+        return value
+
+    def _encoded(self, action: Tensor) -> Tensor:
+        kind = self._spaces.action
+        if not kind.choices or self.one_hot_actions == kind.one_hot:
+            return action
+        if kind.one_hot:
+            return action.long().argmax(-1)
+        return torch.nn.functional.one_hot(action.long() - kind.start, kind.choices)
+
+    @torch.no_grad()
+    def _step(
+        self, arrays: Sequence[Tensor], past: Any, starts: Tensor | None, explores: bool
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The action, and what the next step needs of this one. All have the arrays' batch."""
+        agent, read, device = self.module, self.module.observations, next(self.parameters()).device
+        batch = arrays[0].shape[: max(arrays[0].ndim - len(self._leaves[0].shape), 0)]
+        pairs = zip(arrays, self._leaves, strict=True)
+        rows = [_checked(array, leaf, batch).to(device) for array, leaf in pairs]
+        stacks, memory = None, None
+        if self._has_past and past is not None:
+            stacks, memory, starts = _unpacked(past, read.keys, batch, starts, device)
+        rows = pushed(self._leaves, stacks, rows, starts)
+        flat = read(*rows)
+        read.check(flat)
+        distribution, memory = agent.think(flat, read.images(*rows), memory)
+        action = agent.actions(distribution.sample()) if explores else agent.likeliest(distribution)
+        kept = {
+            k: x for k, x, leaf in zip(read.keys, rows, self._leaves, strict=True) if leaf.stack > 1
+        }
+        kept |= {} if memory is None else {"memory": memory}
+        past = {key: x.reshape((*batch, *x.shape[1:])) for key, x in kept.items()}
+        past["begun"] = torch.ones((*batch, 1), dtype=torch.bool, device=device)
+        return action.reshape((*batch, *action.shape[1:])), past
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts a new episode."""
+        return super().__getstate__() | {"_held": {}}
+
+
+def _unpacked(
+    past: Any, keys: list[str], batch: torch.Size, starts: Tensor | None, device: torch.device
+) -> tuple[Any, Tensor | None, Tensor | None]:
+    """The stacks, the memory and where episodes start, with one row for each environment."""
+    before = past["begun"].shape[:-1]
+    if starts is not None and starts.numel() not in (1, batch.numel()):
+        raise RunError(f"There are {starts.numel()} episode starts for a batch of {list(batch)}.")
+    if starts is not None and starts.all():
+        return None, None, None
+    if before != batch:
+        raise RunError(
+            f"The policy remembers a batch of shape {list(before)}, and is given one of "
+            f"{list(batch)}. Call reset() first."
+        )
+    rows = {k: x.reshape(batch.numel(), *x.shape[len(batch) :]).to(device) for k, x in past.items()}
+    anew = ~rows["begun"] | (
+        False if starts is None else starts.to(device, torch.bool).reshape(-1, 1)
+    )
+    memory = rows["memory"].masked_fill(anew, 0) if "memory" in rows else None
+    return [rows.get(key) for key in keys], memory, anew[:, 0]
+
+
+def _as_tensor(value: Any) -> Tensor:
+    try:
+        array = np.array(value, order="C")
+        return torch.from_numpy(
+            array.astype("int64") if array.dtype.kind == "u" and array.itemsize > 1 else array
+        )
+    except (TypeError, ValueError):
+        raise RunError(f"The policy takes arrays of numbers: got {value!r}.") from None
+
+
+def _checked(array: Tensor, leaf: Leaf, batch: torch.Size) -> Tensor:
+    """One row for each observation, in the leaf's type."""
+    name, dtype = f"The observation {leaf.name!r}", getattr(torch, leaf.dtype)
+    if array.shape != (*batch, *leaf.shape):
+        raise RunError(
+            f"{name} has shape {list(array.shape)}. It must have {list(leaf.shape)}, after any "
+            "batch dimensions, which all arrays share."
+        )
+    rows = array.to(dtype).reshape(batch.numel(), *leaf.shape)
+    if not (array.isfinite().all() and rows.isfinite().all()):
+        raise RunError(f"{name} is not finite.")
+    if not dtype.is_floating_point and (rows.flatten() != array.flatten()).any():
+        raise RunError(f"{name} was {leaf.dtype} in training, and now has values that are not.")
+    return rows

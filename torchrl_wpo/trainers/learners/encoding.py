@@ -1,0 +1,78 @@
+"""Turning rows from replay into the features that an off-policy loss reads."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from torchrl_wpo.envs.agent import MEMORY, RESTART, Agent
+from torchrl_wpo.modules.encoders import Encoder, random_shift
+
+CRITIC_FEATURES = "critic_observation"
+
+
+class Encoding(nn.Module):
+    """Runs each encoder once in an update, where the loss would run it for every critic and term.
+
+    If the actor and the critics read the same arrays, they share the agent's encoder, and only
+    the critics' loss trains it, as in DrQ (Kostrikov et al.).
+
+    Args:
+        agent: the policy.
+        critic_encoder: the encoder of a critic that has a view of its own, if it needs one.
+        shift: the most pixels by which each image is moved at random.
+        trained: the steps of each sequence to learn from, or ``None`` if rows come singly.
+
+    Attributes:
+        critic_size: the number of features that the critics are given.
+    """
+
+    def __init__(
+        self, agent: Agent, critic_encoder: Encoder | None, shift: int, trained: slice | None
+    ) -> None:
+        super().__init__()
+        self.actor, self.critic = agent.encoder, critic_encoder
+        encoder = critic_encoder if agent.privileged else agent.encoder
+        self.critic_size = (encoder or agent.critic_view.observations).size
+        self._keys = [view.keys for view in agent.views]
+        self._shift, self._trained = shift, trained
+        self.train()
+
+    def _embed(self, encoder: Encoder, keys: list[str], rows: TensorDictBase) -> Tensor:
+        flat, *images = (rows.get(key) for key in keys)
+        if self._shift:
+            images = [random_shift(image, self._shift) for image in images]
+        return encoder.embed(flat, *images)
+
+    def _encode(
+        self, encoder: Encoder | None, keys: list[str], batch: TensorDictBase, rows: TensorDictBase
+    ) -> tuple[Tensor, Tensor]:
+        """The features of ``rows``, the trained part of ``batch``, and of their next states."""
+        if encoder is None:
+            return rows.get(keys[0]), rows.get(("next", keys[0]))
+        embedded = self._embed(encoder, keys, batch)
+        with torch.no_grad():
+            after = self._embed(encoder, keys, rows.get("next"))
+        if self._trained is None:
+            return embedded, after
+        stored = batch.get(MEMORY)
+        if encoder is not self.actor:  # only the actor's memory was there as the rows were made
+            stored = torch.zeros_like(stored)
+        memories = encoder.unroll(embedded, stored, batch.get(RESTART))
+        with torch.no_grad():
+            # A next state follows the last step of its n-step return.
+            positions = torch.arange(self._trained.start, self._trained.stop, device=after.device)
+            last = positions + rows.get("steps_to_next_obs").reshape(rows.shape).long() - 1
+            after = encoder.step(after, memories.take_along_dim(last.unsqueeze(-1), 1))[0]
+        return encoder.features(embedded, memories)[:, self._trained], after
+
+    def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        rows = batch.copy() if self._trained is None else batch[:, self._trained]
+        actor = critic = self._encode(self.actor, self._keys[0], batch, rows)
+        if len(self._keys) > 1:
+            critic = self._encode(self.critic, self._keys[1], batch, rows)
+        else:
+            actor = actor[0].detach(), actor[1]
+        for side, own, critics in zip((rows, rows.get("next")), actor, critic, strict=True):
+            side.exclude(*(key for keys in self._keys for key in keys), inplace=True)
+            side.update({"observation": own, CRITIC_FEATURES: critics})
+        return rows.exclude(MEMORY, RESTART).reshape(-1)
