@@ -19,7 +19,7 @@ algo:
   normalize_observations: true
   actor_hidden: [256, 256]
   critic_hidden: [256, 256]
-  critic_normalization: batch # none, layer, or batch (over a joint batch, with unit-norm weights)
+  critic_normalization: auto # none, layer, or batch (joint, with unit-norm weights); auto is layer behind an encoder, else batch
   critic_bins: 51 # of the categorical loss; they span the largest return so far
   loss: # keywords of the loss; the trainer itself resolves categorical and alpha_init=auto
     num_qvalue_nets: 2

@@ -44,9 +44,9 @@ def test_each_fallback_serves_only_where_it_must_and_is_close_in_float32(
 ):
     case, used = zoo.build(name), []
     batch = case.rollout()
-    exact = backward_step(
-        NPGLoss(case.actor, entropy_bonus=False)(batch)["loss_objective"], case.actor
-    )
+    # An unfinished solve magnifies float32's rounding, whichever Jacobian it uses.
+    converged = {"entropy_bonus": False, "cg_iterations": 100}
+    exact = backward_step(NPGLoss(case.actor, **converged)(batch)["loss_objective"], case.actor)
     for kind in (jacobians.FuncJacobian, jacobians.AutogradJacobian, jacobians.DifferenceJacobian):
 
         def push(self, vectors, push=kind.push):
@@ -55,8 +55,8 @@ def test_each_fallback_serves_only_where_it_must_and_is_close_in_float32(
 
         monkeypatch.setattr(kind, "push", push)
     batch = batch.apply(lambda x: x.float() if x.is_floating_point() else x)
-    out = NPGLoss(case.actor.float(), entropy_bonus=False)(batch)
-    assert_near(backward_step(out["loss_objective"], case.actor).double(), exact, 0.01)
+    out = NPGLoss(case.actor.float(), **converged)(batch)
+    assert_near(backward_step(out["loss_objective"], case.actor).double(), exact, 0.003)
     assert used[-1] == expected
 
 

@@ -53,7 +53,7 @@ class SacLoss(Schema):
 
 class OffPolicy(Algo):
     actor_hidden: list[Count]
-    critic_normalization: Literal["none", "layer", "batch"]
+    critic_normalization: Literal["auto", "none", "layer", "batch"]
     batch_size: Count
     updates_per_step: Positive
     warmup_frames: Natural
@@ -94,6 +94,9 @@ def make_learner(
         raise RunError("algo.line_search.enabled=true cannot train an encoder: use network=mlp.")
     critic_key = CRITIC_FEATURES if encoding else agent.critic_view.keys[0]
     size = encoding.critic_size if encoding else agent.critic_view.observations.size
+    if algo.critic_normalization == "auto":
+        encoded = encoding and (encoding.critic if agent.privileged else encoding.actor)
+        algo = algo.model_copy(update={"critic_normalization": "layer" if encoded else "batch"})
     algo, networks, own = _make_critics(cfg, algo, [size, agent.actions.size])
     rewards = _make_scaler(algo, agent.actions.size).to(device)
     switches: dict[str, Any] = {"compile": False}
@@ -102,6 +105,8 @@ def make_learner(
     options = _loss_options(algo, rewards, agent.actions.size, FAMILIES[cfg.policy.name].width)
     options["delay_qvalue"] = algo.tau != "auto" or not options["joint_batch"] or bool(search)
     options["joint_batch"] |= any(isinstance(x, nn.BatchNorm1d) for x in networks[0].modules())
+    if encoding:
+        encoding.joint_batch = options["joint_batch"]
     options["deactivate_vmap"] = not switches["compile"]  # eager loops are quicker
     keys = [critic_key, "action"], ["state_action_value"]
     critics = [TensorDictModule(network, *keys).to(device) for network in networks]

@@ -24,6 +24,9 @@ class Encoding(nn.Module):
 
     Attributes:
         critic_size: the number of features that the critics are given.
+        joint_batch: set it if the critics normalise states and next states together. The gradient
+            must then pass through both. Otherwise it would keep pushing the two apart, though one
+            encoder makes them, until the features were all alike.
     """
 
     def __init__(
@@ -34,7 +37,7 @@ class Encoding(nn.Module):
         encoder = critic_encoder if agent.privileged else agent.encoder
         self.critic_size = (encoder or agent.critic_view.observations).size
         self._keys = [view.keys for view in agent.views]
-        self._shift, self._trained = shift, trained
+        self._shift, self._trained, self.joint_batch = shift, trained, False
         self.train()
 
     def _embed(self, encoder: Encoder, keys: list[str], rows: TensorDictBase) -> Tensor:
@@ -50,7 +53,7 @@ class Encoding(nn.Module):
         if encoder is None:
             return rows.get(keys[0]), rows.get(("next", keys[0]))
         embedded = self._embed(encoder, keys, batch)
-        with torch.no_grad():
+        with torch.set_grad_enabled(self.joint_batch):
             after = self._embed(encoder, keys, rows.get("next"))
         if self._trained is None:
             return embedded, after
@@ -58,7 +61,7 @@ class Encoding(nn.Module):
         if encoder is not self.actor:  # only the actor's memory was there as the rows were made
             stored = torch.zeros_like(stored)
         memories = encoder.unroll(embedded, stored, batch.get(RESTART))
-        with torch.no_grad():
+        with torch.set_grad_enabled(self.joint_batch):
             # A next state follows the last step of its n-step return.
             positions = torch.arange(self._trained.start, self._trained.stop, device=after.device)
             last = positions + rows.get("steps_to_next_obs").reshape(rows.shape).long() - 1
@@ -71,7 +74,7 @@ class Encoding(nn.Module):
         if len(self._keys) > 1:
             critic = self._encode(self.critic, self._keys[1], batch, rows)
         else:
-            actor = actor[0].detach(), actor[1]
+            actor = actor[0].detach(), actor[1].detach()
         for side, own, critics in zip((rows, rows.get("next")), actor, critic, strict=True):
             side.exclude(*(key for keys in self._keys for key in keys), inplace=True)
             side.update({"observation": own, CRITIC_FEATURES: critics})
