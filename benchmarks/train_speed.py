@@ -10,9 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
-from stable_baselines3 import SAC
-from stable_baselines3.common.env_util import make_vec_env
 from timing import machine_kind, report
 
 from torchrl_wpo.record.run_folder import RunFolder
@@ -46,6 +45,9 @@ def ours(env: str, device: str, settings: str) -> float:
 
 
 def peer(env: str, device: str) -> float:
+    from stable_baselines3 import SAC
+    from stable_baselines3.common.env_util import make_vec_env
+
     model = SAC(
         "MlpPolicy",
         make_vec_env(env, n_envs=4, seed=0),
@@ -64,13 +66,16 @@ def peer(env: str, device: str) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--alone", action="store_true", help="time only the default config")
+    args = parser.parse_args()
+    device = args.device
+    rivals = {
+        "Stable-Baselines3": peer,
+        "train, equal settings": partial(ours, settings=LIKE_THE_PEER),
+    }
+    rivals = ({} if args.alone else rivals) | {"train, defaults": partial(ours, settings="")}
     results = {
-        env: {
-            "Stable-Baselines3": round(peer(env, device)),
-            "train, equal settings": round(ours(env, device, LIKE_THE_PEER)),
-            "train, defaults": round(ours(env, device, "")),
-        }
+        env: {name: round(rate(env, device)) for name, rate in rivals.items()}
         for env in ("HalfCheetah-v4", "Humanoid-v4")
     }
     report(f"train_speed_{machine_kind(device)}", results, device)

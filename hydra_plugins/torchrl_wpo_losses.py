@@ -1,4 +1,4 @@
-"""Offers ``loss=wpo`` and ``loss=npg`` to TorchRL's own trainer configs.
+"""Offers ``loss=wpo`` and ``loss=npg`` to TorchRL's own trainer configs, and to others that ask.
 
 Hydra imports this file in every application of the environment, so it imports nothing of ours.
 """
@@ -10,11 +10,13 @@ from pathlib import Path
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 
+_SIGNS = ("torchrl.trainers.algorithms.configs", "torchrl_wpo.trainers.torchrl_configs")
+
 
 class TorchRLWPOLosses(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         # In any other application, a "loss" group would capture a plain key of that name.
-        if "torchrl.trainers.algorithms.configs" not in sys.modules:
+        if sys.modules.keys().isdisjoint(_SIGNS):
             return
         spec = find_spec("torchrl_wpo")
         if spec is not None and spec.origin is not None:

@@ -1,6 +1,7 @@
 """Other libraries' private members: one module reaches them, and a rename there fails here."""
 
 import ast
+import sys
 from pathlib import Path
 
 import pytest
@@ -196,3 +197,17 @@ def test_drop_shape_guards():
     assert program._guards_code
     _private.drop_shape_guards(program)
     assert not program._guards_code
+
+
+def test_default_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert _private.default_store().add("count", 2) == 2
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_mend_hydras_parser():
+    _private.mend_hydras_parser()
+    assert "shell completion" in sys.modules["hydra.main"].get_args_parser().format_help()

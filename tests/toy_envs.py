@@ -71,6 +71,16 @@ def head(action_dim):
     return module
 
 
+def unfinished_head(action_dim):
+    raise ValueError("their own bug")
+
+
+def failing_head(action_dim):
+    module = head(action_dim)
+    module.register_forward_hook(lambda *arguments: unfinished_head(0))
+    return module
+
+
 def pair_features(observation_size, num_actions):
     table = torch.arange(observation_size * num_actions * 5.0).sin().view(observation_size, -1)
     return lambda observation: (observation @ table).unflatten(-1, (num_actions, 5))

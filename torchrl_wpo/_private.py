@@ -4,9 +4,12 @@
 member. It also lists the private methods that our subclasses override.
 """
 
+import argparse
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -118,6 +121,11 @@ def without_gradient_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
             table.update(hooks)
 
 
+def default_store() -> Any:
+    """The store of keys that every rank of ``torch.distributed`` can read."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
@@ -129,6 +137,20 @@ def clean_config_headers(config_source: Any, clean: Callable[[str], str]) -> Non
     """Make Hydra's ``ConfigSource`` pass a file through ``clean`` before it reads the header."""
     read = config_source._get_header_dict
     config_source._get_header_dict = staticmethod(lambda config_text: read(clean(config_text)))
+
+
+def mend_hydras_parser() -> None:
+    """From Python 3.14, argparse refuses a help text of Hydra's that is not yet a string."""
+    from hydra._internal.utils import get_args_parser
+
+    def build() -> argparse.ArgumentParser:
+        with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
+            parser = get_args_parser()
+        for action in parser._actions:
+            action.help = action.help and str(action.help)
+        return parser
+
+    vars(sys.modules["hydra.main"])["get_args_parser"] = build
 
 
 def next_seed(seed: int) -> int:

@@ -1,7 +1,5 @@
 """Environments, collectors, and what reaches the learner."""
 
-import os
-import shutil
 import subprocess
 import sys
 
@@ -11,6 +9,7 @@ import oracles
 import pytest
 import torch
 from commands import CLOCK, QUICK, TINY, TINY_ON_POLICY, build, metric, reopened, result, run
+from loopback import ISOLATED, can_isolate, ray_variables
 from numpy.testing import assert_allclose
 from tensordict import TensorDict
 
@@ -127,25 +126,8 @@ def test_an_async_run_follows_each_workers_episodes(tmp_path):
 def test_ray_workers_learn_cartpole_on_loopback_alone(tmp_path):
     """The training return can only rise if the workers get the new weights."""
     pytest.importorskip("ray")
-    isolated = [
-        "unshare",
-        "--net",
-        "--map-root-user",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    ]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"]).returncode:
+    if not can_isolate():
         pytest.skip("Ray needs a network namespace, from unshare and ip, to stay on loopback")
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}\n")  # or it asks cloud metadata hosts
-    confined = {
-        "HOME": str(tmp_path),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "RAY_worker_niceness": "0",  # or other tests starve the workers
-    }
     overrides = [
         "algo=trpo",
         "env.name=CartPole-v1",
@@ -162,7 +144,7 @@ def test_ray_workers_learn_cartpole_on_loopback_alone(tmp_path):
         *overrides,
         f"hydra.run.dir={tmp_path / 'run'}",
     ]
-    subprocess.run([*isolated, *command], env={**os.environ, **confined}, check=True, timeout=400)
+    subprocess.run([*ISOLATED, *command], env=ray_variables(tmp_path), check=True, timeout=400)
     returns = [value for _, value in metric(tmp_path / "run", "train/return")]
     assert returns[-1] > 3 * returns[0]
     assert result(tmp_path / "run")["frames"] == 16000

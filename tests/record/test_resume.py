@@ -185,9 +185,9 @@ def test_a_signal_saves_and_stops(number, collector, tmp_path):
 
 
 def test_kill_9_at_random_times(tmp_path):
-    """Every other kill waits for a save to be in progress. KILLS=50 runs it at length."""
+    """Every other kill waits for a save to be in progress."""
     rng, reached = random.Random(0), -1
-    for kill in range(int(os.environ.get("KILLS", 4))):
+    for kill in range(4):
         process = start(*ENDLESS, f"resume={tmp_path}" if kill else f"hydra.run.dir={tmp_path}")
         try:
             if kill % 5 != 3:  # otherwise the kill may fall in the start-up

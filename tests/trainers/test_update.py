@@ -1,34 +1,12 @@
-"""The update stepper: eager, compiled and captured."""
+"""The update stepper: eager and compiled."""
 
 import pytest
 import torch
-from commands import TINY, build, run
-from pipelines import FAMILIES, family_actor, mlp_critic, transitions, weights
-from torchrl.objectives import SoftUpdate
+from commands import TINY, build
+from pipelines import transitions, weights
+from steppers import stepper, trained
 
-from torchrl_wpo import WPOLoss
-from torchrl_wpo.trainers.steppers.update import UpdateStepper
 from torchrl_wpo.trainers.steppers.watcher import Watcher
-
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-SHIPPED = [family for family in FAMILIES if family != "own"]
-
-
-def stepper(family, device, lr=1e-3, options=None, **switches):
-    torch.manual_seed(0)
-    loss = WPOLoss(family_actor(family).to(device), mlp_critic().to(device), **(options or {}))
-    return UpdateStepper(loss, lr=lr, after_step=[SoftUpdate(loss, tau=0.01).step], **switches)
-
-
-def trained(update, batches, critics=True):
-    """The weights after a whole update on each batch, and then one of the critics alone."""
-    with torch._inductor.config.patch(fallback_random=True):
-        for seed, batch in enumerate(batches):
-            torch.manual_seed(seed)
-            update(batch)
-            if critics:
-                update.critics(batch)
-    return weights(update.loss)
 
 
 def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
@@ -101,84 +79,3 @@ def test_the_target_actor_waits_while_only_the_critics_train(tmp_path):
     before = [target.data.clone() for target in targets]
     update.critics(batch)
     assert [(now == old).all() for now, old in zip(targets, before, strict=True)] == [True, False]
-
-
-class NoReads(torch.utils._python_dispatch.TorchDispatchMode):
-    """What a CUDA graph forbids, shown without a GPU."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert function.overloadpacket.__name__ not in (
-            "_local_scalar_dense",
-            "is_nonzero",
-            "nonzero",
-            "masked_select",
-            "equal",
-            "_linalg_check_errors",
-        )
-        return function(*args, **(kwargs or {}))
-
-
-def test_the_trainers_update_reads_no_value_on_the_host(tmp_path):
-    update = build(tmp_path, *TINY).learner.update
-    batch = transitions(16).set("action", torch.rand(16, 1))
-    update(batch)
-    with NoReads():
-        losses = [update(batch)["loss_actor"], update.critics(batch)["loss_qvalue"]]
-    assert torch.stack(losses).isfinite().all()
-
-
-@pytest.mark.parametrize("family", SHIPPED)
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"control_variate": True, "num_samples": 2, "antithetic": True, "velocity": "radial"},
-        {"fisher": "parameters", "cg_iterations": 2, "skip_done_states": True},
-    ],
-)
-def test_no_value_is_read_on_the_host(family, options):
-    update = stepper(family, "cpu", options=options)
-    update(transitions(8))
-    with NoReads():
-        out = update(transitions(8))
-    assert out["loss_actor"].isfinite()
-
-
-@cuda
-@pytest.mark.parametrize("family", SHIPPED)
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"control_variate": True, "velocity": "radial"},
-        {"fisher": "parameters", "cg_iterations": 2},
-    ],
-)
-def test_cuda_eager_compiled_and_captured_updates_agree(family, options):
-    batches = [transitions(64).cuda() for _ in range(10)]
-    expected = trained(stepper(family, "cuda", options=options), batches)
-    for switches in (
-        {"compile": True},
-        {"cuda_graph": True},
-        {"compile": True, "cuda_graph": True},
-    ):
-        torch.compiler.reset()
-        actual = trained(stepper(family, "cuda", options=options, **switches), batches)
-        torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
-
-
-@cuda
-@pytest.mark.parametrize("compiled", [False, True])
-def test_cuda_noise_differs_between_replays(compiled):
-    update, batch = (
-        stepper("tanh", "cuda", lr=0.0, compile=compiled, cuda_graph=True),
-        transitions(8).cuda(),
-    )
-    entropies = [update(batch)["entropy"].item() for _ in range(12)]
-    assert len(set(entropies)) == 12
-
-
-@cuda
-@pytest.mark.parametrize("algo", ["wpo", "trpo", "ppo"])
-def test_cuda_training(algo, tmp_path):
-    overrides = [f"algo={algo}", "device=cuda", "total_frames=2000", "progress=false"]
-    assert run(tmp_path, *overrides)["eval_return"] < 0

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from torchrl_wpo.builders.config import parse_config
 from torchrl_wpo.builders.saved_policy import evaluate_agent
 from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.cli.command import quiet_libraries
@@ -21,9 +22,13 @@ class Policy(Deployed):
     Use :meth:`predict` in a loop of your own, or give the policy to ``env.rollout``.
     """
 
-    def __init__(self, agent: Agent, cfg: Config, *, trust: bool, training: bool = False) -> None:
+    def __init__(self, agent: Agent, cfg: Config, *, trust: bool) -> None:
         super().__init__(agent)
-        self._cfg, self._trust, self._in_training = cfg, trust, training
+        self._cfg, self._trust = cfg, trust
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What the run was given from Python is left out, since it may be a lambda."""
+        return super().__getstate__() | {"_cfg": parse_config(self._cfg.model_dump())}
 
     def evaluate(
         self, env: Any = None, *, episodes: int | None = None, seed: int | None = None
@@ -39,9 +44,7 @@ class Policy(Deployed):
             seed: the first one's seed. The default is the run's ``eval.seed``.
         """
         options = {"episodes": episodes, "seed": seed}
-        returns = evaluate_agent(
-            self._on_the_cpu(), self._cfg, env, options, self._trust, self._in_training
-        )
+        returns = evaluate_agent(self._on_the_cpu(), self._cfg, env, options, self._trust)
         return returns.numpy()
 
     def export(self, path: str | PathLike[str]) -> None:

@@ -1,8 +1,9 @@
 """Training from Python."""
 
 import copy
+import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -21,7 +22,7 @@ from torchrl_wpo.cli.command import quiet_libraries
 from torchrl_wpo.cli.composition import compose_run
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.randomness import own_randomness
-from torchrl_wpo.trainers.loop import Stopped
+from torchrl_wpo.trainers.signals import Stopped
 
 
 @dataclass
@@ -83,6 +84,8 @@ def fit(
     """
     if isinstance(env, str) and re.match(r"[+~]*[\w.]+=", env):
         env, overrides = None, (env, *overrides)
+    if isinstance(env, Mapping):  # the keys of that section, as for any other
+        env, settings = None, settings | {"env": env}
     listed = list(callbacks or ()) if isinstance(callbacks, Iterable | None) else [callbacks]
     for callback in listed:
         if not callable(callback):
@@ -100,7 +103,7 @@ def fit(
         if stop.signal_name == "SIGINT":  # so that it also ends a loop that catches errors
             raise KeyboardInterrupt(str(stop)) from None
         raise
-    policy = Policy(copy.deepcopy(run.evaluated), run.cfg, trust=True)
+    policy = Policy(copy.deepcopy(run.evaluated).cpu(), run.cfg, trust=True)
     return Result(**result, folder=run.folder.path, policy=policy)
 
 
@@ -108,7 +111,7 @@ def _call_back(
     callbacks: list[Any], cfg: Config, frames: int, metrics: dict[str, float], agent: Agent
 ) -> bool:
     """Run every callback, put what they add into ``metrics``, and say whether one said to stop."""
-    policy = Policy(copy.deepcopy(agent), cfg, trust=True, training=True)
+    policy = Policy(copy.deepcopy(agent).cpu(), cfg, trust=True)
     report, stop = Report(frames, dict(metrics), policy), False
     for callback in callbacks:
         name = getattr(callback, "__qualname__", type(callback).__name__)
@@ -117,7 +120,10 @@ def _call_back(
         except Exception as error:
             error.add_note(f"The callback {name} raised this at frame {frames}.")
             raise
-        if isinstance(answer, np.generic | np.ndarray | torch.Tensor) and answer.ndim == 0:
+        if (
+            isinstance(answer, np.generic | np.ndarray | torch.Tensor)
+            and math.prod(answer.shape) == 1
+        ):
             answer = answer.item()
         stop |= answer is True
         for key, value in report.metrics.items():

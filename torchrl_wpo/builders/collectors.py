@@ -9,22 +9,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
+from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
 from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from torchrl_wpo._errors import RunError, require_extra
+from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.environments import is_lent, make_env
 from torchrl_wpo.builders.run_envs import RunEnvs
 from torchrl_wpo.builders.schema import Config, Env
 from torchrl_wpo.collectors.explorer import Explorer
+from torchrl_wpo.collectors.local import LocalCollector
 from torchrl_wpo.collectors.workers import Guarded
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.randomness import seed_everything
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.trainers.learners.base import Learner
+from torchrl_wpo.trainers.signals import WARNINGS
 
 _log = logging.getLogger(__name__)
+_MANY_ENVS, _LEAST_HORIZON = 64, 16
+_START_METHODS = ("fork", "forkserver", "spawn")
 
 
 def check_collector(cfg: Config) -> None:
@@ -37,6 +42,29 @@ def check_collector(cfg: Config) -> None:
         require_extra("ray", "ray", "collector=ray")
 
 
+def count_envs(cfg: Config, local: RunEnvs) -> int:
+    """The environments that share a batch. An asynchronous batch comes from one worker."""
+    alone = cfg.collector.name in ("local", "async")
+    return local.copies_per_worker * (1 if alone else cfg.collector.workers)
+
+
+def _warn_of_sizes(cfg: Config, learner: Learner, envs: int, steps: int) -> None:
+    off_policy, many = ALGORITHMS[cfg.algo.name].off_policy, envs >= _MANY_ENVS
+    least = learner.n_steps if off_policy or not many else _LEAST_HORIZON
+    if steps < least:
+        aim = "algo.n_steps" if off_policy else "what the advantages need"
+        _log.warning(
+            f"A batch holds {steps} steps of each environment, which cuts the returns short of "
+            f"{aim}. Raise algo.frames_per_batch to {envs * least}"
+            f"{', or use preset=many_envs' * many}."
+        )
+    elif many and (updates := getattr(cfg.algo, "updates_per_step", 0) * envs) >= 4 * _MANY_ENVS:
+        _log.warning(
+            f"Each step of the {envs} environments is followed by {updates:.0f} updates, which is "
+            "very slow. Lower algo.updates_per_step, or use preset=many_envs."
+        )
+
+
 def make_collector(
     cfg: Config, agent: Agent, local: RunEnvs, learner: Learner, seed: int, report: Path
 ) -> Any:
@@ -44,15 +72,14 @@ def make_collector(
     kind, workers = cfg.collector.name, cfg.collector.workers
     env = partial(_workers_env, cfg.env, local.spaces, bool(agent.memory_size), report, os.getpid())
     envs = [partial(env, seed + 2**16 * worker) for worker in range(workers)]
-    # An asynchronous batch comes from one worker. The others are shared among them all.
-    lanes = local.copies_per_worker * (1 if kind in ("local", "async") else workers)
-    n_steps = learner.n_steps
-    batch = lanes * math.ceil(cfg.algo.frames_per_batch / lanes)
-    if batch < lanes * n_steps:
-        _log.warning(
-            f"A batch holds {batch // lanes} steps of each environment, which cuts the returns "
-            f"short of algo.n_steps. Raise algo.frames_per_batch to {lanes * n_steps}."
-        )
+    count = count_envs(cfg, local)
+    steps = math.ceil(cfg.algo.frames_per_batch / count)
+    _warn_of_sizes(cfg, learner, count, steps)
+    policy = Explorer(agent, log_prob=kind == "async" and learner.reads_log_prob)
+    if kind == "local":
+        local.training.seed_copies(seed)
+        return LocalCollector(local.training, policy, steps)
+    batch = count * steps
     # RayCollector does not take −1 for "no end".
     options: dict[str, Any] = {
         "frames_per_batch": batch,
@@ -60,12 +87,6 @@ def make_collector(
         "trust_policy": True,
     }
     as_given = {"auto_register_policy_transforms": False}
-    policy = Explorer(agent, log_prob=kind == "async" and learner.reads_log_prob)
-    if kind == "local":
-        local.training.set_seed(seed)
-        return Collector(
-            _marked(local.training, bool(agent.memory_size)), policy, **options, **as_given
-        )
     if kind == "ray":
         from torchrl.collectors.distributed import RayCollector
 
@@ -80,6 +101,8 @@ def make_collector(
         )
         collector.update_policy_weights_()
         return collector
+    if multiprocessing.get_start_method(allow_none=True) not in (None, *_START_METHODS):
+        multiprocessing.set_start_method("spawn", force=True)  # a child cannot use joblib's own
     # Atomic, so that a worker never acts on half of an update.
     options["weight_sync_schemes"] = {"policy": SharedMemWeightSyncScheme(atomic=True)}
     if kind == "sync":
@@ -87,11 +110,6 @@ def make_collector(
             envs, policy, cat_results=0, use_buffers=True, **options, **as_given
         )
     return MultiAsyncCollector(envs, policy, use_buffers=True, **options, **as_given)
-
-
-def _marked(env: EnvBase, remembers: bool) -> EnvBase:
-    """A policy that remembers must be told where each episode starts."""
-    return TransformedEnv(env, InitTracker()) if remembers else env
 
 
 def _workers_env(
@@ -102,8 +120,11 @@ def _workers_env(
         # run can finish its batch, save, and stop them.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda received, _: signal.signal(received, signal.SIG_DFL))
+        for number in WARNINGS:
+            signal.signal(number, signal.SIG_IGN)
     if os.getpid() != run_pid:
         seed_everything(seed)
     env = Guarded(make_env(cfg, cfg.num_envs, spaces), report)
     env.set_seed(seed)
-    return _marked(env, remembers)
+    # A policy that remembers must be told where each episode starts.
+    return TransformedEnv(env, InitTracker()) if remembers else env

@@ -1,5 +1,6 @@
 """Grouping saved runs by the settings in which they differ."""
 
+import logging
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from torchrl_wpo.builders.saved_run import SavedRun
 from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.record.curves import Curve
 
+_log = logging.getLogger(__name__)
 _LEARNING_KEYS = {"algo", "policy", "network", "collector", "update", "total_frames"}
 _EXACT = " (exact)"
 
@@ -58,9 +60,17 @@ def group_runs(paths: list[Path], metric: str) -> dict[str, dict[str, list[Curve
         if curve := folder.read_metric(metric):
             cfg = folder.read_config()
             title = cfg.env.title + _EXACT * ALGORITHMS[cfg.algo.name].needs_table(cfg)
-            runs[title].append((_settings(cfg), curve))
+            runs[title].append((_settings(cfg), cfg.seed, curve))
     panels: dict[str, dict[str, list[Curve]]] = {env: defaultdict(list) for env in runs}
     for env, members in runs.items():
-        for settings, curve in members:
-            panels[env][_label(settings, [rival for rival, _ in members])].append(curve)
+        seeds = defaultdict(list)
+        for settings, seed, curve in members:
+            label = _label(settings, [rival for rival, *_ in members])
+            panels[env][label].append(curve)
+            seeds[label].append(seed)
+        for label in (label for label, used in seeds.items() if len(set(used)) < len(used)):
+            _log.warning(
+                f"Runs of {label} on {env} share a seed, and are drawn as one curve. If they "
+                "differ in what was passed from Python, which no config shows, plot them apart."
+            )
     return panels

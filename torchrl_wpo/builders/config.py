@@ -9,6 +9,7 @@ from torchrl_wpo.builders import schema
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.networks import NETWORKS
+from torchrl_wpo.builders.per_env import for_one_env
 
 _TABLES: dict[Any, dict[str, Any]] = {"algo": ALGORITHMS, "policy": FAMILIES, "network": NETWORKS}
 
@@ -28,4 +29,7 @@ class Config(schema.Config):
 
 
 def parse_config(values: Any) -> Config:
-    return schema.parse(Config, values)
+    values, scaled = for_one_env(values)
+    cfg = schema.parse(Config, values)
+    cfg.per_env.update(scaled)
+    return cfg

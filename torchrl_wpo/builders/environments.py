@@ -113,7 +113,7 @@ def _check_task(domain: str, task: str) -> None:
         raise RunError(f"dm_control has no {domain}-{task}. Did you mean {DM_CONTROL}{nearest}?")
 
 
-def _core(env: Any) -> Any:
+def core_of(env: Any) -> Any:
     env = torchrl_specs.innermost(env)
     return getattr(env, "unwrapped", env)
 
@@ -121,16 +121,16 @@ def _core(env: Any) -> Any:
 def make_another(cfg: Env, others: list[Any], **kwargs: Any) -> Any:
     """An environment that is none of ``others``, since stepping one would step the other."""
     env = make_base_env(cfg, first=not others, **kwargs)
-    if any(_core(env) is _core(other) for other in others):
+    if any(core_of(env) is core_of(other) for other in others):
         raise RunError(f"{cfg.title} gives the same environment each time that it is called.")
     return env
 
 
-def as_batch(cfg: Env, envs: list[Any], spaces: Spaces) -> Batch:
+def as_batch(cfg: Env, envs: list[Any], spaces: Spaces, stays: bool = False) -> Batch:
     own = lanes.has_own_batch(envs[0])
     if own and cfg.action_repeat > 1:
         raise RunError("An EnvBase with a batch of its own needs env.action_repeat=1.")
-    batch = OwnBatch(envs[0], spaces) if own else Copies(envs, spaces, cfg.action_repeat)
+    batch = OwnBatch(envs[0], spaces, stays) if own else Copies(envs, spaces, cfg.action_repeat)
     batch.borrowed = is_lent(cfg)
     return Stacked(batch) if any(leaf.stack > 1 for leaf in spaces.leaves) else batch
 

@@ -1,5 +1,6 @@
 """The objects that Python gives a run, and how its config records them."""
 
+import logging
 import os
 import pkgutil
 from contextlib import suppress
@@ -13,6 +14,7 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.networks.own import PYTHON
 from torchrl_wpo.builders.schema import Config, Env
 
+_log = logging.getLogger(__name__)
 ROLES = ("encoder", "critic")
 
 
@@ -44,14 +46,14 @@ class Given:
     def is_env(self) -> bool:
         return isinstance(self.env, gym.Env | EnvBase)
 
-    def _modules(self) -> dict[str, Any]:
+    def modules(self) -> dict[str, Any]:
         return {role: getattr(self, role) for role in ROLES if getattr(self, role) is not None}
 
     def record(self, values: dict[str, Any]) -> None:
         """Say in a new run's plain config what it was given."""
         if self.env is not None:
             values["env"] |= self._env_values()
-        for role in self._modules():
+        for role in self.modules():
             if role not in values["network"]:
                 raise RunError(f"network={values['network']['name']} takes no {role}.")
             values["network"][role] = PYTHON
@@ -68,10 +70,27 @@ class Given:
         """Put the objects in place of whatever the config names."""
         if self.env is not None and self.env_name is None:
             cfg.env.given["env"] = self.env
-        for role, module in self._modules().items():
+        for role, module in self.modules().items():
             if not getattr(cfg.network, role, None):
                 raise RunError(f"This run was not trained with its own {role}, so it takes none.")
             cfg.network.given[role] = module
+
+    def warn_if_named_otherwise(self, cfg: Config) -> None:
+        """A resumed run's config goes on naming what it named, whatever is given in its place."""
+        named = {f"network.{role}": getattr(cfg.network, role) for role in self.modules()}
+        named = {key: value for key, value in named.items() if value != PYTHON}
+        is_object = self.env is not None and self.env_name is None
+        if (
+            is_object
+            and not cfg.env.from_python
+            and (_import_path(self.env) or "") != cfg.env.factory
+        ):
+            named["the environment"] = cfg.env.title
+        for key, value in named.items():
+            _log.warning(
+                f"Training goes on with what you passed, but this run names {key} {value}, which "
+                "load and evaluate will use. If they differ, start a new run with init_from."
+            )
 
     def in_place_of(self, own: Env) -> Env:
         """A run's ``env`` section, for the given environment. Wrappers and repeats stay."""

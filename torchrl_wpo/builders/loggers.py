@@ -1,18 +1,35 @@
 """Choosing where a run's metrics go."""
 
-from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.builders.schema import Config, Logger
 from torchrl_wpo.record.loggers import Destination
+from torchrl_wpo.record.wandb_runs import wandb_settings
 
 
 def make_destination(cfg: Config) -> Destination:
     """The config's logger. It is refused here if it could not be opened."""
     logger = cfg.logger
+    if logger.backend == "wandb":
+        _fill_in(logger)
     destination = Destination(
         logger.backend,
         logger.name or f"{cfg.algo.name}-{cfg.env.title}-{cfg.seed}",
         logger.offline,
         logger.model_dump(include={"project", "entity", "group", "tags"}),
-        cfg.model_dump(exclude_unset=True),
+        cfg.model_dump(exclude_unset=True)
+        | {"env": cfg.env.model_dump() | {"name": cfg.env.title}},
+        logger.artifact,
     )
     destination.check()
     return destination
+
+
+def _fill_in(logger: Logger) -> None:
+    """Put what W&B's variables say into the config, so that any shell can resume the same run."""
+    settings = wandb_settings()
+    for key in ("project", "entity"):
+        # W&B keeps a sweep's runs in the sweep's project, whatever they ask for.
+        if (value := getattr(settings, key)) and (settings.sweep_id or not getattr(logger, key)):
+            setattr(logger, key, value)
+    logger.name = logger.name or settings.run_name
+    logger.group = logger.group or settings.run_group
+    logger.tags = logger.tags or list(settings.run_tags or ())

@@ -5,7 +5,7 @@ from typing import Any
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.config import parse_config
 from torchrl_wpo.builders.saved_run import SavedRun
-from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.builders.schema import Config, unknown_key
 
 GROUPS = {
     "algo": "name",
@@ -45,7 +45,7 @@ def resumed_config(folder: SavedRun, composed: dict[str, Any], paths: list[list[
         if path[0] == "resume" or path[0] not in composed:  # Hydra's own, or an experiment's name
             continue
         if path[0] not in values:
-            raise RunError(f"{path[0]} is not a config key. --cfg job lists the keys.")
+            raise RunError(unknown_key(path[0]))
         *parents, leaf = path
         given, saved = composed, values
         for parent in parents:

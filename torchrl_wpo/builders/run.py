@@ -10,23 +10,28 @@ import torch
 from tqdm import tqdm
 
 from torchrl_wpo._errors import RunError, raised_by_user
+from torchrl_wpo.builders import per_env
 from torchrl_wpo.builders.agents import make_agent, new_spaces
 from torchrl_wpo.builders.algorithms import ALGORITHMS
-from torchrl_wpo.builders.collectors import check_collector, make_collector
-from torchrl_wpo.builders.devices import find_device
+from torchrl_wpo.builders.collectors import check_collector, count_envs, make_collector
+from torchrl_wpo.builders.devices import current, find_device
 from torchrl_wpo.builders.given import name_of
+from torchrl_wpo.builders.limits import check_sizes
 from torchrl_wpo.builders.loggers import make_destination
+from torchrl_wpo.builders.requeue import Job
 from torchrl_wpo.builders.run_envs import FindSpaces, RunEnvs, saved_spaces
 from torchrl_wpo.builders.saved_run import SavedRun
 from torchrl_wpo.builders.schema import Config
-from torchrl_wpo.builders.summary import summary
+from torchrl_wpo.builders.summary import choices, summary
 from torchrl_wpo.builders.warm_start import WarmStart
 from torchrl_wpo.collectors.evaluation import episode_returns
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.envs.randomness import own_randomness, seed_everything
 from torchrl_wpo.envs.tables import NoTable, UntrustedTable, read_mdp
+from torchrl_wpo.geometry.ranks import across_ranks
 from torchrl_wpo.trainers.loop import Loop
 from torchrl_wpo.trainers.reporter import Reporting, Watch
+from torchrl_wpo.trainers.signals import Stopped
 
 _log = logging.getLogger(__name__)
 # A larger table is too slow to solve for every row of metrics.
@@ -40,26 +45,36 @@ class Run(Loop):
         cfg: the config.
         folder: the run's folder.
         watch: as in ``Reporting``.
+        job: the command that a scheduler may start again.
 
     Attributes:
         resumes: whether the folder already has a checkpoint.
     """
 
-    def __init__(self, cfg: Config, folder: SavedRun, watch: Watch | None = None) -> None:
-        self.cfg, self._saved_run, self._watch = cfg, folder, watch
+    def __init__(
+        self, cfg: Config, folder: SavedRun, watch: Watch | None = None, job: Job | None = None
+    ) -> None:
+        self.cfg, self._saved_run, self._watch, self._job = cfg, folder, watch, job or Job({})
         self.resumes = bool(folder.checkpoints.paths())
+        check_sizes(cfg.model_dump())
         device = find_device(cfg)
         make_destination(cfg)  # so that it is refused before an environment is made
         check_collector(cfg)
         start = WarmStart(cfg) if cfg.init_from is not None and not self.resumes else None
         find: FindSpaces = saved_spaces(cfg, folder) if self.resumes else partial(new_spaces, cfg)
         seed_everything(cfg.seed)
-        with ExitStack() as on_failure:
+        with current(device), ExitStack() as on_failure:
             spaces = (lambda env: start.spaces(find(env), env)) if start else find
-            self.envs = on_failure.enter_context(RunEnvs(cfg, spaces, training=True))
+            stays = cfg.collector.name == "local" and ALGORITHMS[cfg.algo.name].neural
+            self.envs = on_failure.enter_context(RunEnvs(cfg, spaces, training=True, stays=stays))
+            per_env.scale(cfg, cfg.per_env, count_envs(cfg, self.envs))
+            check_sizes(cfg.model_dump())
+            if cfg.device == "auto" and self.envs.evaluation.home.type == "cuda":
+                device = self.envs.evaluation.home
             if cfg.env.from_python and not self.resumes:
                 cfg.env.name = name_of(self.envs.first)
-            self._build(cfg, folder, device, start)
+            with current(device):
+                self._build(cfg, folder, device, start)
             on_failure.pop_all()
 
     def _build(
@@ -70,7 +85,7 @@ class Run(Loop):
         self.eval_env = envs.evaluation
         seed_everything(cfg.seed)
         try:
-            # Acting is quicker on the CPU, and workers read this copy during an update.
+            # This copy acts where the observations are. Workers read it during an update.
             acting = make_agent(cfg, envs.spaces)
             if start:
                 start.load_policy(acting)
@@ -81,7 +96,7 @@ class Run(Loop):
             raise RunError(f"algo={cfg.algo.name} policy={cfg.policy.name}: {error}") from error
         if start:
             start.load_critic(learner)
-        envs.check_step(acting)
+        envs.check_step(acting.to(envs.evaluation.home))
         mdp = self._read_mdp(bool(acting.memory_size), needed=algorithm.needs_table(cfg))
         self._sampler = algorithm.make_sampler(cfg, acting, envs, mdp)
         # By default, an evaluation does not keep the training episodes from ever ending.
@@ -99,6 +114,7 @@ class Run(Loop):
             may_evaluate=lambda: not waits or bool(envs.training.completed.all()),
             mdp=mdp,
             episodes=list(envs.episodes()[:3]),
+            choices=lambda: choices(cfg, learner, envs),
             goal=cfg.stop.eval_return,
             watch=self._watch,
         )
@@ -108,7 +124,7 @@ class Run(Loop):
             self.make_collector,
             folder,
             reporting,
-            settings=destination.settings,
+            settings=cfg.model_dump(exclude_unset=True),
             seed=cfg.seed,
             action_repeat=cfg.env.action_repeat,
             save_interval=cfg.checkpoint.interval,
@@ -142,10 +158,16 @@ class Run(Loop):
         return self._sampler
 
     def train(self, *, resume: bool) -> dict[str, Any]:
-        with self.envs:
-            if not resume:
-                self._saved_run.write_modules(self.cfg)
+        # A run is one learner. Any other rank is a collector's worker, or another run.
+        with self.envs, current(self.learner.device), across_ranks(False):
+            self._saved_run.write_modules(self.cfg)
+            self._job.mark(self.folder)
             if self.cfg.summary:
                 tqdm.write(summary(self.cfg, self.learner, self.folder.path))
                 self.learner.update.announce = tqdm.write
-            return super().train(resume=resume)
+            try:
+                return super().train(resume=resume)
+            except Stopped as stop:
+                self._job.mark(self.folder, warned=stop.by_scheduler)
+                stop.pass_on()
+                raise

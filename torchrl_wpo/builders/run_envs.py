@@ -1,6 +1,7 @@
 """The environments of one run: built no more often than needed, and closed together."""
 
 import logging
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -9,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from torchrl_wpo._errors import RunError, raised_by_user
-from torchrl_wpo.builders.environments import as_batch, is_lent, make_another
+from torchrl_wpo.builders.environments import as_batch, core_of, is_lent, make_another
 from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.collectors.evaluation import Episodes
 from torchrl_wpo.envs import lanes
@@ -24,6 +25,7 @@ from torchrl_wpo.record.run_folder import RunFolder
 _log = logging.getLogger(__name__)
 MAX_EVAL_ENVS = 10
 _STEPS_WITH_NO_LIMIT = 10_000
+_IN_TRAINING: set[int] = set()  # the ids of the environments that runs in this process are using
 FindSpaces = Callable[[Any], Spaces]
 
 
@@ -40,6 +42,7 @@ class RunEnvs:
         cfg: the config.
         find_spaces: gives the spaces, from the first environment.
         training: whether the run will also collect experience.
+        stays: leave the tensors of a batched environment on its own device.
 
     Attributes:
         first: the first environment that was built, as the user made it.
@@ -48,8 +51,12 @@ class RunEnvs:
         shared: whether those also train.
     """
 
-    def __init__(self, cfg: Config, find_spaces: FindSpaces, *, training: bool) -> None:
-        self._cfg, self._opened = cfg, ExitStack()
+    def __init__(
+        self, cfg: Config, find_spaces: FindSpaces, *, training: bool, stays: bool = False
+    ) -> None:
+        self._cfg, self._opened, self._stays = cfg, ExitStack(), stays
+        self._trains = training
+        self._release: list[Callable[[], Any]] = []
         self._built: list[Any] = []
         self._spare: list[Any] = []
         with ExitStack() as on_failure:
@@ -60,14 +67,20 @@ class RunEnvs:
             on_failure.pop_all()
 
     def _build(self) -> Any:
-        self._built.append(make_another(self._cfg.env, self._built))
-        self._spare.append(self._built[-1])
-        return self._built[-1]
+        env = make_another(self._cfg.env, self._built)
+        if (identity := id(core_of(env))) in _IN_TRAINING:
+            raise RunError("A run is training in that environment: pass another one.")
+        if self._trains:
+            _IN_TRAINING.add(identity)
+            self._release.append(weakref.finalize(self, _IN_TRAINING.discard, identity))
+        self._built.append(env)
+        self._spare.append(env)
+        return env
 
     def _batch(self, count: int) -> Batch:
         while len(self._spare) < count:
             self._build()
-        batch = as_batch(self._cfg.env, self._spare[:count], self.spaces)
+        batch = as_batch(self._cfg.env, self._spare[:count], self.spaces, self._stays)
         del self._spare[:count]
         self._opened.callback(batch.close)
         return batch
@@ -126,6 +139,8 @@ class RunEnvs:
             raise RunError(f"The environment's first step fails, with {kwargs}: {error}") from error
 
     def close(self) -> None:
+        while self._release:
+            self._release.pop()()
         while self._spare and not is_lent(self._cfg.env):
             self._opened.callback(lanes.close, self._spare.pop())
         self._opened.close()

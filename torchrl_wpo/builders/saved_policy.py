@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.agents import make_agent
-from torchrl_wpo.builders.environments import is_lent
 from torchrl_wpo.builders.given import Given
 from torchrl_wpo.builders.run_envs import RunEnvs, saved_spaces
 from torchrl_wpo.builders.saved_run import SavedRun
@@ -16,7 +15,7 @@ from torchrl_wpo.collectors.evaluation import episode_returns
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
-from torchrl_wpo.envs.survey import fitting
+from torchrl_wpo.envs.survey import fitting_the_actor
 from torchrl_wpo.record.progress import Progress
 
 
@@ -52,7 +51,7 @@ def load_agent(folder: SavedRun, cfg: Config, checkpoint: str, trust: bool) -> A
 
 
 def evaluate_agent(
-    agent: Agent, cfg: Config, env: Any, options: dict[str, Any], trust: bool, training: bool
+    agent: Agent, cfg: Config, env: Any, options: dict[str, Any], trust: bool
 ) -> Tensor:
     """The returns in ``env``, or with ``None`` in the environment of the run ``cfg``.
 
@@ -62,11 +61,8 @@ def evaluate_agent(
         env: as ``fit`` takes it.
         options: keys of ``eval``. ``None`` keeps the run's value.
         trust: whether the config's code may be imported.
-        training: whether the run is still going.
     """
     section = cfg.env if env is None else Given(env).in_place_of(cfg.env)
-    if training and is_lent(section) and section.given["env"] is cfg.env.given.get("env"):
-        raise RunError("The run is training in that environment: pass evaluate() another one.")
     own = {f"env.{key}": path for key, path in section.imports().items() if path}
     named_by_run = {key: x for key, x in own.items() if env is None or "wrappers" in key}
     check_trust(named_by_run, trust, "trust=True to load(), or pass the environment")
@@ -76,6 +72,6 @@ def evaluate_agent(
     spaces = agent.observations.spaces
     with (
         own_randomness(0),
-        RunEnvs(cfg, lambda made: fitting(spaces, made), training=False) as envs,
+        RunEnvs(cfg, lambda made: fitting_the_actor(spaces, made), training=False) as envs,
     ):
         return episode_returns(agent, envs.evaluation, envs.episodes())

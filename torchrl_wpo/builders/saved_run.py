@@ -9,7 +9,7 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.config import parse_config
 from torchrl_wpo.builders.networks.own import PYTHON
 from torchrl_wpo.builders.schema import Config
-from torchrl_wpo.record.run_folder import RunFolder
+from torchrl_wpo.record.run_folder import RunFolder, write_whole
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class SavedRun(RunFolder):
             except Exception as error:  # each object refuses in its own way
                 _log.warning(f"Pass {role}= again to use this run: it cannot be pickled. {error}")
             else:
-                (self.path / f"{role}.pkl").write_bytes(pickled)
+                write_whole(self.path / f"{role}.pkl", pickled)
 
     def read_modules(self, cfg: Config, roles: Iterable[str]) -> None:
         """Unpickle those that were not given again. This executes the run's code."""

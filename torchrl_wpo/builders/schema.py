@@ -152,6 +152,7 @@ class Logger(Schema):
     name: str | None = None
     tags: list[str] = []
     offline: bool = False
+    artifact: bool = False
 
 
 class Update(Schema):
@@ -195,6 +196,12 @@ class Config(Schema):
     summary: bool = True
     stop: Stop = Stop()
     init_from: str | None = None
+    _per_env: dict[str, int] = PrivateAttr(default_factory=dict)
+
+    @property
+    def per_env(self) -> dict[str, int]:
+        """The keys whose values are yet to be scaled to the number of environments."""
+        return self._per_env
 
     def imports(self) -> dict[str, str | None]:
         sections = ((name, value) for name, value in self if isinstance(value, Schema))
@@ -204,6 +211,15 @@ class Config(Schema):
             for key, path in section.imports().items()
             if path is not None
         }
+
+
+def unknown_key(key: str) -> str:
+    group = key.partition(".")[0]
+    if "." in key and group in ("algo", "policy", "network", "collector", "logger"):
+        return (
+            f"{key} is not a config key of the chosen {group}. The flag --cfg job lists the keys."
+        )
+    return f"{key} is not a config key. The flag --cfg job lists the keys."
 
 
 def parse(schema: type[SchemaT], values: Any) -> SchemaT:
@@ -220,7 +236,7 @@ def parse(schema: type[SchemaT], values: Any) -> SchemaT:
             node = node.get(part)
     key = ".".join(path)
     if fault["type"] == "extra_forbidden":
-        raise RunError(f"{key} is not a config key. --cfg job lists the keys.")
+        raise RunError(unknown_key(key))
     if fault["type"] == "missing":
         raise RunError(f"The config has no {key}.")
     hint = " Put it in quotes." if fault["type"] == "string_type" else ""

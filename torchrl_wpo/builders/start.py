@@ -1,6 +1,7 @@
 """From a composed config to a run that is ready to train. ``train`` and ``fit`` both come here."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.config import parse_config
 from torchrl_wpo.builders.given import ROLES, Given
+from torchrl_wpo.builders.requeue import Job
 from torchrl_wpo.builders.resume import resumed_config
 from torchrl_wpo.builders.run import Run
 from torchrl_wpo.builders.saved_run import SavedRun
@@ -31,10 +33,18 @@ def open_run(
     """
     given, resume = given or Given(), values.pop("resume", None)
     folder = SavedRun(new_folder if resume is None else str(resume))
+    job = Job(values)
+    # The objects from Python are not in the config, so a like run elsewhere may be another's.
+    search = (given.env is None or given.env_name is not None) and not given.modules()
+    if resume is None and (earlier := job.earlier_run(folder.path, search=search)):
+        with suppress(OSError):
+            folder.path.rmdir()  # if Hydra has just made it
+        folder, resume, overridden = SavedRun(earlier), earlier, [["device"]]
     if resume is not None:
         folder.require_checkpoint("resume")
         cfg = resumed_config(folder, values, overridden)
         given.attach(cfg)
+        given.warn_if_named_otherwise(cfg)
         folder.read_modules(cfg, ROLES)
     elif folder.holds_run():
         raise RunError(
@@ -45,4 +55,4 @@ def open_run(
         given.record(values)
         cfg = parse_config(values)
         given.attach(cfg)
-    return Run(cfg, folder, partial(watch, cfg) if watch else None)
+    return Run(cfg, folder, partial(watch, cfg) if watch else None, job)

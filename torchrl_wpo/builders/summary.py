@@ -1,10 +1,12 @@
-"""What a run says of itself as it starts."""
+"""What a run says of itself as it starts, and what it records of its choices."""
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
+from torchrl_wpo.builders.run_envs import RunEnvs
 from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.trainers.learners.base import Learner
 
@@ -34,3 +36,21 @@ def summary(cfg: Config, learner: Learner, folder: Path) -> str:
         "folder": str(folder),
     }
     return "\n".join(f"{name:<12} {text}" for name, text in rows.items())
+
+
+def choices(cfg: Config, learner: Learner, envs: RunEnvs) -> dict[str, Any]:
+    """What each key that may be ``auto`` has come to. The saved config keeps the word itself."""
+    update, agent = learner.update, learner.agent
+    switches = {"compile": "compiles", "cuda_graph": "captures", "bfloat16": "bfloat16"}
+    usual = {
+        "policy": "categorical" if agent.actions.discrete else "gaussian",
+        "network": "cnn" if agent.observations.image_leaves else "mlp",
+    }
+    names = {key: getattr(cfg, key).name for key in usual}
+    return {
+        "device": str(learner.device),
+        "update": {key: getattr(update, name, False) for key, name in switches.items()},
+        **{key: usual[key] if name == "auto" else name for key, name in names.items()},
+        "algo": learner.chosen,
+        "eval": {"max_steps": envs.episodes().max_steps, "share_env": bool(envs.shared)},
+    }

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from torchrl_wpo._errors import RunError
@@ -26,7 +27,7 @@ _POLICY_KEYS = (
 )
 _CRITIC_KEYS = (
     "algo.critic_hidden algo.critic_normalization algo.critic_bins network.critic "
-    "env.critic_observations"
+    "algo.loss.loss_function algo.loss.num_qvalue_nets env.critic_observations"
 )
 
 
@@ -75,6 +76,16 @@ class WarmStart:
         old = self._folder.checkpoints.spaces()
         if old is None:
             old = spaces_of_format_1(env, self._old.env.action_repeat)
+            asked = self._cfg.env
+            is_plain = asked.frame_stack == 1 and not (
+                asked.observations or asked.critic_observations
+            )
+            if is_plain and list(map(_layout, old.leaves)) != list(map(_layout, new.leaves)):
+                _log.warning(
+                    "The run in init_from was saved by version 0.2, so this one also reads every "
+                    "array as that version did, as a plain vector with no images or action mask."
+                )
+                new = replace(old, action=new.action)
         before, now = ([leaf for leaf in spaces.leaves if leaf.actor] for spaces in (old, new))
         if list(map(_layout, before)) != list(map(_layout, now)):
             told = (", ".join(map(str, leaves)) for leaves in (before, now))
@@ -122,11 +133,14 @@ class WarmStart:
             learner.parts[name].load_state_dict(saved[name])
 
     def _settings_apart(self, keys: str) -> str:
-        apart, configs = [], (self._old, self._cfg)
+        apart = []
+        configs: Any = (self._old, self._cfg)
         for key in ["network.name", *keys.split()]:
-            group, name = key.split(".")
-            before, now = (getattr(getattr(cfg, group), name, ...) for cfg in configs)
-            if before != now and ... not in (before, now):
+            before, now = (
+                reduce(lambda x, name: getattr(x, name, ...), key.split("."), cfg)
+                for cfg in configs
+            )
+            if before != now and not any(x in (..., "auto") for x in (before, now)):
                 apart.append(f"{key} is {before} there, and {now} here")
         return f" ({'; '.join(apart)})" if apart else ""
 

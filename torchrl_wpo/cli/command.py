@@ -3,7 +3,9 @@
 import functools
 import logging
 import os
+import re
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +15,8 @@ from typing import Any, NoReturn
 import hydra
 import yaml
 from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigSource
@@ -22,14 +26,20 @@ from omegaconf.errors import OmegaConfBaseException
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError, needs_traceback
-from torchrl_wpo.cli.overrides import as_hydra_reads
+from torchrl_wpo.builders.schema import Config, unknown_key
+from torchrl_wpo.cli.overrides import as_hydra_reads, open_swept_groups
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 _LEAST_LEVELS = {
-    **dict.fromkeys(["torchrl", "onnx_ir", "onnxscript"], logging.WARNING),
+    **dict.fromkeys(["torchrl", "tensordict", "absl", "onnx_ir", "onnxscript"], logging.WARNING),
     "torch.onnx._internal.exporter._registration": logging.ERROR,  # it asks for torchvision
+}
+_MAXIMISING = {
+    "optuna": ("direction", "maximize"),
+    "nevergrad": ("optim.maximize", True),
+    "ax": ("ax_config.experiment.minimize", False),
 }
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError)
 
@@ -47,8 +57,20 @@ def _prepare_hydra() -> None:
     _private.clean_config_headers(
         ConfigSource, lambda text: text.removeprefix("\ufeff").removeprefix("---")
     )
+    _private.mend_hydras_parser()
+    _make_sweepers_maximise()
     register_resolvers()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and are not printed
+
+
+def _make_sweepers_maximise() -> None:
+    """A job gives its return, and Hydra's sweepers minimise unless their defaults are changed."""
+    store = ConfigStore.instance()
+    for name, (key, value) in _MAXIMISING.items():
+        if store.get_type(path := f"hydra/sweeper/{name}.yaml") == ObjectType.CONFIG:
+            entry = store.load(path)
+            OmegaConf.update(entry.node, key, value)
+            store.store(name, entry.node, entry.group, entry.package, entry.provider)
 
 
 def register_resolvers() -> None:
@@ -59,6 +81,16 @@ def register_resolvers() -> None:
 
 def plain(cfg: DictConfig) -> Any:
     return OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
+
+
+def without_helpers(values: dict[str, Any], *sources: Any) -> dict[str, Any]:
+    """Drop the user's own top-level keys that an interpolation in ``sources`` reads."""
+    text = "".join(str(OmegaConf.to_container(source)) for source in sources)
+    helpers = set(re.findall(r"\$\{(?:oc\.select:)?\s*\.*(\w+)", text)) - {
+        "resume",
+        *Config.model_fields,
+    }
+    return {key: value for key, value in values.items() if key not in helpers}
 
 
 @contextmanager
@@ -85,7 +117,7 @@ def one_line(error: BaseException) -> str:
     if isinstance(error, HydraException):
         text = " ".join(lines).partition("Config search path")[0].partition("See https")[0]
         if "is not in struct" in str(error.__cause__):  # Hydra would suggest adding the key
-            text = f"{error.__cause__.full_key} is not a config key. --cfg job lists the keys."  # type: ignore[union-attr]
+            text = unknown_key(error.__cause__.full_key)  # type: ignore[union-attr]
             if "env.kwargs." in text:
                 text = "A keyword of the environment needs a plus sign: +env.kwargs.NAME=VALUE."
         lines = [text]
@@ -100,6 +132,8 @@ def run_command(task: Callable[[DictConfig], Any], config_name: str) -> None:
     """Compose the config from the command line, and call ``task`` on it."""
     sweep = "-m" in sys.argv or "--multirun" in sys.argv
     sys.argv[1:] = [as_hydra_reads(argument, sweep) for argument in sys.argv[1:]]
+    if sweep:
+        sys.argv[1:] = open_swept_groups(sys.argv[1:])
     sys.path.append(os.getcwd())  # a console script imports a user's modules as python -m does
     _prepare_hydra()
 
@@ -118,5 +152,12 @@ def run_command(task: Callable[[DictConfig], Any], config_name: str) -> None:
         if needs_traceback(error):
             raise
         fail(error)
+    except RecursionError as error:
+        if not any("defaults_list" in line for line in traceback.format_tb(error.__traceback__)):
+            raise
+        sys.exit(
+            "Error: A config lists itself in its defaults. To extend ours from a file named "
+            "config.yaml, write defaults: [torchrl_wpo, _self_]."
+        )
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,6 +1,7 @@
 """Composing a run's config from Python, where the caller may have a Hydra of their own."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -48,6 +49,8 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, torch.device):
         return str(value)
+    if callable(value):
+        raise RunError(f"A config holds only plain values: give the import path of {value!r}.")
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -58,9 +61,16 @@ def compose_run(
     for override in overrides:
         if not isinstance(override, str):
             raise RunError(f'An override is a string, such as "seed=1": got {override!r}.')
+        if re.match(r"[^'\"\s]*\s+[+~]*[\w.]+=", override):
+            raise RunError(f"{override!r} holds several overrides: pass each as its own string.")
     settings = _plain(settings)
-    groups = [key for key in GROUPS if isinstance(settings.get(key), str)]
+    if not isinstance(settings.get("resume"), str | None):
+        raise RunError(f"resume is the folder of a run: got {settings['resume']!r}.")
+    groups = [key for key in (*GROUPS, "preset") if isinstance(settings.get(key), str)]
     arguments = [*overrides, *(f"{key}={settings.pop(key)}" for key in groups)]
+    for group, key in GROUPS.items():  # a section that names an option also chooses it
+        if isinstance(settings.get(group), dict) and key in settings[group]:
+            arguments.append(f"{group}={settings[group].pop(key)}")
     resume = [f"resume={settings['resume']}"] if settings.get("resume") else []
     chosen = resumed_groups(arguments + resume)
     arguments = [as_hydra_reads(argument, sweep=False) for argument in arguments]
@@ -73,7 +83,7 @@ def compose_run(
             new_folder = cfg.hydra.run.dir if folder is None else os.fspath(folder)
             OmegaConf.set_struct(cfg, False)
             del cfg["hydra"]
-            values = command.plain(cfg)
+            values = command.without_helpers(command.plain(cfg), cfg)
     except command.CONFIG_ERRORS as error:
         raise RunError(command.one_line(error)) from error
     resumed = values["resume"]

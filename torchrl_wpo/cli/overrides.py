@@ -1,5 +1,6 @@
 """Preparing and reading Hydra's overrides."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.resume import saved_groups
+from torchrl_wpo.builders.resume import GROUPS, saved_groups
 from torchrl_wpo.builders.saved_run import SavedRun
 
 _TEXT_KEYS = (
@@ -21,9 +22,23 @@ _OPEN_KEY = re.compile(r"\+*(network\.(?:encoder|critic)\..+)", re.DOTALL)
 
 def as_hydra_reads(argument: str, sweep: bool) -> str:
     """An override in the form that makes Hydra do what its user meant."""
+    # W&B's agent writes null as Python does. Elsewhere, a name may really be "None".
+    is_text = _TEXT_OVERRIDE.fullmatch(argument) and "WANDB_SWEEP_ID" not in os.environ
+    if not (is_text or re.search("['\"]", argument)):
+        argument = re.sub(r"(?<=[=,\[ ])None(?=$|[,\]])", "null", argument)
     return (
         f"++{match[1]}" if (match := _OPEN_KEY.fullmatch(argument)) else _as_text(argument, sweep)
     )
+
+
+def open_swept_groups(arguments: list[str]) -> list[str]:
+    """Let keys be set below a group that is swept, though its default option lacks them.
+
+    Hydra first composes a sweep with that default. Each job's schema still refuses a wrong key.
+    """
+    swept = [match[1] for one in arguments if (match := re.fullmatch(r"(\w+)=.*[,(].*", one))]
+    below = tuple(f"{group}." for group in swept if group in GROUPS)
+    return [f"++{one}" if one.startswith(below) else one for one in arguments]
 
 
 def _as_text(argument: str, sweep: bool) -> str:

@@ -46,17 +46,17 @@ def episode_returns(
     with own_randomness(plan.seed):
         for played in range(0, plan.episodes, env.count):
             seed = env.seed_copies(seed)
-            wanted = torch.arange(env.count) < plan.episodes - played
+            wanted = torch.arange(env.count, device=env.home) < plan.episodes - played
             returns.append(_play(agent, env, plan, wanted, on_step)[wanted])
         # Copies may share a generator with those that train, which must not repeat themselves.
         env.seed_copies(unused_seed)
-    return torch.cat(returns)
+    return torch.cat(returns).cpu()
 
 
 def _play(
     agent: Agent, env: Batch, plan: Episodes, alive: Tensor, on_step: Callable[[], None]
 ) -> Tensor:
-    observations, total = env.begin(), torch.zeros(env.count, dtype=torch.float64)
+    observations, total = env.begin(), torch.zeros_like(alive, dtype=torch.float64)
     read, memory = agent.observations, None
     for _ in itertools.islice(itertools.count(), plan.max_steps):
         on_step()

@@ -1,5 +1,7 @@
 """The policy as a collector calls it."""
 
+from collections.abc import Mapping
+
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
@@ -28,18 +30,21 @@ class Explorer(nn.Module):
         self.out_keys = ["action", CHOICE] + [LOG_PROB] * log_prob + [MEMORY] * remembers
         self._memory: Tensor | None = None
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        read = self.agent.observations
-        arrays = read.arrays(tensordict)
+    def choose(self, row: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The values of ``out_keys``, from those of ``in_keys``."""
+        read, chosen = self.agent.observations, {}
+        arrays = [row[key] for key in read.keys]
         # A NaN would crash the sampling here. The check of the batch names it instead.
         flat, *images = (x.nan_to_num(0, 0, 0) for x in (read(*arrays), *read.images(*arrays)))
         read.check(flat)
         if size := self.agent.memory_size:
             before = flat.new_zeros(len(flat), size) if self._memory is None else self._memory
-            self._memory = before.masked_fill(tensordict.get(RESTART), 0)
-            tensordict.set(MEMORY, self._memory)
+            chosen[MEMORY] = self._memory = before.masked_fill(row[RESTART], 0)
         distribution, self._memory = self.agent.think(flat, images, self._memory)
         choice = distribution.sample()
         if LOG_PROB in self.out_keys:
-            tensordict.set(LOG_PROB, distribution.log_prob(choice))
-        return tensordict.set(CHOICE, choice).set("action", self.agent.actions(choice))
+            chosen[LOG_PROB] = distribution.log_prob(choice)
+        return chosen | {CHOICE: choice, "action": self.agent.actions(choice)}
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict.update(self.choose(tensordict))

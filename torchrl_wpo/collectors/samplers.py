@@ -1,4 +1,4 @@
-"""Stand-ins for a collector, whose batches hold ``"rows"`` for the log-linear regression."""
+"""Stand-ins for a collector. Those here give ``"rows"`` for the log-linear regression."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator

@@ -1,6 +1,7 @@
 """Stopping a run at the first NaN or infinity."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -33,21 +34,38 @@ def check_batch(
         for side in (batch["next"], batch)
         for name, value in observations(side).items()
     ]
+    # The learner works in float32, where a large float64 is infinite.
+    suspects.append(("The reward", batch["next", "reward"].float()))
+    if _all_finite([value for _, value in suspects]):
+        return
     faults = []
-    for what, value in [*suspects, ("The reward", batch["next", "reward"])]:
-        # The learner works in float32, where a large float64 is infinite.
-        bad = ~value.float().isfinite().reshape(*batch.shape, -1).all(-1)
+    for what, value in suspects:
+        bad = ~value.isfinite().reshape(*batch.shape, -1).all(-1)
         if bad.any():
             faults.append((int(bad.mT.flatten().nonzero()[0]), what))
-    if faults:
-        index, what = min(faults)
-        raise NotFinite(what, frames + (index + 1) * repeat)
+    index, what = min(faults)
+    raise NotFinite(what, frames + (index + 1) * repeat)
 
 
 def check_values(values: Any, name: str = "") -> None:
     """Name the first bad tensor in nested mappings."""
+    tensors = dict(_tensors(values, name))
+    if not _all_finite(tensors.values()):
+        raise NotFinite(next(key for key, value in tensors.items() if not _all_finite([value])))
+
+
+def _tensors(values: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(values, Mapping):
         for key, value in values.items():
-            check_values(value, f"{name}.{key}" if name else str(key))
-    elif isinstance(values, torch.Tensor) and not values.isfinite().all():
-        raise NotFinite(name)
+            yield from _tensors(value, f"{name}.{key}" if name else str(key))
+    elif isinstance(values, torch.Tensor):
+        yield name, values
+
+
+def _all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    """It waits for each device once, and copies nothing, since a tensor may be the whole replay."""
+    extremes: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.numel():
+            extremes[tensor.device] += torch.aminmax(tensor.detach())
+    return all(torch.stack(values).isfinite().all() for values in extremes.values())

@@ -1,14 +1,18 @@
 """Holding the images of a replay buffer, each once."""
 
+import hashlib
 import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_wpo.data.replay import Replay
+
+_SLAB_BYTES = 2**24  # the pool grows by this much at a time, and never moves what it holds
 
 
 class ImagePool:
@@ -19,46 +23,61 @@ class ImagePool:
 
     def __init__(self, height: int, width: int, dtype: torch.dtype) -> None:
         self._shape, self._dtype = (height, width), dtype
-        self._numbers: dict[bytes, int] = {}
-        self._planes: dict[int, bytes] = {}
-        self._unused = itertools.count()
+        self._slab_size = max(_SLAB_BYTES // (height * width * dtype.itemsize), 1)
+        self._slabs: list[np.ndarray] = []
+        self._numbers: dict[bytes, int] = {}  # by each channel's digest
+        self._free: list[int] = []
 
     def __len__(self) -> int:
-        return len(self._planes)
+        return len(self._numbers)
 
-    def _number(self, plane: bytes) -> int:
-        if (number := self._numbers.get(plane)) is None:
-            number = self._numbers[plane] = next(self._unused)
-            self._planes[number] = plane
+    def _plane(self, number: int) -> np.ndarray:
+        slab, index = divmod(number, self._slab_size)
+        while slab >= len(self._slabs):
+            self._slabs.append(
+                torch.zeros(self._slab_size, *self._shape, dtype=self._dtype).numpy()
+            )
+        return self._slabs[slab][index]
+
+    def _number(self, plane: np.ndarray) -> int:
+        if (number := self._numbers.get(digest := _digest(plane))) is None:
+            number = self._numbers[digest] = self._free.pop() if self._free else len(self)
+            self._plane(number)[:] = plane
         return number
 
     def put(self, images: Tensor) -> Tensor:
         """The numbers, ``[..., channels]``, of ``[..., channels, height, width]``."""
-        planes = images.reshape(-1, *self._shape).numpy(force=True)
-        numbers = [self._number(plane.tobytes()) for plane in planes]
+        numbers = list(map(self._number, images.reshape(-1, *self._shape).numpy(force=True)))
         return torch.tensor(numbers, device=images.device).reshape(images.shape[:-2])
 
     def get(self, numbers: Tensor) -> Tensor:
-        joined = bytearray().join(map(self._planes.__getitem__, numbers.flatten().tolist()))
-        images = torch.frombuffer(joined, dtype=self._dtype)
+        images = torch.from_numpy(np.stack(list(map(self._plane, numbers.flatten().tolist()))))
         return images.reshape(*numbers.shape, *self._shape).to(numbers.device)
 
     def keep(self, numbers: Tensor) -> None:
         """Forget every channel but these."""
-        for number in self._planes.keys() - set(numbers.unique().tolist()):
-            del self._numbers[self._planes.pop(number)]
+        kept = set(numbers.unique().tolist())
+        self._free += [number for number in self._numbers.values() if number not in kept]
+        self._numbers = {key: number for key, number in self._numbers.items() if number in kept}
 
     def state_dict(self) -> dict[str, Any]:
-        numbers = torch.tensor(list(self._planes))
-        return {"numbers": numbers, "planes": self.get(numbers)} if self._planes else {}
+        """It shares the pool's memory."""
+        used, size = len(self) + len(self._free), self._slab_size
+        slabs = [torch.from_numpy(slab[: used - i * size]) for i, slab in enumerate(self._slabs)]
+        return {"slabs": slabs, "free": list(self._free)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pairs = (
-            zip(state["numbers"].tolist(), state["planes"].numpy(), strict=True) if state else ()
-        )
-        self._planes = {number: plane.tobytes() for number, plane in pairs}
-        self._numbers = {plane: number for number, plane in self._planes.items()}
-        self._unused = itertools.count(max(self._planes, default=-1) + 1)
+        planes = itertools.chain.from_iterable(slab.numpy() for slab in state["slabs"])
+        self._slabs, self._numbers, self._free = [], {}, list(state["free"])
+        free = set(self._free)
+        for number, plane in enumerate(planes):
+            self._plane(number)[:] = plane
+            if number not in free:
+                self._numbers[_digest(plane)] = number
+
+
+def _digest(plane: np.ndarray) -> bytes:
+    return hashlib.sha256(plane.tobytes()).digest()
 
 
 class ReplayImages:

@@ -10,6 +10,8 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 
 from torchrl_wpo._errors import RunError
 
+_OLDEST = "oldest_row"
+
 
 def check_room(capacity: int, needed: int, device: torch.device) -> None:
     """Refuse a buffer that needs more bytes than the device has."""
@@ -25,7 +27,7 @@ def check_room(capacity: int, needed: int, device: torch.device) -> None:
 
 
 class Replay(ReplayBuffer):
-    """A buffer that knows whether it fits, and whose state is the filled rows as plain tensors.
+    """A buffer that knows whether it fits, and whose state is the filled rows, with no copy.
 
     TorchRL's state holds the whole capacity, and its dumps hold a pickle. With ``recency`` p, the
     k-th oldest row is drawn with a weight of about kᵖ.
@@ -52,18 +54,26 @@ class Replay(ReplayBuffer):
         """One value of every row, by its place, with no copy."""
         return self.storage[:].get(key)
 
+    def rows(self, ranks: Tensor) -> TensorDict:
+        """The buffer's own indexing would copy the places to the host."""
+        return self.storage.get(self.places(ranks))
+
     def draw(self, count: int) -> TensorDict:
-        return self[self.places(self.ranks(count))] if self._recency else self.sample(count)
+        return self.rows(self.ranks(count))
 
     def state_dict(self) -> dict[str, Any]:
         if not len(self):
             return {}
-        cursor = self.write_count % self.storage.max_size
-        oldest_first = torch.arange(len(self)).roll(-cursor)
-        return self[oldest_first].to_dict()
+        # torch.save would write a view's whole storage. Through DLPack it has one of its own size.
+        rows = self.storage[:].apply(torch.from_dlpack).to_dict()
+        oldest = self.write_count % len(self)
+        return rows | {_OLDEST: oldest} if oldest else rows
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.empty()
         if state_dict:
-            rows = TensorDict(state_dict, len(state_dict["action"]))
-            self.extend(rows[-self.storage.max_size :])
+            columns = {key: value for key, value in state_dict.items() if key != _OLDEST}
+            rows, oldest = TensorDict(columns, len(columns["action"])), state_dict.get(_OLDEST, 0)
+            for part in (rows[oldest:], rows[:oldest]):
+                if len(part):
+                    self.extend(part[-self.storage.max_size :])

@@ -13,6 +13,14 @@ _TRAINED_STEPS = 8
 _BACK = "rows_back"
 
 
+def episode_numbers(ids: Tensor) -> Tensor:
+    """A collector's ids, ``[environments, steps]``, made distinct even if workers count alike.
+
+    A number's remainder by the count of environments says which one it belongs to.
+    """
+    return ids * len(ids) + torch.arange(len(ids), device=ids.device).unsqueeze(1)
+
+
 def windows(rows: TensorDictBase, longest: int) -> TensorDictBase:
     """Cut ``[environments, steps]`` into equal sequences. The last may overlap the one before."""
     steps = rows.shape[-1]
@@ -65,6 +73,6 @@ class ReplaySequences:
         # A return stops at the end of its batch, so it never reaches a row of another environment.
         ranks += [ranks[-1] + ahead for ahead in range(1, self._n_steps)]
         chosen = torch.stack(ranks, 1).clamp_max(len(replay) - 1)
-        rows = replay[replay.places(chosen).flatten()].reshape(chosen.shape)
+        rows = replay.rows(chosen.flatten()).reshape(chosen.shape)
         rows.get(self._restart)[:, 1:, 0] |= chosen.diff() == 0
         return rows

@@ -17,6 +17,8 @@ from torchrl_wpo import _private
 from torchrl_wpo.envs import lanes
 from torchrl_wpo.envs.spaces import Spaces
 
+HOST = torch.device("cpu")
+
 
 class Step(NamedTuple):
     """What a step gives. Each tensor has one row for each copy."""
@@ -34,14 +36,17 @@ class Batch(EnvBase):
         envs: the user's own objects, which it closes.
         borrowed: whether the user will close them instead.
         count: the number of copies.
+        home: the device of the tensors that it takes and gives when it is called directly.
         completed: which copies have ended an episode for a collector since all were reset.
     """
 
-    def __init__(self, envs: Sequence[Any], spaces: Spaces, count: int) -> None:
+    def __init__(
+        self, envs: Sequence[Any], spaces: Spaces, count: int, home: torch.device = HOST
+    ) -> None:
         super().__init__(batch_size=[count])
         self.envs, self.spaces, self.count = list(envs), spaces, count
-        self._names, self.borrowed = spaces.keys, False
-        self.completed = torch.zeros(count, dtype=torch.bool)
+        self._names, self.borrowed, self.home = spaces.keys, False, home
+        self.completed = torch.zeros(count, dtype=torch.bool, device=home)
 
         def spec(shape: tuple[int, ...], dtype: str) -> Any:
             if dtype == "bool":
@@ -74,15 +79,12 @@ class Batch(EnvBase):
 
     def _reset(self, tensordict: TensorDictBase | None, **options: Any) -> TensorDictBase:
         which = None if tensordict is None else tensordict.get("_reset", None)
-        if which is None:
-            self.completed.zero_()
         observations = self.begin(None if which is None else which.flatten())
         return TensorDict(dict(zip(self._names, observations, strict=True)), self.batch_size)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         observations, reward, terminated, truncated = self.advance(tensordict.get("action"))
         done = terminated | truncated
-        self.completed |= done
         values = dict(zip(self._names, observations, strict=True))
         values |= {"reward": reward[:, None], "done": done[:, None]}
         return TensorDict(values | {"terminated": terminated[:, None]}, self.batch_size)
@@ -140,10 +142,15 @@ class Copies(Batch):
 
 
 class OwnBatch(Batch):
-    """A TorchRL environment that has a batch of its own, and resets its copies as they end."""
+    """A TorchRL environment that has a batch of its own, and resets its copies as they end.
 
-    def __init__(self, env: EnvBase, spaces: Spaces) -> None:
-        super().__init__([env], spaces, env.batch_size.numel())
+    With ``stays``, its tensors stay on its device. Otherwise they are brought to the host.
+    """
+
+    def __init__(self, env: EnvBase, spaces: Spaces, stays: bool = False) -> None:
+        device = env.device or env.full_action_spec[env.action_key].device or HOST
+        super().__init__([env], spaces, env.batch_size.numel(), device if stays else HOST)
+        self._action_key, self._action_device = env.action_key, device
         self._outcomes = lanes.Outcomes(env)
 
     def seed_copies(self, seed: int) -> int:
@@ -154,7 +161,7 @@ class OwnBatch(Batch):
             leaf.pick(state)
             .detach()
             .reshape(self.count, *leaf.shape)
-            .to("cpu", getattr(torch, leaf.dtype), copy=True)
+            .to(self.home, getattr(torch, leaf.dtype), copy=True)
             for leaf in self.spaces.leaves
         ]
 
@@ -165,11 +172,11 @@ class OwnBatch(Batch):
 
     def advance(self, action: Tensor, which: Tensor | None = None) -> Step:
         (env,) = self.envs
-        action = action.reshape((*env.batch_size, *action.shape[1:])).to(env.device)
-        step = env.step(self._state.set(env.action_key, action))
+        action = action.reshape((*env.batch_size, *action.shape[1:])).to(self._action_device)
+        step = env.step(self._state.set(self._action_key, action))
         # Copied before the reset, which a simulator may do in place.
         observations = self._observations(step.get("next"))
-        reward, *flags = (x.flatten().cpu() for x in self._outcomes(step.get("next")))
+        reward, *flags = (x.flatten().to(self.home) for x in self._outcomes(step.get("next")))
         result = Step(observations, reward.to(torch.float64, copy=True), *flags)
         self._state = env.maybe_reset(env.step_mdp(step))
         return result

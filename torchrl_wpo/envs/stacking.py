@@ -37,7 +37,7 @@ class Stacked(Batch):
     """``inner``, with each observation in a stack of its leaf's length."""
 
     def __init__(self, inner: Batch) -> None:
-        super().__init__(inner.envs, inner.spaces, inner.count)
+        super().__init__(inner.envs, inner.spaces, inner.count, inner.home)
         self._inner = inner
         self._stacks: list[Tensor] | None = None
 

@@ -54,8 +54,29 @@ def in_order(leaves: list[Leaf]) -> list[Leaf]:
 
 def fitting(spaces: Spaces, env: Any) -> Spaces:
     """Saved spaces, once it is checked that the environment still has them."""
-    spaces.check_fits(reader_of(env).observations(env)[0], reader_of(env).action(env))
+    action = _with_real_bounds(reader_of(env).action(env))
+    try:
+        spaces.check_fits(reader_of(env).observations(env)[0], action)
+    except RunError as error:
+        if spaces.gymnasium == isinstance(env, gym.Env):
+            raise
+        library = "Gymnasium" if spaces.gymnasium else "TorchRL"
+        raise RunError(f"The run was trained in a {library} environment, and needs one.") from error
+    if (action.low, action.high) != (spaces.action.low, spaces.action.high):
+        _log.warning(
+            f"The policy's actions lie between {list(spaces.action.low)} and "
+            f"{list(spaces.action.high)}, and this environment's bounds are {list(action.low)} "
+            f"and {list(action.high)}. They are not rescaled."
+        )
     return spaces
+
+
+def fitting_the_actor(spaces: Spaces, env: Any) -> Spaces:
+    """The same for acting alone. One of the actor's arrays keeps the place of each critic's own."""
+    stand_in = next(leaf for leaf in spaces.leaves if leaf.actor)
+    return fitting(
+        replace(spaces, leaves=tuple(x if x.actor else stand_in for x in spaces.leaves)), env
+    )
 
 
 def survey(env: Any, wishes: Wishes, seed: int) -> Spaces:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchrl_wpo.geometry import ranks
 from torchrl_wpo.geometry.shapes import align
 
 
@@ -38,7 +39,9 @@ class ScoreControlVariate(nn.Module):
             products = torch.stack([samples * scores, scores.square()], -2).mean(0)
             weight = align(weight, products)
             products = torch.where(weight > 0, weight * products, 0.0)
-            moments = products.reshape(-1, *self.moments.shape).sum(0).to(self.moments.dtype)
+            moments = ranks.total(products.reshape(-1, *self.moments.shape).sum(0)).to(
+                self.moments.dtype
+            )
             # One bad batch, which the caller may skip, must not poison every later one.
             moments = torch.where(moments.isfinite().all(0), moments, self.moments)
             self.moments.lerp_(moments, 1 - self.decay)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torchrl_wpo.geometry import ranks
 from torchrl_wpo.geometry.autodiff import gradient_of
 from torchrl_wpo.geometry.shapes import dot
 
@@ -38,7 +39,7 @@ def armijo_search(
     with torch.enable_grad():
         start = objective()
         gradient = gradient_of(start, weights)
-    slope = float(dot(gradient, step))
+    slope = float(ranks.total(dot(gradient, step)))
     start = start.detach()
     if not slope > 0:
         return 0.0

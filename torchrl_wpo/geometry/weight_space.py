@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchrl_wpo.geometry import ranks
 from torchrl_wpo.geometry.conjugate_gradient import damped_solve
 from torchrl_wpo.geometry.jacobians import Jacobian
 from torchrl_wpo.geometry.shapes import (
@@ -49,7 +50,8 @@ class WeightSpace:
         vectors = tuple(x * align(self._shares, x) for x in vectors)
         if self._counted is not None:
             vectors = tuple(torch.where(align(self._counted, x), x, 0.0) for x in vectors)
-        return at_least_float32(pack([as_real(x) for x in self._jacobian.pull(vectors)], 0))
+        pulled = pack([as_real(x) for x in self._jacobian.pull(vectors)], 0)
+        return ranks.total(at_least_float32(pulled))
 
     def product(self, vector: Tensor) -> Tensor:
         """``F x``."""

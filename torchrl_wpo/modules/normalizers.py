@@ -1,9 +1,15 @@
-"""Running scales of observations and rewards, so that one config suits every task."""
+"""Running scales of observations and rewards, so that one config suits every task.
+
+Under ``torch.distributed``, each update takes in the rows of every rank.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchrl_wpo._checks import check_positive
+from torchrl_wpo.geometry import ranks
 
 
 class Normalizer(nn.Module):
@@ -53,8 +59,14 @@ class Normalizer(nn.Module):
             raise ValueError(f"It has {len(self.mean)} features, and got shape {list(x.shape)}.")
         x = x.reshape(-1, len(self.mean)).to(self.mean.dtype)
         variance, mean = torch.var_mean(x, 0, correction=0)
-        self.count += len(x)
-        share, shift = len(x) / self.count, mean - self.mean
+        rows: Any = len(x)
+        with ranks.together():
+            if ranks.count() > 1:
+                rows = ranks.total(self.count.new_full((), len(x)))
+                mean = ranks.total(x.sum(0)) / rows
+                variance = ranks.total((x - mean).square().sum(0)) / rows
+        self.count += rows
+        share, shift = rows / self.count, mean - self.mean
         self.variance.lerp_(variance + (1 - share) * shift.square(), share)
         self.mean.lerp_(mean, share)
 
@@ -108,4 +120,5 @@ class RewardScaler(nn.Module):
         for earned, ended in zip(reward.unbind(-2), terminated.unbind(-2), strict=True):
             returns.append(self.gamma * self._running + earned)
             self._running = returns[-1].masked_fill(ended, 0)
-        self.scale.clamp_(min=torch.stack(returns).abs().max().to(self.scale))
+        with ranks.together():
+            self.scale.clamp_(min=ranks.largest(torch.stack(returns).abs().max().to(self.scale)))

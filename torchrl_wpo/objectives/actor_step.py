@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrl_wpo import _private
+from torchrl_wpo.geometry import ranks
 from torchrl_wpo.geometry.autodiff import Graph, first_that_works
 from torchrl_wpo.geometry.jacobians import (
     AutogradJacobian,
@@ -36,10 +37,11 @@ class Step(NamedTuple):
     change: Tensor
 
     def surrogate(self) -> Tensor:
-        """A scalar whose gradient in the weights is minus the change."""
+        """A scalar whose gradient in the weights is minus the change, summed over any ranks."""
         if not self.weights:
             return self.change.sum()
-        return -(self.change.detach() * pack([as_real(weight) for weight in self.weights], 0)).sum()
+        part = self.change.detach() / ranks.count()
+        return -(part * pack([as_real(weight) for weight in self.weights], 0)).sum()
 
 
 class ActorStep:

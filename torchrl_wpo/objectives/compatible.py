@@ -6,6 +6,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor
 
+from torchrl_wpo.geometry import ranks
 from torchrl_wpo.geometry.regression import compatible_fit
 from torchrl_wpo.modules.log_linear import LogLinearPolicy
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily
@@ -44,5 +45,6 @@ class CompatibleRegression:
         action = family.indicator(states.get(key))
         mix = action.to(probs.dtype) - probs if self._centred else action
         rows = [x.reshape(-1, *x.shape[policy.ndim :]) for x in (features, mix, target, weight)]
+        rows = list(map(ranks.gathered, rows))
         step, error = compatible_fit(rows[0], rows[1], rows[2], rows[3], ridge)
         return step.flatten().to(self._wrapper.module.weight.dtype), error

@@ -13,6 +13,7 @@ from torchrl.objectives import PPOLoss
 
 from torchrl_wpo import _private
 from torchrl_wpo._checks import check_count, check_fraction, check_non_negative, check_positive
+from torchrl_wpo.geometry import ranks
 from torchrl_wpo.geometry.autodiff import gradient
 from torchrl_wpo.geometry.shapes import Tensors
 from torchrl_wpo.objectives import loading
@@ -340,7 +341,7 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         origin: list[Any] = []
 
         def mean(values: Tensor) -> Tensor:
-            return (shares * torch.where(shares > 0, values, 0.0)).sum()
+            return ranks.total((shares * torch.where(shares > 0, values, 0.0)).sum())
 
         def objective() -> Tensor:
             policy = actor.policy().over(shares.shape)

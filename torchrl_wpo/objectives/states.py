@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torchrl.modules import MultiAgentNetBase
 
 from torchrl_wpo import _private
+from torchrl_wpo.geometry import ranks
 
 
 def normalized(weights: Tensor) -> Tensor:
     """``weights``, scaled so that they sum to 1."""
-    return weights / weights.sum().clamp_min(torch.finfo(weights.dtype).tiny)
+    return weights / ranks.total(weights.sum()).clamp_min(torch.finfo(weights.dtype).tiny)
 
 
 def acting_shape(
@@ -58,11 +59,21 @@ class States:
 
     def reduce(self, values: Tensor, reduction: str | None = None) -> Tensor:
         """``values``, one in each state, under the masks, priority weights and reduction."""
-        return _private.reduce_loss(self._loss, values, self._batch, reduction, self._priority)
+        return self._over_ranks(values, reduction or self._loss.reduction, self._priority)
 
     def mean(self, values: Tensor) -> Tensor:
         """The plain mean over the states that are not masked, for a diagnostic."""
-        return _private.reduce_loss(self._loss, values, self._batch, "mean", None)
+        return self._over_ranks(values, "mean", None)
+
+    def _over_ranks(self, values: Tensor, reduction: str, priority: Tensor | None) -> Tensor:
+        loss, batch = self._loss, self._batch
+        if reduction == "none" or ranks.count() == 1:
+            return _private.reduce_loss(loss, values, batch, reduction, priority)
+        whole, weight = (
+            ranks.total(_private.reduce_loss(loss, x, batch, "none", priority).sum())
+            for x in (values, torch.ones_like(values))
+        )
+        return whole if reduction == "sum" else whole / weight.clamp_min(1e-30)
 
     def weights(self) -> Tensor:
         """Each state's priority weight, or 1 if there are none, and 0 where it is masked."""
@@ -76,7 +87,7 @@ class States:
         """A weighted mean over the states, under the loss's reduction."""
         if self._loss.reduction == "none":
             raise ValueError(COUPLED)
-        return mean * self.weights().sum() if self._loss.reduction == "sum" else mean
+        return mean * ranks.total(self.weights().sum()) if self._loss.reduction == "sum" else mean
 
 
 COUPLED = "A solve over the weights couples the states, so reduction cannot be 'none'."

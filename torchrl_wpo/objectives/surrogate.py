@@ -7,6 +7,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
+from torchrl_wpo.geometry import ranks
 from torchrl_wpo.geometry.shapes import at_least_float32, sum_to
 from torchrl_wpo.objectives.families.base import Draw
 from torchrl_wpo.objectives.policy import Policy
@@ -45,7 +46,7 @@ class Surrogate:
         self.states = States(loss, batch, signal.expand(shape))
         self.shares = self.states.shares()
         self._counted = self.shares > 0
-        if loss.normalize_advantage and signal.numel() > 1:
+        if loss.normalize_advantage and signal.numel() * ranks.count() > 1:
             shares = self.shares.sum_to_size(signal.shape)
             signal = _standardized(signal, shares, loss.normalize_advantage_exclude_dims)
         below, above = loss.clip_epsilon.to(stored).expand(2)
@@ -80,12 +81,13 @@ class Surrogate:
     def diagnostics(self, terms: Terms) -> dict[str, Tensor]:
         """Those that ``ClipPPOLoss`` reports."""
         shares, ratio = self.shares, terms["ratio"]
-        mean_ratio = (shares * ratio).sum()
+        values = ratio, ratio.square(), terms["log_ratio"], terms["is_clipped"]
+        mean_ratio, square, log_ratio, clipped = ranks.totals([(shares * x).sum() for x in values])
         report = {
-            "kl_approx": -(shares * terms["log_ratio"]).sum(),
-            "clip_fraction": (shares * terms["is_clipped"]).sum(),
-            "ESS": mean_ratio.square() / (shares * ratio.square()).sum().clamp_min(1e-30),
-            "max_ratio": (ratio * self._counted).max(),
+            "kl_approx": -log_ratio,
+            "clip_fraction": clipped,
+            "ESS": mean_ratio.square() / square.clamp_min(1e-30),
+            "max_ratio": ranks.largest((ratio * self._counted).max()),
             "mean_ratio": mean_ratio,
         }
         if "entropy" in terms:
@@ -128,9 +130,14 @@ def _standardized(signal: Tensor, shares: Tensor, excluded: Sequence[int]) -> Te
     ]
     if not dims:
         return signal
+
+    def summed(values: Tensor) -> Tensor:
+        part = values.sum(dims, keepdim=True)
+        return ranks.total(part) if 0 in dims else part  # ranks split the first dimension
+
     wide, shares = torch.where(shares > 0, signal, 0.0).double(), shares.double()
-    shares = shares / shares.sum(dims, keepdim=True).clamp_min(1e-300)
-    wide = wide - (shares * wide).sum(dims, keepdim=True)
-    unbiased = (1 - shares.square().sum(dims, keepdim=True)).clamp_min(1e-6)
-    variance = (shares * wide.square()).sum(dims, keepdim=True) / unbiased
+    shares = shares / summed(shares).clamp_min(1e-300)
+    wide = wide - summed(shares * wide)
+    unbiased = (1 - summed(shares.square())).clamp_min(1e-6)
+    variance = summed(shares * wide.square()) / unbiased
     return (wide / variance.sqrt().clamp_min(1e-6)).to(signal.dtype)

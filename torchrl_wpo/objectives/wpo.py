@@ -20,6 +20,7 @@ from torchrl_wpo.objectives.actor import Actor, SteadyActor
 from torchrl_wpo.objectives.actor_step import ActorStep
 from torchrl_wpo.objectives.contexts import Objective, one_at_a_time, widened, without_autocast
 from torchrl_wpo.objectives.critic_objective import CriticObjective
+from torchrl_wpo.objectives.families.gaussian import Gaussian
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.flow import project, velocities
 from torchrl_wpo.objectives.kl_penalty import KLPenalty, KLSetting, KLWeight
@@ -397,3 +398,9 @@ class WPOLoss(SoftCriticLoss):
             return states.reduce(value, "mean")
 
         return Objective(objective, held)
+
+
+@torch.no_grad()
+def is_gaussian(loss: WPOLoss, states: TensorDictBase) -> bool:
+    """Whether the policy in some ``states`` is one that the KL penalties accept."""
+    return all(isinstance(x, Gaussian) for x in loss._actor(Actor, states).policy().families)

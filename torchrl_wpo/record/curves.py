@@ -16,7 +16,7 @@ Statistic = Callable[[np.ndarray], tuple[Any, Any, Any]]
 """From ``[runs, points]``, a line and the two edges of its band."""
 
 _COLOURS, _DASHES = 10, ("-", "--", ":", "-.")
-_LABEL_WIDTH, _LEGEND_LINE_INCHES = 70, 0.19
+_LABEL_WIDTH, _LEGEND_LINE_INCHES = 54, 0.19
 _MOST_POINTS = 500  # of a group, since each is resampled
 
 

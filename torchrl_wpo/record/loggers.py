@@ -1,13 +1,13 @@
 """Sending metrics to the run's CSV files, and to TensorBoard or Weights & Biases."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torchrl.record.loggers import CSVLogger, TensorboardLogger, WandbLogger
 
-from torchrl_wpo._errors import RunError, require_extra
+from torchrl_wpo._errors import require_extra
+from torchrl_wpo.record import wandb_runs
 from torchrl_wpo.record.progress import Progress
 from torchrl_wpo.record.run_folder import RunFolder, write_whole
 
@@ -22,6 +22,7 @@ class Destination:
         offline: W&B only writes files.
         keywords: further keywords of ``wandb.init``.
         settings: the run's settings, for W&B to show.
+        artifact: whether W&B is given the exported policy at the end.
     """
 
     backend: str
@@ -29,35 +30,17 @@ class Destination:
     offline: bool
     keywords: dict[str, Any]
     settings: dict[str, Any]
+    artifact: bool = False
 
     def check(self) -> None:
         """Refuse a backend that could not be opened."""
         if self.backend == "tensorboard":
             require_extra("tensorboard", "tensorboard", "logger=tensorboard")
-        offline = self.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled")
-        if self.backend == "wandb" and not offline:
-            from wandb.sdk.lib import wbauth
-
-            host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-            named = any(map(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")))
-            if not (named or wbauth.read_netrc_auth(host=host)):
-                raise RunError("W&B has no login: run `wandb login`, or set WANDB_MODE=offline.")
+        if self.backend == "wandb" and not self.offline:
+            wandb_runs.check_login()
 
     def open_wandb(self, folder: RunFolder, run_id: str) -> WandbLogger:
-        import wandb
-
-        try:
-            return WandbLogger(
-                self.name,
-                save_dir=folder.path,
-                id=run_id,
-                log_env_packages=False,
-                # offline=True would set WANDB_MODE for every later run of a sweep.
-                **({"mode": "offline"} if self.offline else {}),
-                **self.keywords,
-            )
-        except wandb.Error as error:
-            raise RunError(f"W&B could not start: {error}") from error
+        return wandb_runs.open_run(self.name, folder.path, run_id, self.offline, **self.keywords)
 
     def send_video(self, folder: RunFolder, progress: Progress, path: Path) -> None:
         import wandb
@@ -90,7 +73,7 @@ class Loggers:
             self._other = TensorboardLogger("tensorboard", str(folder.path))
         elif destination.backend == "wandb":
             self._other = destination.open_wandb(folder, run_id)
-            self._other.log_hparams(destination.settings)
+            wandb_runs.log_config(self._other.experiment, destination.settings)
             self._other.experiment.define_metric("*", step_metric="frames")
 
     def log(self, metrics: dict[str, float], frames: int) -> None:
@@ -104,6 +87,14 @@ class Loggers:
         else:
             self._other.log_metrics(metrics, frames)
             self._other.experiment.flush()
+
+    def log_choices(self, choices: dict[str, Any]) -> None:
+        if isinstance(self._other, WandbLogger):
+            wandb_runs.log_config(self._other.experiment, {"chosen": choices})
+
+    def log_policy(self, path: Path) -> None:
+        run = self._other.experiment
+        run.log_artifact(str(path), name=f"policy-{run.id}", type="model")
 
     def close(self, result: dict[str, Any] | None) -> None:
         """``result`` is ``None`` if the run did not finish."""

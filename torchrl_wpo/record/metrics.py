@@ -5,7 +5,11 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
+from torch import Tensor
+
+from torchrl_wpo.data.sequences import episode_numbers
 
 
 class Metrics:
@@ -13,7 +17,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self._values: dict[str, list[float]] = defaultdict(list)
-        self._unfinished: dict[tuple[int, int], float] = {}
+        self._unfinished: tuple[Tensor, Tensor] | None = None  # episodes, and their returns so far
 
     def add(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -21,23 +25,23 @@ class Metrics:
 
     def add_episodes(self, batch: TensorDictBase) -> None:
         """Follow the episodes of ``[environments, steps]``, from one batch to the next."""
-        ids = batch["collector", "traj_ids"].tolist()
-        rewards, ends = (
-            batch["next", key].reshape(batch.shape).tolist() for key in ("reward", "done")
-        )
-        for lane in range(len(ids)):
-            total = self._unfinished.pop((lane, ids[lane][0]), 0.0)
-            for reward, end in zip(rewards[lane], ends[lane], strict=True):
-                total += reward
-                if end:
-                    self._values["train/return"].append(total)
-                    total = 0.0
-            if not ends[lane][-1]:
-                self._unfinished[lane, ids[lane][-1]] = total
+        episodes = episode_numbers(batch["collector", "traj_ids"]).flatten()
+        rewards, ends = (batch["next", key].flatten() for key in ("reward", "done"))
+        last = episodes[ends]
+        if self._unfinished is not None:
+            episodes, rewards = map(
+                torch.cat, zip(self._unfinished, (episodes, rewards), strict=True)
+            )
+        episodes, places = episodes.unique(return_inverse=True)
+        returns = rewards.new_zeros(len(episodes)).index_add(0, places, rewards)
+        ended = torch.isin(episodes, last)
+        self._unfinished = episodes[~ended], returns[~ended]
+        if len(last):
+            self._values["train/return"] += returns[ended].tolist()
 
     def forget_episodes(self) -> None:
         """Drop those in progress, which will never end."""
-        self._unfinished.clear()
+        self._unfinished = None
 
     def take(self) -> dict[str, float]:
         means = {name: fmean(values) for name, values in self._values.items()}

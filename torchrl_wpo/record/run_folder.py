@@ -12,10 +12,10 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.record.checkpoints import Checkpoints
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     """Write so that a kill leaves the old file or the new one."""
     staged = path.with_name(f".{path.name}.new")
-    staged.write_text(text, encoding="utf-8")
+    staged.write_bytes(content.encode() if isinstance(content, str) else content)
     staged.replace(path)
 
 
@@ -48,6 +48,9 @@ class RunFolder:
 
     def write_result(self, result: dict[str, Any]) -> None:
         write_whole(self.path / "result.json", json.dumps(result, indent=2) + "\n")
+
+    def write_choices(self, choices: dict[str, Any]) -> None:
+        write_whole(self.path / "chosen.json", json.dumps(choices, indent=2) + "\n")
 
     def read_metric(self, name: str) -> dict[int, float]:
         """A metric's value at each frame."""

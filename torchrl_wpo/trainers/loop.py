@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import signal
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -21,19 +20,9 @@ from torchrl_wpo.record.progress import Progress, RandomState
 from torchrl_wpo.record.run_folder import RunFolder
 from torchrl_wpo.trainers.learners.base import Learner
 from torchrl_wpo.trainers.reporter import Reporter, Reporting
+from torchrl_wpo.trainers.signals import Stopped, hearing_warnings
 
 _log = logging.getLogger(__name__)
-
-
-class Stopped(Exception):
-    """A signal stopped the run, and it was saved."""
-
-    def __init__(self, name: str, folder: Any = None) -> None:
-        super().__init__(name, folder)
-        self.signal_name, self.status = name, 128 + signal.Signals[name]
-
-    def __str__(self) -> str:
-        return "{} stopped the run, and it is saved. Go on with resume={}".format(*self.args)
 
 
 class Loop:
@@ -115,9 +104,11 @@ class Loop:
             self._trainer = self._make_trainer()
             stack.callback(self._trainer.shutdown)
             stop = stack.enter_context(self._trainer.stop_on_signal())
+            warnings = stack.enter_context(hearing_warnings(self._trainer.request_stop))
             self._reporter = Reporter(self._reporting, folder, progress, self.evaluated)
             stack.callback(self._reporter.close)
             folder.write_values(self._settings)
+            self._reporter.record_choices()
             self._save(needed=True)
             try:
                 if progress.frames < total:
@@ -126,7 +117,7 @@ class Loop:
                 if isinstance(error, finite.NotFinite) and error.frame is None:
                     error.frame = self._trainer.collected_frames
                 # A signal to the whole job may end the collector's workers. The learner is whole.
-                if not stop.requested or self._learning:
+                if not (stop.requested or warnings) or self._learning:
                     failure = worker_failure(self._trainer.collector, folder.worker_error)
                     self._save_after(failure or error)
                     if failure:
@@ -137,8 +128,9 @@ class Loop:
                     self._save_after(error)
                 raise
             self._save(needed=True)
+            self._reporter.record_choices()  # compiling or capturing may have been given up
             if progress.frames < total and not self._reporter.ended:
-                raise Stopped(stop.signal_name, folder.path)
+                raise Stopped(warnings[0] if warnings else stop.signal_name, folder.path)
             return self._reporter.finish()
 
     def _save_after(self, error: BaseException) -> None:
@@ -179,7 +171,7 @@ class Loop:
             finite.check_values(batch["rows", "value_target"], "A reward")
             self._learning = True
             return batch
-        batch = batch.reshape(-1, batch.shape[-1]).cpu()
+        batch = batch.reshape(-1, batch.shape[-1])
         for view in self.acting.views:
             finite.check_batch(batch, view.observations.by_name, self.progress.frames, self._repeat)
         self._reporter.metrics.add_episodes(batch)

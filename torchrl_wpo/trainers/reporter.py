@@ -1,5 +1,6 @@
 """What a run tells its user: rows of metrics, the progress bar, the curve and the result."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torchrl_wpo.collectors.samplers import policy_table
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.record.curves import save_curves
+from torchrl_wpo.record.export import export_policy
 from torchrl_wpo.record.loggers import Destination, Loggers
 from torchrl_wpo.record.metrics import Metrics
 from torchrl_wpo.record.progress import Progress
@@ -37,6 +39,7 @@ class Reporting:
         may_evaluate: says whether an evaluation that is due may start now.
         mdp: the task's table, if it has one.
         episodes: plain values that say which episodes ``evaluate`` plays.
+        choices: gives the value that each ``auto`` has come to.
         goal: the run ends once an evaluation reaches this return.
         watch: is given the frames, each row of metrics before it is logged, and the agent. It may
             add to the row, and returns whether the run should end.
@@ -54,6 +57,7 @@ class Reporting:
     may_evaluate: Callable[[], bool]
     mdp: FiniteMDP | None
     episodes: list[Any]
+    choices: Callable[[], dict[str, Any]] = dict
     goal: float | None = None
     watch: Watch | None = None
 
@@ -125,6 +129,11 @@ class Reporter:
         self.ended |= goal is not None and mean >= goal
         return self._evaluation
 
+    def record_choices(self) -> None:
+        choices = self._plan.choices()
+        self._folder.write_choices(choices)
+        self._loggers.log_choices(choices)
+
     def finish(self) -> dict[str, Any]:
         """Write the learning curve and ``result.json``."""
         evaluation = self._evaluation or self._evaluate()
@@ -144,6 +153,9 @@ class Reporter:
         panels = {self._plan.task: groups}
         save_curves(self._folder.path / "learning_curve.png", panels, f"{self._plan.unit}s", ylabel)
         self._folder.write_result(self._result)
+        if self._plan.destination.artifact:
+            export_policy(copy.deepcopy(self._agent).cpu(), self._folder.path / "policy.pt2")
+            self._loggers.log_policy(self._folder.path / "policy.pt2")
         return self._result
 
     def close(self) -> None:

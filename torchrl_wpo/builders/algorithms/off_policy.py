@@ -112,10 +112,11 @@ def make_learner(
     critics = [TensorDictModule(network, *keys).to(device) for network in networks]
     loss = make_loss(agent.actor(encodes=False), critics, **options)
     loss.make_value_estimator(gamma=algo.gamma)
-    targets = None
+    targets, tau = None, None
     if loss.delay_qvalue or loss.delay_actor:
-        targets = SoftUpdate(loss, tau=_AUTO_TAU if algo.tau == "auto" else algo.tau)
-    return OffPolicyLearner(
+        tau = _AUTO_TAU if algo.tau == "auto" else algo.tau
+        targets = SoftUpdate(loss, tau=tau)
+    learner = OffPolicyLearner(
         agent,
         search(loss, target_updater=targets) if search else _adam(algo, loss, targets, switches),
         replay,
@@ -136,6 +137,12 @@ def make_learner(
             }
         ),
     )
+    learner.chosen = {
+        "critic_normalization": algo.critic_normalization,
+        "tau": tau,
+        "loss": {key: options[key] for key in ("alpha_init", "target_entropy")},
+    }
+    return learner
 
 
 def _make_encoding(
@@ -205,4 +212,5 @@ def _switches(
         "cuda_graph": capturable and not encoded and device.type == "cuda",
         "bfloat16": bfloat16_pays(device) and not own_critics,
     }
-    return {name: automatic[name] if value == "auto" else value for name, value in cfg.update}
+    switches = {name: automatic[name] if value == "auto" else value for name, value in cfg.update}
+    return switches | {"optional": [name for name, value in cfg.update if value == "auto"]}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torchrl.objectives import ClipPPOLoss
 
+from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.algorithms.on_policy import (
     OnPolicy,
     loss_options,
@@ -43,6 +44,16 @@ def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
     assert isinstance(algo, Ppo)
     loss = ClipPPOLoss(agent.actor(), critic, **loss_options(algo.loss))
     switches: dict[str, Any] = {name: value is True for name, value in cfg.update}
+    if switches["cuda_graph"] and loss.entropy_bonus and not switches["compile"]:
+        raise RunError(
+            "update.cuda_graph=true cannot capture PPO's entropy bonus, which TorchRL checks on the "
+            "host: add update.compile=true or algo.loss.entropy_coeff=0."
+        )
+    if switches["cuda_graph"] and algo.frames_per_batch % algo.batch_size:
+        raise RunError(
+            "update.cuda_graph=true needs minibatches of one size: "
+            "choose an algo.batch_size that divides algo.frames_per_batch."
+        )
     update = UpdateStepper(loss, lr=algo.lr, max_grad_norm=algo.max_grad_norm, **switches)
     return make_learner(cfg, agent, update, critic, epochs=algo.epochs, batch_size=algo.batch_size)
 

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from tensordict import TensorDict
 
 from torchrl_wpo._errors import RunError, locate
 from torchrl_wpo.builders.algorithms.off_policy import OffPolicy, SacLoss, make_learner
@@ -12,6 +13,7 @@ from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.schema import Config, Count, LineSearch, NonNegative, Positive
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.objectives import WPOLoss
+from torchrl_wpo.objectives.wpo import is_gaussian
 from torchrl_wpo.trainers.learners.base import Learner
 from torchrl_wpo.trainers.steppers.line_search import LineSearchStepper
 
@@ -42,10 +44,7 @@ class Wpo(OffPolicy):
 def _make_loss(cfg: Config, *networks: Any, velocity: Any, **options: Any) -> WPOLoss:
     if "." in velocity:
         velocity = locate("algo.loss.velocity", velocity)
-    loss = WPOLoss(*networks, velocity=velocity, block_fisher=cfg.policy.block_fisher, **options)
-    if loss.kl_penalty is not None and FAMILIES[cfg.policy.name].gaussian is False:
-        raise RunError(f"The KL penalties need a Gaussian, and policy={cfg.policy.name} is none.")
-    return loss
+    return WPOLoss(*networks, velocity=velocity, block_fisher=cfg.policy.block_fisher, **options)
 
 
 def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
@@ -66,7 +65,19 @@ def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
             shrink=algo.line_search.shrink,
             trials=algo.line_search.trials,
         )
-    return make_learner(cfg, agent, device, partial(_make_loss, cfg), search)
+    learner = make_learner(cfg, agent, device, partial(_make_loss, cfg), search)
+    if learner.loss.kl_penalty is not None:
+        _require_gaussian(cfg, learner)
+    return learner
+
+
+def _require_gaussian(cfg: Config, learner: Learner) -> None:
+    gaussian, agent = FAMILIES[cfg.policy.name].gaussian, learner.agent
+    if gaussian is None:  # the loss can tell, once it has seen the policy
+        features = torch.zeros(2, (agent.encoder or agent.observations).size, device=learner.device)
+        gaussian = is_gaussian(learner.loss, TensorDict(observation=features, batch_size=[2]))
+    if not gaussian:
+        raise RunError(f"The KL penalties need a Gaussian, and policy={cfg.policy.name} is none.")
 
 
 WPO = Algorithm(Wpo, _make_learner, ("continuous",), off_policy=True)

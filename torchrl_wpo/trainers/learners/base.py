@@ -22,6 +22,7 @@ class Learner(OptimizationStepper):
         n_steps: the steps of one environment that a batch must hold for its returns.
         averaging_steps: the policy that users get is an average over about this many steps.
         reads_log_prob: whether it needs each action's log-probability under the policy that acted.
+        chosen: plain values of the settings that its builder worked out.
     """
 
     n_steps = 1
@@ -31,10 +32,13 @@ class Learner(OptimizationStepper):
     def __init__(self, agent: Agent, update: Any, **parts: Any) -> None:
         self.agent, self.update, self.loss = agent, update, update.loss
         self.device = next(agent.parameters()).device
+        self.chosen: dict[str, Any] = {}
         self.parts = {"loss": self.loss, "update": update, **parts}
 
     def transitions(self, batch: TensorDictBase) -> TensorDictBase:
         """The batch under the losses' keys, with observations that are not yet standardised."""
+        if self.device.type != "cpu" or not batch.get(CHOICE).is_cpu:
+            batch = batch.to(self.device)
         after = batch.get("next")
         flags = {name: after.get(name).reshape(*batch.shape, 1) for name in ("done", "terminated")}
         reward = after.get("reward").reshape(*batch.shape, 1).float()

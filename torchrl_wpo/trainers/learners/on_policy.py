@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl.objectives.value import GAE
 from torchrl.trainers import Trainer
 
-from torchrl_wpo.data.sequences import windows
+from torchrl_wpo.data.sequences import episode_numbers, windows
 from torchrl_wpo.envs.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.modules import Normalizer
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
@@ -52,7 +52,9 @@ class OnPolicyLearner(Learner):
         self._returns.to(self.device)
         self._value, self._epochs, self._batch_size = critic.module, epochs, batch_size
         self._sequence_length = sequence_length
-        self._carried: dict[tuple[int, int], Tensor] = {}
+        self._carried: tuple[Tensor, Tensor] | None = (
+            None  # unfinished episodes, and their memories
+        )
         self._gae = GAE(
             gamma=gamma, lmbda=gae_lambda, value_network=None, vectorized=False, device=self.device
         )
@@ -83,8 +85,9 @@ class OnPolicyLearner(Learner):
             self.agent.critic_view.pick,
         )
         episodes, stored = rows.pop("episode"), torch.zeros_like(rows.get(MEMORY))
-        for lane, episode in enumerate(episodes[:, 0].tolist()):
-            stored[lane, 0] = self._carried.pop((lane, episode), 0)
+        waiting, kept = self._carried or (episodes[:0, 0], stored[:0, 0])
+        goes_on = torch.isin(waiting, episodes[:, 0])
+        stored[waiting[goes_on] % len(rows), 0] = kept[goes_on]
         embedded = encoder.embed(*pick(rows))
         memories = encoder.unroll(embedded, stored, rows.get(RESTART))
         stored[:, 1:] = memories[:, :-1].masked_fill(rows.get(RESTART)[:, 1:], 0)
@@ -92,14 +95,16 @@ class OnPolicyLearner(Learner):
         rows.set("state_value", network(encoder.features(embedded, memories)))
         after, _ = encoder.step(encoder.embed(*pick(rows.get("next"))), memories)
         rows.set(("next", "state_value"), network(after))
-        for lane, episode in enumerate(episodes[:, -1].tolist()):
-            if not rows["next", "done"][lane, -1]:
-                self._carried[lane, episode] = memories[lane, -1].clone()
+        unfinished = ~rows["next", "done"][:, -1, 0]
+        self._carried = (
+            torch.cat([waiting[~goes_on], episodes[unfinished, -1]]),
+            torch.cat([kept[~goes_on], memories[unfinished, -1]]),
+        )
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         raw = self.transitions(sub_batch)
         if self.agent.memory_size:
-            raw.set("episode", sub_batch["collector", "traj_ids"])
+            raw.set("episode", episode_numbers(sub_batch["collector", "traj_ids"]).to(self.device))
         rows = self.estimate(raw).exclude("next")
         rows = windows(rows, self._sequence_length) if self.agent.memory_size else rows.reshape(-1)
         if self._batch_size is not None:

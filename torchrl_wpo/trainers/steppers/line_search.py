@@ -13,6 +13,7 @@ from torchrl.trainers import OptimizationStepper, Trainer
 
 from torchrl_wpo import _private
 from torchrl_wpo._checks import check_count, check_positive
+from torchrl_wpo.geometry import ranks
 from torchrl_wpo.geometry.autodiff import Graph, gradient_of, gradients_set_aside
 from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
@@ -29,6 +30,9 @@ class LineSearchStepper(OptimizationStepper):
     With :class:`NPGLoss` this is TRPO. With ``WPOLoss(fisher="parameters")`` it is the Armijo
     search on the frozen critic. If every size is rejected, the actor is left as it was. Pass it
     to a TorchRL ``Trainer`` as ``optimization_stepper``, or call it on a batch.
+
+    Under ``torch.distributed``, every rank calls it with its own rows. All start from the first
+    rank's weights, and take the step that one process would take on all the rows.
 
     Args:
         loss: the loss, or a module that wraps it, such as ``torch.compile(loss)``.
@@ -78,6 +82,11 @@ class LineSearchStepper(OptimizationStepper):
         self.target_updater = target_updater
         self.chunk_size = chunk_size
         self._inner = _unwrapped(loss)
+        parallel = [m for m in loss.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
+        self._group = parallel[0].process_group if parallel else None
+        # That wrapper would average the ranks' own natural steps, which is not the natural step.
+        self._bypasses = any(self._inner in wrapper.modules() for wrapper in parallel)
+        self._in_step = False
         self._actor_key = "loss_objective" if isinstance(self._inner, NPGLoss) else "loss_actor"
         self._actor = list(self._inner.actor_network_params.parameters())
         used = {id(weight) for weight in self._actor}
@@ -102,7 +111,12 @@ class LineSearchStepper(OptimizationStepper):
         """
         # The stepper trains the loss's weights alone, and not whatever made the batch.
         rows = batch.detach()
-        with exclusive(self._inner.actor_network), torch.enable_grad(), self._stepping():
+        with (
+            exclusive(self._inner.actor_network),
+            torch.enable_grad(),
+            self._stepping(),
+            ranks.together(self._group),
+        ):
             out = self._update(rows)
         if isinstance(self._inner, WPOLoss):
             key = self._inner.tensor_keys.priority
@@ -126,7 +140,10 @@ class LineSearchStepper(OptimizationStepper):
 
     def _update(self, batch: TensorDictBase) -> TensorDictBase:
         self._others.grow()
-        out = self.loss(batch)
+        if not self._in_step and ranks.count() > 1:
+            ranks.take_the_first_ranks([*self._inner.parameters(), *self._inner.buffers()])
+            self._in_step = True
+        out = (self._inner if self._bypasses else self.loss)(batch)
         weights, step = self._actor_step(out[self._actor_key])
         rest = [out[key] for key in ("loss_critic", "loss_qvalue", "loss_alpha") if key in out]
         trains_others = bool(rest) and self._backward(sum(rest), batch)
@@ -155,7 +172,7 @@ class LineSearchStepper(OptimizationStepper):
         weights += [leaf for leaf in Graph([loss]).leaves if id(leaf) not in self._known]
         with without_autocast(loss.device):
             gradient = gradient_of(loss, weights)
-        return weights, [-self.step_size * part for part in gradient]
+        return weights, [-self.step_size * part for part in ranks.totals(gradient)]
 
     def _move_actor(
         self, batch: TensorDictBase, weights: list[Tensor], step: list[Tensor]
@@ -192,6 +209,10 @@ class LineSearchStepper(OptimizationStepper):
                     loss.backward()
             else:
                 loss.backward(inputs=weights)
+        if ranks.count() > 1:
+            parts = [weight.grad for weight in weights if weight.grad is not None]
+            for part, whole in zip(parts, ranks.totals(parts), strict=True):
+                part.copy_(whole)
         return True
 
     def _sort(self, critic_weights: list[Tensor], batch: TensorDictBase) -> None:
@@ -225,11 +246,6 @@ class LineSearchStepper(OptimizationStepper):
 
 def _unwrapped(loss: Any) -> Any:
     for module in loss.modules() if isinstance(loss, nn.Module) else ():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            raise TypeError(
-                "DistributedDataParallel averages gradients, and natural steps do not average. "
-                "Give the stepper the loss itself, and the whole batch."
-            )
         if isinstance(module, NPGLoss | WPOLoss):
             return module
     raise TypeError(

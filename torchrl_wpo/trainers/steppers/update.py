@@ -1,7 +1,8 @@
 """The stepper that takes one optimiser step, as fast as the machine allows."""
 
+import logging
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain, repeat
@@ -18,6 +19,8 @@ from torchrl_wpo import _private
 from torchrl_wpo.trainers.steppers.optimizers import GrowingOptimizer, target_actor_waiting
 from torchrl_wpo.trainers.steppers.watcher import Watcher
 
+_log = logging.getLogger(__name__)
+_WARM_UP_CALLS = 5
 # Compiling takes about a minute on a CPU, which this many updates win back.
 _UPDATES_WORTH_COMPILING = 10_000
 
@@ -34,6 +37,7 @@ class UpdateStepper:
         cuda_graph: capture the whole update. Batches must then keep their shape.
         bfloat16: run the networks under autocast. The losses keep their geometry in float32.
         encode: turns each batch into the loss's, and is trained with it. It is not compiled.
+        optional: which of ``"compile"`` and ``"cuda_graph"`` only warn if they fail.
 
     Attributes:
         announce: if it is set, it is given a sentence for the user just before compiling starts.
@@ -50,16 +54,18 @@ class UpdateStepper:
         cuda_graph: bool = False,
         bfloat16: bool = False,
         encode: nn.Module | None = None,
+        optional: Collection[str] = (),
     ) -> None:
         self.loss, self.compiles, self.bfloat16, self._encode = loss, compile, bfloat16, encode
         self._weights = [*loss.parameters(), *(encode.parameters() if encode else ())]
         self._device = self._weights[0].device
-        self._capturable = cuda_graph
+        self.captures, self._optional = cuda_graph, optional
         adam = partial(torch.optim.Adam, lr=lr, fused=True, capturable=cuda_graph)
         self._adam = GrowingOptimizer(adam, self._weights)
         self._after_step = after_step
         self._max_grad_norm = max_grad_norm
         self._updates: dict[bool, Callable[[TensorDictBase], TensorDictBase]] = {}
+        self._calls = {False: 0, True: 0}
         self._settings = Watcher(loss)
         self.announce: Callable[[str], Any] | None = None
 
@@ -109,17 +115,38 @@ class UpdateStepper:
                     action()
             return out
 
-        if self._capturable:
-            return CudaGraphModule(update, warmup=5, in_keys=[], out_keys=[], device=self._device)
+        if self.captures:
+            return CudaGraphModule(
+                update, warmup=_WARM_UP_CALLS, in_keys=[], out_keys=[], device=self._device
+            )
         return update
 
     def _run(self, batch: TensorDictBase, whole: bool) -> TensorDictBase:
         self._adam.grow()
-        if (self.compiles or self._capturable) and self._settings.changed():
+        if (self.compiles or self.captures) and self._settings.changed():
             self._updates.clear()  # a compiled or captured update holds the old ones
         if whole not in self._updates:
-            self._updates[whole] = self._prepare(whole)
-        return self._updates[whole](batch)
+            self._updates[whole], self._calls[whole] = self._prepare(whole), 0
+        self._calls[whole] += 1
+        try:
+            return self._updates[whole](batch)
+        except Exception as error:
+            if not self._give_up(self._calls[whole], error):
+                raise
+        return self._run(batch, whole)
+
+    def _give_up(self, call: int, error: Exception) -> bool:
+        """Turn off the optional switch that first acts in this call, if there is one."""
+        if call == 2 and self.compiles and "compile" in self._optional:
+            self.compiles, what = False, "compiled"
+        elif call == _WARM_UP_CALLS and self.captures and "cuda_graph" in self._optional:
+            self.captures, what = False, "captured as a CUDA graph"
+        else:
+            return False
+        cause = str(error).strip().partition("\n")[0]
+        _log.warning(f"The update cannot be {what}, so it runs more slowly without that: {cause}")
+        self._updates.clear()
+        return True
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         return self._run(batch, whole=True)
@@ -133,7 +160,7 @@ class UpdateStepper:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for group in state_dict["optimizer"]["param_groups"]:  # the device may have changed
-            group["capturable"] = self._capturable
+            group["capturable"] = self.captures
         self._adam.load_state_dict(state_dict)
 
 

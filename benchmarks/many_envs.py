@@ -1,0 +1,107 @@
+"""TorchRL's batched Pendulum with 1,024 copies: learning, the rate of collection, and growth.
+
+python benchmarks/many_envs.py learning   # resumable; adds to results/many_envs.jsonl
+python benchmarks/many_envs.py collection
+python benchmarks/many_envs.py growth
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from learning import HERE, read_results
+from timing import race, report
+
+from torchrl_wpo import fit
+from torchrl_wpo.collectors.local import LocalCollector
+
+sys.path.insert(0, str(HERE.parent / "tests"))
+from batched_envs import pendulums
+from commands import build
+
+RESULTS = HERE / "results" / "many_envs.jsonl"
+ENV = "env.factory=batched_envs.pendulums"
+ARMS = {
+    "TRPO, 1,024 copies": "algo=trpo preset=many_envs +env.kwargs.count=1024",
+    "TRPO, 8 copies": "algo=trpo total_frames=300000 +env.kwargs.count=8",
+    "WPO, 1,024 copies": "preset=many_envs +env.kwargs.count=1024",
+    "WPO, 4 copies": "total_frames=8000 +env.kwargs.count=4",
+}
+
+
+def learning(device: str, seeds: list[int]) -> None:
+    """Every final policy is scored on the same 1,024 episodes."""
+    for seed in seeds:
+        for label, overrides in ARMS.items():
+            if any((r["label"], r["seed"]) == (label, seed) for r in read_results(RESULTS)):
+                continue
+            with tempfile.TemporaryDirectory() as folder:
+                settings = [*overrides.split(), f"+env.kwargs.device={device}", "progress=false"]
+                result = fit(None, ENV, *settings, seed=seed, folder=folder)
+                env = pendulums()
+                env.set_seed(10**6)
+                with torch.no_grad():
+                    score = env.rollout(200, result.policy)["next", "reward"].sum(1).mean()
+            row = {"label": label, "seed": seed, "frames": result.frames}
+            row |= {"return": round(score.item(), 1), "seconds": round(result.seconds)}
+            with RESULTS.open("a") as file:
+                print(json.dumps(row), file=file)
+
+
+def _run(algo: str, count: int, device: str) -> Any:
+    sizes = [f"+env.kwargs.count={count}", f"+env.kwargs.device={device}", "update.compile=false"]
+    return build(Path("unused"), f"algo={algo}", "preset=many_envs", ENV, *sizes)
+
+
+def collection(device: str) -> None:
+    """200 steps, which is one episode, with a policy that does nothing."""
+    bare, action = pendulums(1024, device), torch.zeros(1024, 1, device=device)
+    state = bare.reset()
+
+    def step_bare() -> None:
+        nonlocal state
+        for _ in range(200):
+            _, state = bare.step_and_maybe_reset(state.set("action", action))
+
+    idle = SimpleNamespace(choose=lambda row: {"action": action})
+    collector = LocalCollector(_run("trpo", 1024, device).envs.training, idle, 25)
+    calls: dict[str, Callable[[], Any]] = {
+        "the bare environment": step_bare,
+        "collection": lambda: [collector.sample().batch_size for _ in range(8)],
+    }
+    report(f"many_envs_collection_{device}", race(calls, rounds=15, repeats=1), device)
+
+
+def growth(device: str) -> None:
+    """One round of collecting and learning."""
+
+    def one_round(algo: str, count: int) -> Callable[[], Any]:
+        run = _run(algo, count, device)
+        collector = run.make_collector(0)
+        progress = SimpleNamespace(collected_frames=10**9)
+        return lambda: run.learner.step(progress, collector.sample())
+
+    calls = {
+        f"{algo}, {count:,} copies": one_round(algo, count)
+        for algo in ("wpo", "trpo")
+        for count in (256, 2560)
+    }
+    report(f"many_envs_growth_{device}", race(calls, rounds=3, repeats=1), device)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=["learning", "collection", "growth"])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    args = parser.parse_args()
+    if args.measure == "learning":
+        learning(args.device, args.seeds)
+    else:
+        {"collection": collection, "growth": growth}[args.measure](args.device)

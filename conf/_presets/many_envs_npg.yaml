@@ -1,0 +1,3 @@
+# @package _global_
+defaults:
+  - many_envs_trpo

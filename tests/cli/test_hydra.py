@@ -1,0 +1,100 @@
+"""Users' own configs, sweepers and launchers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import yaml
+from commands import TINY, TINY_ON_POLICY, call, metric, refusal, result, run, start, wait_for
+
+from torchrl_wpo import train
+
+SHORT = [*TINY_ON_POLICY, "total_frames=100"]
+
+
+def saved(folder):
+    return yaml.safe_load((folder / "config.yaml").read_text())
+
+
+def test_a_sweep_over_algorithms_takes_a_key_that_they_share(tmp_path):
+    call(train, "-m", "algo=trpo,ppo", "algo.gae_lambda=0.9", *SHORT, f"hydra.sweep.dir={tmp_path}")
+    algos = [saved(tmp_path / job)["algo"] for job in "01"]
+    assert [(algo["name"], algo["gae_lambda"]) for algo in algos] == [("trpo", 0.9), ("ppo", 0.9)]
+
+
+@pytest.mark.parametrize(("name", "parent"), [("mine", "config"), ("config", "torchrl_wpo")])
+def test_a_users_config_extends_ours_and_has_a_helper_key(name, parent, tmp_path):
+    text = f"defaults: [{parent}, _self_]\nwidth: 5\nalgo:\n  actor_hidden: ['${{width}}']\n"
+    (tmp_path / f"{name}.yaml").write_text(text)
+    flags = [f"--config-path={tmp_path}", f"--config-name={name}"]
+    run(tmp_path / "run", *flags, *(key for key in TINY if "actor_hidden" not in key))
+    assert saved(tmp_path / "run")["algo"]["actor_hidden"] == [5]
+
+
+def test_a_config_that_extends_itself_is_told_how_to_extend_ours(tmp_path):
+    (tmp_path / "config.yaml").write_text("defaults: [config, _self_]\n")
+    assert "[torchrl_wpo, _self_]" in refusal(run, tmp_path / "run", f"--config-path={tmp_path}")
+
+
+def test_the_losses_reach_a_users_own_application(tmp_path):
+    (tmp_path / "app.yaml").write_text("defaults:\n  - loss: null\n")
+    (tmp_path / "app.py").write_text(
+        "import hydra\nimport torchrl_wpo.trainers.torchrl_configs\n"
+        "hydra.main('.', 'app', version_base='1.3')(lambda cfg: print(cfg.loss._target_))()\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "app.py", "loss=wpo"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.startswith("torchrl_wpo."), done.stderr
+
+
+def test_optuna_finds_the_highest_return(tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    sweeper = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=5", "hydra.sweeper.n_jobs=1"]
+    space = ["env.factory=toy_envs.Clock", "+env.kwargs.length=range(2,9)"]
+    seeded = ["hydra.sweeper.sampler.seed=0", f"hydra.sweep.dir={tmp_path}"]
+    call(train, "-m", "algo=trpo", *SHORT, *sweeper, *space, *seeded)
+    returns = [result(tmp_path / str(job))["eval_return"] for job in range(5)]
+    best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())["best_value"]
+    assert best == max(returns) > min(returns)
+
+
+def test_the_joblib_launcher_runs_jobs_that_have_workers(tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", f"hydra.sweep.dir={tmp_path}"]
+    process = start("-m", "algo=trpo", *SHORT, "collector=sync", "collector.workers=1", *launcher)
+    process.join(180)
+    assert result(tmp_path / "0")["frames"] == 100
+
+
+@pytest.mark.parametrize("dated", [False, True])
+def test_a_requeued_job_saves_and_goes_on_by_itself(dated, tmp_path, monkeypatch):
+    first, second = (tmp_path / ("10-00-0" + n if dated else "run") for n in "12")
+    overrides = [*TINY, "total_frames=6000", "eval.interval=3000"]
+    process = start(*overrides, f"hydra.run.dir={first}", prepare=_enter_slurm)
+    wait_for((first / "metrics/scalars/train/alpha.csv").exists, process)
+    os.kill(process.pid, signal.SIGUSR2)
+    process.join(60)
+    assert process.exitcode == 128 + signal.SIGUSR2
+    rows = metric(first, "train/alpha")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    call(train, *overrides, f"hydra.run.dir={second}")
+    assert result(first)["frames"] == 6000 > rows[-1][0]
+    assert metric(first, "train/alpha")[: len(rows)] == rows
+    assert list(tmp_path.iterdir()) == [first]
+
+
+def _enter_slurm():
+    os.environ["SLURM_JOB_ID"] = "7"
+
+
+def test_another_job_does_not_take_over_a_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    run(tmp_path, *TINY)
+    assert "already holds a run" in refusal(run, tmp_path, *TINY, "seed=1")
+    assert json.loads((tmp_path / "job.json").read_text())["task"] == "7.0"

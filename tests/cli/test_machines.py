@@ -1,0 +1,111 @@
+"""Compilers that fail, sizes that no machine holds, and many environments."""
+
+import json
+import logging
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from commands import QUICK, TINY, TINY_ON_POLICY, build, refusal, run, run_evaluate
+
+from torchrl_wpo.builders.limits import LIMITS
+from torchrl_wpo.trainers.steppers import update
+
+CUSTOM = ["policy=custom", "policy.parameters=[loc,scale]"]
+MANY = ["env.factory=batched_envs.Drift", "+env.kwargs.count=256", *QUICK[:2]]
+
+
+def test_auto_goes_on_without_a_compiler_that_fails_and_says_so(tmp_path, monkeypatch, capfd):
+    def broken(graph, inputs):
+        raise RuntimeError("Python.h: No such file or directory\n" + "more\n" * 100)
+
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=broken))
+    monkeypatch.setattr(update, "_UPDATES_WORTH_COMPILING", 1)
+    run(tmp_path, *TINY, "update.compile=auto")
+    errors = capfd.readouterr().err
+    assert errors.count("cannot be compiled") == 1
+    assert len(errors.splitlines()) < 4
+    assert json.loads((tmp_path / "chosen.json").read_text())["update"]["compile"] is False
+
+
+def test_a_run_records_what_auto_chose_and_keeps_the_word(tmp_path):
+    run(tmp_path, *TINY, "device=auto")
+    text = (tmp_path / "chosen.json").read_text()
+    assert "auto" not in text
+    assert (json.loads(text)["policy"], json.loads(text)["eval"]["max_steps"]) == ("gaussian", 10)
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["device"] == "auto"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "algo.loss.num_samples=1e9",
+        "algo.n_steps=1e9",
+        "algo.frames_per_batch=1e9",
+        "algo.critic_bins=1e9",
+        "algo.batch_size=1e9",
+        "algo.actor_hidden=[8,1000000000]",
+        "eval.episodes=1e9",
+        "env.num_envs=1e6",
+    ],
+)
+def test_an_absurd_size_is_refused_by_its_key(setting, tmp_path):
+    message = refusal(run, tmp_path / "run", *TINY, setting)
+    assert setting.partition("=")[0] in message
+    assert "limit" in message
+
+
+def test_the_manual_states_every_limit():
+    text = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
+    rows = re.findall(r"^\| ([\d,]+) \| (`.*) \|$", text, re.MULTILINE)
+    assert {int(n.replace(",", "")): re.findall("`(.*?)`", keys) for n, keys in rows} == LIMITS
+
+
+def test_a_kl_penalty_on_a_custom_policy_that_is_not_gaussian_is_refused_at_once(tmp_path):
+    policy = ["policy.head=toy_envs.head", "policy.distribution=torch.distributions.Laplace"]
+    overrides = [*CUSTOM, *policy, "algo.loss.kl_mean_weight=1"]
+    assert "Gaussian" in refusal(run, tmp_path, *TINY, *overrides)
+    assert not (tmp_path / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("head", ["unfinished_head", "failing_head"])
+def test_a_bug_in_a_users_head_keeps_its_traceback(head, tmp_path):
+    policy = [f"policy.head=toy_envs.{head}", "policy.distribution=torch.distributions.Normal"]
+    with pytest.raises(Exception, match="their own bug") as caught:
+        run(tmp_path, *TINY, *CUSTOM, *policy)
+    assert "toy_envs.py" in str(caught.getrepr(style="short"))
+
+
+def test_an_export_that_cannot_be_written_is_one_line(tmp_path):
+    run(tmp_path, "algo=trpo", *TINY_ON_POLICY, "total_frames=100")
+    assert "/proc/policy.pt2" in refusal(run_evaluate, tmp_path, "export=/proc/policy.pt2")
+
+
+@pytest.mark.parametrize("algo", ["wpo", "trpo"])
+def test_settings_for_a_few_environments_get_a_warning_that_names_the_preset(
+    algo, tmp_path, caplog
+):
+    logger = logging.getLogger("torchrl_wpo")
+    logger.addHandler(caplog.handler)
+    build(tmp_path, f"algo={algo}", *MANY, "++env.kwargs.count=1024")
+    assert "preset=many_envs" in caplog.text
+    caplog.clear()
+    cfg = build(tmp_path, f"algo={algo}", *MANY, "preset=many_envs").cfg
+    logger.removeHandler(caplog.handler)
+    assert not caplog.text
+    assert cfg.algo.frames_per_batch % 256 == 0
+
+
+def test_values_that_follow_the_environments_are_saved_as_numbers(tmp_path):
+    sizes = ["total_frames=8*envs", "algo.warmup_frames=2*envs", "algo.batch_size=16"]
+    assert (
+        run(tmp_path, *TINY, *MANY, "preset=many_envs", *sizes, "algo.updates_per_step=2/envs")[
+            "frames"
+        ]
+        == 8 * 256
+    )
+    algo = yaml.safe_load((tmp_path / "config.yaml").read_text())["algo"]
+    assert (algo["warmup_frames"], algo["updates_per_step"]) == (512, 2 / 256)

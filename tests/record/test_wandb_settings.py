@@ -1,0 +1,89 @@
+"""W&B's own variables, files and sweeps."""
+
+import pytest
+import wandb
+import yaml
+from commands import TINY, TINY_ON_POLICY, refusal, resume, run
+from wandb_files import as_dict, read_wandb
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.record.wandb_runs import check_login, wandb_settings
+
+
+@pytest.fixture(autouse=True)
+def fresh_client():
+    """W&B reads its variables once in a process."""
+    wandb.teardown()
+    yield
+    wandb.teardown()
+
+
+def runs(folder):
+    return [record.run for record in read_wandb(folder) if record.HasField("run")]
+
+
+def logged_config(folder):
+    records = read_wandb(folder)
+    first = [item for record in records for item in record.run.config.update]
+    return as_dict(first + [item for record in records for item in record.config.update])
+
+
+@pytest.mark.parametrize("host", [None, "https://wandb.example.invalid"])
+def test_a_stored_login_is_found_for_the_host_that_wandb_uses(host, tmp_path, monkeypatch):
+    """Only files are read: nothing is started."""
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
+    if host:
+        (tmp_path / "settings").write_text(f"[default]\nbase_url = {host}\n")
+    with pytest.raises(RunError, match="wandb login"):
+        check_login()
+    assert wandb_settings().base_url == (host or wandb.Settings().base_url)
+    wandb.sdk.lib.wbauth.write_netrc_auth(host=wandb_settings().base_url, api_key="a" * 40)
+    check_login()
+
+
+def test_variables_are_honoured_unless_overridden_and_last_through_a_resume(tmp_path, monkeypatch):
+    with monkeypatch.context() as shell:
+        for name, value in {"PROJECT": "theirs", "NAME": "lost", "TAGS": "a,b"}.items():
+            shell.setenv(f"WANDB_{name}", value)
+        run(tmp_path, *TINY, "logger=wandb", "logger.name=mine")
+    wandb.teardown()
+    resume(tmp_path, "total_frames=400")
+    found = {(each.project, each.display_name, tuple(each.tags)) for each in runs(tmp_path)}
+    assert found == {("theirs", "mine", ("a", "b"))}
+
+
+def test_a_sweep_over_algo_logs_the_whole_config_and_resumes_in_its_project(tmp_path, monkeypatch):
+    parameters = {"algo": {"value": "npg"}, "algo.loss.max_kl": {"value": None}}
+    (tmp_path / "sweep.yaml").write_text(yaml.safe_dump({"wandb_version": 1} | parameters))
+    folder = tmp_path / "run"
+    with monkeypatch.context() as agent:
+        agent.setenv("WANDB_SWEEP_ID", "abc")
+        agent.setenv("WANDB_PROJECT", "swept")
+        agent.setenv("WANDB_SWEEP_PARAM_PATH", str(tmp_path / "sweep.yaml"))
+        run(folder, "algo=npg", "algo.loss.max_kl=None", *TINY_ON_POLICY, "logger=wandb")
+    config = logged_config(folder)
+    assert (config["algo"], config["algo.loss.max_kl"], config["algo.gamma"]) == ("npg", None, 0.99)
+    wandb.teardown()
+    resume(folder, "total_frames=400")
+    assert {each.project for each in runs(folder)} == {"swept"}
+
+
+def test_the_config_names_a_factory_and_the_policy_is_an_artifact(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.setenv("WANDB_CACHE_DIR", str(tmp_path / "cache"))
+    overrides = ["env.factory=toy_envs.Clock", "logger=wandb", "logger.artifact=true"]
+    run(tmp_path / "run", *TINY, *overrides)
+    assert "Clock" in logged_config(tmp_path / "run")["env"]["name"]
+    (artifact,) = (r.artifact for r in read_wandb(tmp_path / "run") if r.HasField("artifact"))
+    assert (artifact.type, [f.path for f in artifact.manifest.contents]) == (
+        "model",
+        ["policy.pt2"],
+    )
+
+
+def test_a_bad_variable_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "sideways")
+    assert "W&B" in refusal(run, tmp_path, *TINY, "logger=wandb")
