@@ -209,5 +209,5 @@ def test_default_store(tmp_path, monkeypatch):
 
 
 def test_mend_hydras_parser():
-    _private.mend_hydras_parser()
+    _private.mend_hydras_parser(sys.modules["hydra.main"])
     assert "shell completion" in sys.modules["hydra.main"].get_args_parser().format_help()

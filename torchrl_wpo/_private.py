@@ -5,7 +5,8 @@ member. It also lists the private methods that our subclasses override.
 """
 
 import argparse
-import sys
+import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -139,10 +140,11 @@ def clean_config_headers(config_source: Any, clean: Callable[[str], str]) -> Non
     config_source._get_header_dict = staticmethod(lambda config_text: read(clean(config_text)))
 
 
-def mend_hydras_parser() -> None:
+def mend_hydras_parser(main_module: Any) -> None:
     """From Python 3.14, argparse refuses a help text of Hydra's that is not yet a string."""
-    from hydra._internal.utils import get_args_parser
+    get_args_parser = inspect.unwrap(main_module.get_args_parser)
 
+    @functools.wraps(get_args_parser)
     def build() -> argparse.ArgumentParser:
         with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
             parser = get_args_parser()
@@ -150,7 +152,7 @@ def mend_hydras_parser() -> None:
             action.help = action.help and str(action.help)
         return parser
 
-    vars(sys.modules["hydra.main"])["get_args_parser"] = build
+    main_module.get_args_parser = build
 
 
 def next_seed(seed: int) -> int:

@@ -1,6 +1,5 @@
 """W&B's real client, offline, and TensorBoard: what they hold afterwards."""
 
-
 import pytest
 from commands import TINY, metric, reopened, resume, run, run_evaluate
 from wandb_files import as_dict, history, read_wandb

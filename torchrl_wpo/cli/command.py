@@ -57,7 +57,7 @@ def _prepare_hydra() -> None:
     _private.clean_config_headers(
         ConfigSource, lambda text: text.removeprefix("\ufeff").removeprefix("---")
     )
-    _private.mend_hydras_parser()
+    _private.mend_hydras_parser(sys.modules["hydra.main"])
     _make_sweepers_maximise()
     register_resolvers()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and are not printed

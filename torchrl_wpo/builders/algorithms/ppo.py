@@ -46,8 +46,8 @@ def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
     switches: dict[str, Any] = {name: value is True for name, value in cfg.update}
     if switches["cuda_graph"] and loss.entropy_bonus and not switches["compile"]:
         raise RunError(
-            "update.cuda_graph=true cannot capture PPO's entropy bonus, which TorchRL checks on the "
-            "host: add update.compile=true or algo.loss.entropy_coeff=0."
+            "update.cuda_graph=true cannot capture PPO's entropy bonus, which TorchRL checks on "
+            "the host: add update.compile=true or algo.loss.entropy_coeff=0."
         )
     if switches["cuda_graph"] and algo.frames_per_batch % algo.batch_size:
         raise RunError(

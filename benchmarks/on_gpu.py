@@ -1,6 +1,6 @@
 """Run every CUDA test and benchmark, side by side where that is safe, within ten minutes.
 
-    python benchmarks/cuda.py [--copy-to FOLDER]
+    python benchmarks/on_gpu.py [--copy-to FOLDER]
 
 The benchmarks write into benchmarks/results. So does this script: cuda.json says how each part
 ended, and cuda.log holds what they printed. A part that runs out of time is reported as such.
@@ -25,8 +25,8 @@ STAGES: list[tuple[int, dict[str, str]]] = [
     (
         170,
         {
-            "eager tests": "-m pytest -q tests/cuda -k 'not compiled_and'",
-            "compiled tests": "-m pytest -q tests/cuda -k compiled_and",
+            "eager tests": "-m pytest -q tests/gpu -k 'not compiled_and'",
+            "compiled tests": "-m pytest -q tests/gpu -k compiled_and",
         },
     ),
     (180, {"update": "benchmarks/update_speed.py sac --device cuda"}),
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--copy-to", type=Path, help="also put the CUDA results in this folder")
     folder = parser.parse_args().copy_to
     if not torch.cuda.is_available():
-        sys.exit("This needs a GPU. Without one, `pytest tests/cuda` runs on a stand-in.")
+        sys.exit("This needs a GPU. Without one, `pytest tests/gpu` runs on a stand-in.")
     outcomes, log = {}, ""
     for seconds, parts in STAGES:
         with ThreadPoolExecutor() as pool:

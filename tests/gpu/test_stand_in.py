@@ -17,7 +17,7 @@ from tensordict.nn import CudaGraphModule
     ],
 )
 def test_mixing_devices_is_refused(fault):
-    with pytest.raises((RuntimeError, TypeError), match="(?i)device|numpy"):
+    with pytest.raises((RuntimeError, TypeError), match=r"(?i)device|numpy"):
         fault(torch.ones(3, device="cuda"))
 
 
