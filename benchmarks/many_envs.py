@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from learning import HERE, read_results
+from tensordict import TensorDict
 from timing import race, report
 
 from torchrl_wpo import fit
@@ -26,10 +27,10 @@ from batched_envs import pendulums
 from commands import build
 
 RESULTS = HERE / "results" / "many_envs.jsonl"
-ENV = "env.factory=batched_envs.pendulums"
+ENV = ["env.factory=batched_envs.pendulums", "env.observations=[circle,thdot]"]
 ARMS = {
     "TRPO, 1,024 copies": "algo=trpo preset=many_envs +env.kwargs.count=1024",
-    "TRPO, 8 copies": "algo=trpo total_frames=300000 +env.kwargs.count=8",
+    "TRPO, 20 copies": "algo=trpo total_frames=300000 +env.kwargs.count=20",
     "WPO, 1,024 copies": "preset=many_envs +env.kwargs.count=1024",
     "WPO, 4 copies": "total_frames=8000 +env.kwargs.count=4",
 }
@@ -43,11 +44,13 @@ def learning(device: str, seeds: list[int]) -> None:
                 continue
             with tempfile.TemporaryDirectory() as folder:
                 settings = [*overrides.split(), f"+env.kwargs.device={device}", "progress=false"]
-                result = fit(None, ENV, *settings, seed=seed, folder=folder)
+                result = fit(None, *ENV, *settings, seed=seed, folder=folder)
                 env = pendulums()
                 env.set_seed(10**6)
                 with torch.no_grad():
-                    score = env.rollout(200, result.policy)["next", "reward"].sum(1).mean()
+                    start = env.reset(TensorDict(batch_size=env.batch_size))
+                    steps = env.rollout(200, result.policy, tensordict=start, auto_reset=False)
+                score = steps["next", "reward"].sum(1).mean()
             row = {"label": label, "seed": seed, "frames": result.frames}
             row |= {"return": round(score.item(), 1), "seconds": round(result.seconds)}
             with RESULTS.open("a") as file:
@@ -56,7 +59,7 @@ def learning(device: str, seeds: list[int]) -> None:
 
 def _run(algo: str, count: int, device: str) -> Any:
     sizes = [f"+env.kwargs.count={count}", f"+env.kwargs.device={device}", "update.compile=false"]
-    return build(Path("unused"), f"algo={algo}", "preset=many_envs", ENV, *sizes)
+    return build(Path("unused"), f"algo={algo}", "preset=many_envs", *ENV, *sizes)
 
 
 def collection(device: str) -> None:

@@ -3,13 +3,39 @@
 import torch
 from tensordict import TensorDict
 from torchrl.data import Bounded, Composite, Unbounded
-from torchrl.envs import BatchSizeTransform, EnvBase, PendulumEnv, StepCounter, TransformedEnv
+from torchrl.envs import (
+    BatchSizeTransform,
+    Compose,
+    EnvBase,
+    ObservationTransform,
+    PendulumEnv,
+    StepCounter,
+    TransformedEnv,
+)
+
+
+class OnTheCircle(ObservationTransform):
+    """Adds the angle's sine and cosine, since the angle itself jumps at the bottom."""
+
+    def __init__(self):
+        super().__init__(in_keys=["th"], out_keys=["circle"])
+
+    def _apply_transform(self, angle):
+        return torch.stack([angle.cos(), angle.sin()], -1)
+
+    def _reset(self, state, fresh):
+        return self._call(fresh)
+
+    def transform_observation_spec(self, spec):
+        return spec.set("circle", Unbounded((*spec.shape, 2), device=spec.device))
 
 
 def pendulums(count=1024, device="cpu"):
-    """TorchRL's own Pendulum, as a batch."""
-    env = TransformedEnv(PendulumEnv(device=device), BatchSizeTransform(batch_size=[count]))
-    return env.append_transform(StepCounter(200))
+    """TorchRL's own Pendulum, as a batch, with Gymnasium's observation and time limit."""
+    batch = BatchSizeTransform(batch_size=[count])
+    return TransformedEnv(
+        PendulumEnv(device=device), Compose(batch, OnTheCircle(), StepCounter(200))
+    )
 
 
 class Drift(EnvBase):

@@ -109,3 +109,9 @@ def test_values_that_follow_the_environments_are_saved_as_numbers(tmp_path):
     )
     algo = yaml.safe_load((tmp_path / "config.yaml").read_text())["algo"]
     assert (algo["warmup_frames"], algo["updates_per_step"]) == (512, 2 / 256)
+
+
+def test_the_copies_of_a_stateless_environment_start_apart(tmp_path):
+    overrides = ["env.factory=batched_envs.pendulums", "+env.kwargs.count=20", "algo=trpo"]
+    batch = build(tmp_path, *overrides, "env.observations=[th]").make_collector(0).sample()
+    assert len(batch["observation_0"][:, 0].unique()) == 20

@@ -104,10 +104,9 @@ def test_collecting_and_learning_copy_no_data_to_the_host(overrides, tmp_path, w
     assert max(watched.downloads, default=0) <= 1
 
 
-@pytest.mark.parametrize("setting", ["algo.loss.entropy_coeff=0.01", "algo.batch_size=30"])
-def test_what_ppo_cannot_capture_is_refused(setting, tmp_path):
-    overrides = [*ON, "algo=ppo", "algo.batch_size=25", "update.cuda_graph=true", setting]
-    assert setting.partition("=")[0] in refusal(run, tmp_path, *overrides)
+def test_ppos_entropy_bonus_cannot_be_captured_and_is_refused(tmp_path):
+    overrides = [*ON, "algo=ppo", "update.cuda_graph=true", "algo.loss.entropy_coeff=0.01"]
+    assert "entropy_coeff" in refusal(run, tmp_path, *overrides)
 
 
 def test_a_gpu_that_cannot_start_is_passed_over(tmp_path, monkeypatch, capfd):

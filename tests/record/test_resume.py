@@ -43,6 +43,8 @@ def newest(folder):
 
 def leaves(run):
     state = {"agent": run.agent.state_dict(), "learner": run.learner.state_dict()}
+    if replay := run.learner.parts.get("replay"):  # it is stored in the order of its memory
+        state["learner"]["replay"] = replay.rows(torch.arange(len(replay))).to_dict()
     state["evaluated"] = run.evaluated.state_dict()
     return dict(tree_flatten_with_path({**state, "id": run.progress.run_id})[0])
 
@@ -85,7 +87,7 @@ def test_a_full_replay_goes_on_overwriting_its_oldest_rows():
         old.extend(TensorDict(action=rows, batch_size=[3]))
     new.load_state_dict(old.state_dict())
     new.extend(TensorDict(action=torch.tensor([6]), batch_size=[1]))
-    assert new.state_dict()["action"].tolist() == [3, 4, 5, 6]
+    assert new.rows(torch.arange(4))["action"].tolist() == [3, 4, 5, 6]
 
 
 def test_an_exact_run_resumes_to_the_same_policy(tmp_path):

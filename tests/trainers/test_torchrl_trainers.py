@@ -135,7 +135,7 @@ def test_the_wheel_trains_outside_the_checkout(installed, tmp_path):
     printed = python(
         tmp_path, installed, "-m", "torchrl_wpo.train", "total_frames=100", "eval.episodes=1"
     )
-    assert printed.startswith("frames 100,")
+    assert "\nframes 100," in printed
 
 
 def test_the_plugin_leaves_other_applications_alone(installed, tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from torchrl.envs import DMControlEnv, EnvBase, TransformedEnv
+from torchrl.envs import DMControlEnv, EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from torchrl_wpo._errors import RunError, locate, raised_by_user, require_extra
 from torchrl_wpo.builders.schema import Env
@@ -115,7 +115,8 @@ def _check_task(domain: str, task: str) -> None:
 
 def core_of(env: Any) -> Any:
     env = torchrl_specs.innermost(env)
-    return getattr(env, "unwrapped", env)
+    # TorchRL's batches answer for any attribute.
+    return env if isinstance(env, SerialEnv | ParallelEnv) else getattr(env, "unwrapped", env)
 
 
 def make_another(cfg: Env, others: list[Any], **kwargs: Any) -> Any:

@@ -140,7 +140,8 @@ class WarmStart:
                 reduce(lambda x, name: getattr(x, name, ...), key.split("."), cfg)
                 for cfg in configs
             )
-            if before != now and not any(x in (..., "auto") for x in (before, now)):
+            undecided = (...,) if key == "network.name" else (..., "auto")
+            if before != now and not any(x in undecided for x in (before, now)):
                 apart.append(f"{key} is {before} there, and {now} here")
         return f" ({'; '.join(apart)})" if apart else ""
 

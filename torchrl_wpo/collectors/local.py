@@ -48,7 +48,7 @@ class LocalCollector(Sampler):
                 observations = env.begin(done)
         self._observations = observations
         after = _stacked(next_rows)
-        done = after["done"]
+        done = after["done"].contiguous()
         env.completed |= done.any(1)
         episodes = self._episodes + env.count * done.cumsum(1)
         self._episodes = episodes[:, -1:]
@@ -58,4 +58,5 @@ class LocalCollector(Sampler):
 
 
 def _stacked(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {key: torch.stack([row[key] for row in rows], 1) for key in rows[0]}
+    """Stacking along the second dimension would take several times as long."""
+    return {key: torch.stack([row[key] for row in rows]).transpose(0, 1) for key in rows[0]}

@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase
 from torchrl_wpo import _private
 from torchrl_wpo.envs import lanes
 from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.envs.torchrl_specs import innermost
 
 HOST = torch.device("cpu")
 
@@ -150,33 +151,43 @@ class OwnBatch(Batch):
     def __init__(self, env: EnvBase, spaces: Spaces, stays: bool = False) -> None:
         device = env.device or env.full_action_spec[env.action_key].device or HOST
         super().__init__([env], spaces, env.batch_size.numel(), device if stays else HOST)
-        self._action_key, self._action_device = env.action_key, device
-        self._outcomes = lanes.Outcomes(env)
+        self._action_key, self._action_device, self._shape = env.action_key, device, env.batch_size
+        self._outcomes, self._ends_whole = lanes.Outcomes(env), len(env.reset_keys) == 1
+        self._layout = [
+            (leaf, (self.count, *leaf.shape), getattr(torch, leaf.dtype)) for leaf in spaces.leaves
+        ]
 
     def seed_copies(self, seed: int) -> int:
         return self.envs[0].set_seed(seed)
 
     def _observations(self, state: TensorDictBase) -> list[Tensor]:
-        return [
-            leaf.pick(state)
-            .detach()
-            .reshape(self.count, *leaf.shape)
-            .to(self.home, getattr(torch, leaf.dtype), copy=True)
-            for leaf in self.spaces.leaves
-        ]
+        arrays = []
+        for leaf, shape, dtype in self._layout:
+            array = state.get(leaf.path, None)
+            array = leaf.pick(state) if array is None else array  # which names what is missing
+            array = array.detach() if array.requires_grad else array
+            array = array.to(self.home, dtype, copy=True)
+            arrays.append(array if array.shape == shape else array.reshape(shape))
+        return arrays
 
     def begin(self, which: Tensor | None = None) -> list[Tensor]:
         if which is None:
-            self._state = self.envs[0].reset()
+            (env,) = self.envs
+            # A stateless environment that is not told the batch's size gives all copies one start.
+            sized = not innermost(env).batch_locked
+            self._state = env.reset(TensorDict({}, self._shape, env.device) if sized else None)
         return self._observations(self._state)
 
     def advance(self, action: Tensor, which: Tensor | None = None) -> Step:
         (env,) = self.envs
-        action = action.reshape((*env.batch_size, *action.shape[1:])).to(self._action_device)
+        action = action.reshape((*self._shape, *action.shape[1:])).to(self._action_device)
         step = env.step(self._state.set(self._action_key, action))
+        after = step.get("next")
         # Copied before the reset, which a simulator may do in place.
-        observations = self._observations(step.get("next"))
-        reward, *flags = (x.flatten().to(self.home) for x in self._outcomes(step.get("next")))
-        result = Step(observations, reward.to(torch.float64, copy=True), *flags)
-        self._state = env.maybe_reset(env.step_mdp(step))
+        observations = self._observations(after)
+        reward, terminated, truncated = (x.flatten().to(self.home) for x in self._outcomes(after))
+        result = Step(observations, reward.to(torch.float64, copy=True), terminated, truncated)
+        self._state = env.step_mdp(step)
+        if not self._ends_whole or (terminated | truncated).any():
+            self._state = env.maybe_reset(self._state)
         return result

@@ -83,11 +83,14 @@ class Outcomes:
 
     def __call__(self, after: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
         """The reward, and whether the episode terminated or was cut short."""
+        shape = after.shape
         done, terminated = (
-            after.get((*self._group, name)).reshape((*after.shape, -1)).any(-1)
-            for name in ("done", "terminated")
+            flag.reshape(shape)
+            if flag.numel() == shape.numel()
+            else flag.reshape(*shape, -1).any(-1)
+            for flag in (after.get((*self._group, name)) for name in ("done", "terminated"))
         )
-        return after.get(self._reward).reshape(after.shape), terminated, done & ~terminated
+        return after.get(self._reward).reshape(shape), terminated.clone(), done > terminated
 
 
 class TorchLane:

@@ -49,11 +49,6 @@ def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
             "update.cuda_graph=true cannot capture PPO's entropy bonus, which TorchRL checks on "
             "the host: add update.compile=true or algo.loss.entropy_coeff=0."
         )
-    if switches["cuda_graph"] and algo.frames_per_batch % algo.batch_size:
-        raise RunError(
-            "update.cuda_graph=true needs minibatches of one size: "
-            "choose an algo.batch_size that divides algo.frames_per_batch."
-        )
     update = UpdateStepper(loss, lr=algo.lr, max_grad_norm=algo.max_grad_norm, **switches)
     return make_learner(cfg, agent, update, critic, epochs=algo.epochs, batch_size=algo.batch_size)
 
