@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import random
 import signal
 import subprocess
@@ -257,3 +258,36 @@ def test_a_run_says_so_before_it_compiles(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(torch, "compile", compile)
     fit(*TINY, "update.compile=true", folder=tmp_path)
     assert ["Compiling the update" in text for text in said] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "message"),
+    [
+        (["seed=1 algo=trpo"], {}, "several overrides"),
+        ([], {"resume": True}, "the folder of a run"),
+        ([], {"algo": {"loss": {"velocity": torch.tanh}}}, "import path"),
+    ],
+)
+def test_likely_slips_are_named(arguments, keywords, message, tmp_path):
+    with pytest.raises(RunError, match=message):
+        fit("Pendulum-v1", *arguments, folder=tmp_path / "run", **keywords)
+
+
+def test_sections_as_dictionaries_choose_their_groups(tmp_path):
+    algo, env = {"name": "trpo", "gae_lambda": 0.5}, {"name": "CartPole-v1"}
+    done = fit(env, *TINY_ON_POLICY, algo=algo, folder=tmp_path)
+    saved = yaml.safe_load((done.folder / "config.yaml").read_text())
+    assert (saved["algo"]["loss"]["max_kl"], saved["env"]["name"]) == (0.01, "CartPole-v1")
+
+
+def test_a_policy_survives_pickling_and_warns_of_other_bounds(tmp_path, capfd, caplog):
+    policy, observation = fit("Pendulum-v1", *TRPO, folder=tmp_path).policy, np.ones(3, np.float32)
+    assert pickle.loads(pickle.dumps(policy)).predict(observation) == policy.predict(observation)
+    policy.evaluate(gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), -1, 1))
+    assert "not rescaled" in capfd.readouterr().err + caplog.text
+
+
+def test_a_callback_cannot_evaluate_in_the_environment_that_is_training(tmp_path):
+    env = gym.make("Pendulum-v1")
+    with pytest.raises(RunError, match="training in that environment"):
+        fit(env, *TRPO, folder=tmp_path, callbacks=[lambda row: row.policy.evaluate(env)])

@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from commands import TINY, TINY_ON_POLICY, refusal, reopened, run, run_evaluate
+from commands import TINY, TINY_ON_POLICY, build, refusal, reopened, run, run_evaluate
 from torch import nn
 
 from torchrl_wpo import RunError, fit, load
+from torchrl_wpo.trainers.learners.encoding import CRITIC_FEATURES
 
 TRPO = ["algo=trpo", *TINY_ON_POLICY]
 SMALL = ["network.channels=[8,8]", "network.image_features=16"]
@@ -242,3 +243,22 @@ def test_a_dm_control_task_is_rendered_to_pixels(tmp_path):
     assert policy.in_keys == ["pixels"]
     assert policy.module.image_normalizers[0].variance.min() > 1e-3
     assert policy.predict(np.zeros((5, 24, 24, 3), np.uint8)).shape == (5, 1)
+
+
+def test_shifting_every_feature_alike_does_not_change_a_jointly_normalised_critics_loss(tmp_path):
+    """So the encoder's gradient must not push that way, or its features collapse."""
+    overrides = [*TINY, *cue.with_form("Square", side=16), "algo.critic_normalization=batch"]
+    training = build(tmp_path, *overrides, "update.bfloat16=false")
+    learner, seen = training.learner, []
+    learner.store(training.make_collector(0).sample())
+
+    def keep(loss, inputs):
+        seen.extend(inputs[0].get(key) for key in (CRITIC_FEATURES, ("next", CRITIC_FEATURES)))
+        for features in seen:
+            features.retain_grad()
+
+    learner.loss.register_forward_pre_hook(keep)
+    learner.loss.critic_loss = lambda batch: learner.loss(batch)["loss_qvalue"]
+    learner.update.critics(next(iter(learner.batches(1))))
+    now, after = (features.grad.sum(0) for features in seen)
+    assert (now + after).norm() < 1e-3 * now.norm()

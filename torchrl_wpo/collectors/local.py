@@ -24,7 +24,7 @@ class LocalCollector(Sampler):
 
     def __init__(self, env: Batch, policy: Explorer, steps: int) -> None:
         self._env, self._policy, self._steps = env, policy, steps
-        self._episodes = torch.arange(env.count, device=env.home).unsqueeze(1)
+        self._episodes = torch.arange(env.count, device=env.home)
         self.reset()
 
     def reset(self) -> None:
@@ -36,7 +36,7 @@ class LocalCollector(Sampler):
     def sample(self) -> TensorDictBase:
         env, keys = self._env, self._env.spaces.keys
         observations = env.begin() if self._observations is None else self._observations
-        rows, next_rows = [], []
+        rows, next_rows, numbers = [], [], []
         for _ in range(self._steps):
             row = dict(zip(keys, observations, strict=True)) | {RESTART: self._starts[:, None]}
             rows.append(row | self._policy.choose(row))
@@ -44,17 +44,16 @@ class LocalCollector(Sampler):
             self._starts = done = terminated | truncated
             next_rows.append(dict(zip(keys, observations, strict=True)))
             next_rows[-1] |= {"reward": reward, "done": done, "terminated": terminated}
+            numbers.append({"traj_ids": self._episodes})
             if done.any():
+                env.completed |= done
+                self._episodes = self._episodes + env.count * done
                 observations = env.begin(done)
         self._observations = observations
         after = _stacked(next_rows)
-        done = after["done"].contiguous()
-        env.completed |= done.any(1)
-        episodes = self._episodes + env.count * done.cumsum(1)
-        self._episodes = episodes[:, -1:]
         after |= {key: after[key].unsqueeze(-1) for key in ("reward", "done", "terminated")}
-        values = {"next": after, "collector": {"traj_ids": episodes - env.count * done}}
-        return TensorDict(_stacked(rows) | values, done.shape)
+        values = {"next": after, "collector": _stacked(numbers)}
+        return TensorDict(_stacked(rows) | values, [env.count, self._steps])
 
 
 def _stacked(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
