@@ -29,6 +29,7 @@ from torchrl_wpo.record.checkpoints import Checkpoints
 
 KILLS = {"local": 152, "sync": 20, "async": 20, "ray": 8}  # workers are slow to start
 WORKERS = {"local": [], "ray": ["collector.cpus_per_worker=0.5"]}
+_BATCH, _EACH_BATCH = 200, ("algo.frames_per_batch", "checkpoint.interval", "log_interval")
 _CONFINED = "KILLS_ON_LOOPBACK"
 
 
@@ -49,7 +50,7 @@ def kill(process: Any) -> None:
 
 def trial(collector: str, kills: int, folder: Path, rng: random.Random) -> dict[str, int]:
     settings = [*commands.TINY, f"collector={collector}", *WORKERS.get(collector, [])]
-    settings += ["checkpoint.interval=100", "summary=false", "eval.interval=1000"]
+    settings += [f"{key}={_BATCH}" for key in _EACH_BATCH] + ["summary=false", "eval.interval=1000"]
     reached, during_a_save = -1, 0
     for number in range(kills):
         place = f"resume={folder}" if number else f"hydra.run.dir={folder}"
@@ -66,13 +67,13 @@ def trial(collector: str, kills: int, folder: Path, rng: random.Random) -> dict[
         assert newest(folder) >= reached, "a checkpoint was lost"
         assert not any(folder.glob("checkpoints/*.damaged")), "a checkpoint was damaged"
         reached = newest(folder)
-    end = reached + 300
+    end = reached + 3 * _BATCH
     process = commands.start(*settings, f"total_frames={end}", f"resume={folder}")
     process.join()
     assert commands.result(folder)["frames"] == end
     assert not any(folder.glob("checkpoints/*.damaged")), "a checkpoint was damaged"
     rows = [frames for frames, _ in commands.metric(folder, "train/alpha")]
-    assert rows == list(range(200, end + 1, 100)), "a row of metrics is missing or repeated"
+    assert rows == list(range(_BATCH, end + 1, _BATCH)), "a row of metrics is missing or repeated"
     return {"kills": kills, "during a save": during_a_save, "frames": end, "rows kept": len(rows)}
 
 

@@ -35,6 +35,9 @@ TINY = [
     "update.compile=false",
 ]
 TINY_ON_POLICY = [*QUICK, "total_frames=300", "algo.frames_per_batch=100", "env.num_envs=4"]
+plain_hydra = pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="Hydra 1.3 starts only our own commands on this Python"
+)
 CLOCK = "env.name=toy_envs:Clock-v0"
 
 

@@ -15,6 +15,19 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def compiled(monkeypatch):
+    """The graphs that updates trace. They run as they are, which spares the compiler's minute."""
+    graphs = []
+
+    def as_it_is(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr("torchrl_wpo._private.compile_graph", as_it_is)
+    return graphs
+
+
 def pytest_collection_modifyitems(items):
     """The longest test goes first, or one worker would still be at it when the other is done."""
     items.sort(key=lambda item: "trainers_compiled_update" not in item.name)

@@ -132,6 +132,20 @@ class Cue(gym.Env):
         return self.show(0.0), reward, True, False, {}
 
 
+class Paid(Cue):
+    """The rewards are scaled and shifted, and the 150th may be a freak."""
+
+    def __init__(self, scale=1.0, shift=0.0, freak=None):
+        super().__init__()
+        self.scale, self.shift, self.freak, self.steps = scale, shift, freak, 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        is_freak = self.freak is not None and self.steps == 150
+        return observation, self.freak if is_freak else self.scale * reward + self.shift, *rest
+
+
 class Masked(Cue):
     """Three choices, of which the best is forbidden, and a forbidden one is an error."""
 

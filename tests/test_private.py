@@ -10,6 +10,7 @@ from hydra.plugins.config_source import ConfigSource
 from pipelines import family_actor, mlp_critic, transitions
 from tensordict import TensorDict
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torchrl.checkpoint import Checkpoint
 from torchrl.envs import EnvBase, PendulumEnv
 from torchrl.modules import MaskedCategorical, PercentileValueNorm, ValueOperator
@@ -22,6 +23,7 @@ OVERRIDDEN = {
     "_alpha": SACLoss,
     "_alpha_loss": SACLoss,
     "_AcceptedKeys": PPOLoss,
+    "_get_entropy": PPOLoss,
     "_step": EnvBase,
     "_reset": EnvBase,
     "_set_seed": EnvBase,
@@ -211,3 +213,22 @@ def test_default_store(tmp_path, monkeypatch):
 def test_mend_hydras_parser():
     _private.mend_hydras_parser(sys.modules["hydra.main"])
     assert "shell completion" in sys.modules["hydra.main"].get_args_parser().format_help()
+
+
+def test_as_if_compiling():
+    with _private.as_if_compiling():
+        assert torch.compiler.is_compiling()
+    assert not torch.compiler.is_compiling()
+
+
+def test_compile_graph():
+    left, right = torch.randn(2, 3, 3)
+    graph = make_fx(lambda x, y: [x @ y])(left, right)
+    torch.testing.assert_close(
+        _private.compile_graph(graph, [left, right])(right, left)[0], right @ left
+    )
+
+
+def test_onednn_product():
+    left, right, bias = torch.randn(2, 3), torch.randn(3, 4), torch.randn(4)
+    torch.testing.assert_close(_private.onednn_product(left, right, bias), left @ right + bias)

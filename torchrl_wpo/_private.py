@@ -127,6 +127,25 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+@contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Within it, ``torch.compiler.is_compiling()`` is true, so code skips checks of values."""
+    with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+        yield
+
+
+def compile_graph(graph: Any, inputs: list[Any]) -> Any:
+    """Inductor's code for a graph of ATen operators. It checks nothing of its inputs."""
+    from torch._inductor import standalone_compile
+
+    options = {"config_patches": {"size_asserts": False}}
+    return standalone_compile(graph, inputs, dynamic_shapes="from_example_inputs", options=options)
+
+
+def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")
+
+
 def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 

@@ -21,6 +21,7 @@ algo:
   critic_hidden: [256, 256]
   critic_normalization: auto # none, layer, or batch (joint, with unit-norm weights); auto is layer behind an encoder, else batch
   critic_bins: 51 # of the categorical loss; they span the largest return so far
+  robust_range: true # that span leaves out an offset that all rewards share, and one freak reward
   loss: # keywords of the loss; the trainer itself resolves categorical and alpha_init=auto
     num_qvalue_nets: 2
     loss_function: categorical # or l1, l2, smooth_l1

@@ -251,11 +251,11 @@ def test_a_run_starts_with_a_summary(tmp_path, capsys):
 def test_a_run_says_so_before_it_compiles(tmp_path, capsys, monkeypatch):
     said = []
 
-    def compile(function, **options):
+    def compile(graph, inputs):
         said.append(capsys.readouterr().out)
-        return function
+        return graph
 
-    monkeypatch.setattr(torch, "compile", compile)
+    monkeypatch.setattr("torchrl_wpo._private.compile_graph", compile)
     fit(*TINY, "update.compile=true", folder=tmp_path)
     assert ["Compiling the update" in text for text in said] == [True, False]
 

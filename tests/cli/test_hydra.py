@@ -8,7 +8,18 @@ import sys
 
 import pytest
 import yaml
-from commands import TINY, TINY_ON_POLICY, call, metric, refusal, result, run, start, wait_for
+from commands import (
+    TINY,
+    TINY_ON_POLICY,
+    call,
+    metric,
+    plain_hydra,
+    refusal,
+    result,
+    run,
+    start,
+    wait_for,
+)
 
 from torchrl_wpo import train
 
@@ -39,6 +50,7 @@ def test_a_config_that_extends_itself_is_told_how_to_extend_ours(tmp_path):
     assert "[torchrl_wpo, _self_]" in refusal(run, tmp_path / "run", f"--config-path={tmp_path}")
 
 
+@plain_hydra
 def test_the_losses_reach_a_users_own_application(tmp_path):
     (tmp_path / "app.yaml").write_text("defaults:\n  - loss: null\n")
     (tmp_path / "app.py").write_text(

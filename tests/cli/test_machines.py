@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 from commands import QUICK, TINY, TINY_ON_POLICY, build, refusal, run, run_evaluate
 
@@ -21,8 +20,7 @@ def test_auto_goes_on_without_a_compiler_that_fails_and_says_so(tmp_path, monkey
     def broken(graph, inputs):
         raise RuntimeError("Python.h: No such file or directory\n" + "more\n" * 100)
 
-    compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=broken))
+    monkeypatch.setattr("torchrl_wpo._private.compile_graph", broken)
     monkeypatch.setattr(update, "_UPDATES_WORTH_COMPILING", 1)
     run(tmp_path, *TINY, "update.compile=auto")
     errors = capfd.readouterr().err
@@ -90,13 +88,14 @@ def test_settings_for_a_few_environments_get_a_warning_that_names_the_preset(
 ):
     logger = logging.getLogger("torchrl_wpo")
     logger.addHandler(caplog.handler)
-    build(tmp_path, f"algo={algo}", *MANY, "++env.kwargs.count=1024")
+    build(tmp_path, f"algo={algo}", *MANY, "++env.kwargs.count=1024").make_collector(0)
     assert "preset=many_envs" in caplog.text
     caplog.clear()
-    cfg = build(tmp_path, f"algo={algo}", *MANY, "preset=many_envs").cfg
+    training = build(tmp_path, f"algo={algo}", *MANY, "preset=many_envs")
+    training.make_collector(0)
     logger.removeHandler(caplog.handler)
     assert not caplog.text
-    assert cfg.algo.frames_per_batch % 256 == 0
+    assert training.cfg.algo.frames_per_batch % 256 == 0
 
 
 def test_values_that_follow_the_environments_are_saved_as_numbers(tmp_path):

@@ -38,8 +38,8 @@ def test_the_command_writes_the_run_folder_and_shows_progress(tmp_path):
     ],
 )
 def test_every_shipped_config_composes_and_instantiates(option, tmp_path):
-    if option == "logger=tensorboard":
-        pytest.importorskip("tensorboard")
+    if option in ("logger=tensorboard", "collector=ray"):
+        pytest.importorskip(option.partition("=")[2])
     picture = ["env.factory=cue.Square"] * (option == "network=cnn")
     built = build(tmp_path, option, *picture, "eval.episodes=1")
     assert set(built.agent.network.parameters()) <= set(built.learner.loss.parameters())

@@ -33,11 +33,11 @@ def test_a_compiled_and_captured_update_is_the_eager_one(family, real):
     assert_agree(family, {}, compile=True, cuda_graph=True)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_noise_differs_between_replays(compiled, request):
-    if compiled:
+@pytest.mark.parametrize("compiles", [False, True])
+def test_noise_differs_between_replays(compiles, request):
+    if compiles:
         request.getfixturevalue("real")
-    update = stepper("tanh", "cuda", lr=0.0, compile=compiled, cuda_graph=True)
+    update = stepper("tanh", "cuda", lr=0.0, compile=compiles, cuda_graph=True)
     batch = transitions(8).cuda()
     assert len({update(batch)["entropy"].item() for _ in range(9)}) == 9
 

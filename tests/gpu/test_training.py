@@ -10,7 +10,6 @@ from commands import (
     TINY,
     TINY_ON_POLICY,
     build,
-    refusal,
     reopened,
     resume,
     run,
@@ -41,7 +40,14 @@ def chosen(folder):
         [*OFF, "network=lstm", "network.memory_size=4", "algo.updates_per_step=0.02"],
         [*ON, "algo=trpo"],
         [*ON, "algo=npg", "env.name=CartPole-v1"],
-        [*ON, "algo=ppo", "algo.epochs=2", "algo.batch_size=25", "update.cuda_graph=true"],
+        [
+            *ON,
+            "algo=ppo",
+            "algo.epochs=2",
+            "algo.batch_size=25",
+            "update.cuda_graph=true",
+            "algo.loss.entropy_coeff=0.01",
+        ],
         [*ON, "algo=trpo", "env.name=FrozenLake-v1"],
     ],
     ids=lambda overrides: " ".join(overrides[-3:]),
@@ -102,11 +108,6 @@ def test_collecting_and_learning_copy_no_data_to_the_host(overrides, tmp_path, w
         outputs = training.learner.step(trainer, batch)
     assert outputs["loss_actor" if overrides is OFF else "loss_objective"].is_cuda
     assert max(watched.downloads, default=0) <= 1
-
-
-def test_ppos_entropy_bonus_cannot_be_captured_and_is_refused(tmp_path):
-    overrides = [*ON, "algo=ppo", "update.cuda_graph=true", "algo.loss.entropy_coeff=0.01"]
-    assert "entropy_coeff" in refusal(run, tmp_path, *overrides)
 
 
 def test_a_gpu_that_cannot_start_is_passed_over(tmp_path, monkeypatch, capfd):

@@ -78,6 +78,8 @@ def stand_in():
         for context in (
             mock.patch.multiple(torch.cuda, **_cuda_module(machine)),
             mock.patch.object(torch._C, "_group_tensors_by_device_and_dtype", by_claimed_device),
+            # A torch that was built for CUDA would ask the driver.
+            mock.patch.object(torch.accelerator, "current_accelerator", return_value=None),
             mock.patch.object(torch, "Generator", Generator),
             Calls(machine),
             Operators(machine),

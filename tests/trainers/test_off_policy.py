@@ -1,13 +1,17 @@
 """What the trainer adds to the loss: its replay, its schedule and its scale of rewards."""
 
+import cue
 import pytest
 import torch
 from commands import CLOCK, TINY, build, metric, reopened, resume, run, run_evaluate
+from hypothesis import given
+from hypothesis import strategies as st
 from pipelines import transitions, weights
 from tensordict import TensorDict
 
 from torchrl_wpo.collectors.evaluation import episode_returns
 from torchrl_wpo.data.replay import Replay
+from torchrl_wpo.modules.normalizers import ReturnRange
 
 
 @pytest.mark.parametrize("written", [3, 4, 10])
@@ -62,8 +66,9 @@ def test_the_unit_of_the_rewards_does_not_change_what_is_learned(tmp_path):
     assert (moves[0] - moves[1]).norm() < 0.01 * moves[0].norm()
 
 
-@pytest.mark.parametrize(("alpha", "expected"), [("0.2", 0.2), ("auto", 0.002 * 1.9375)])
+@pytest.mark.parametrize(("alpha", "expected"), [("0.2", 0.2), ("auto", 0.002 * (1.9375 - 1))])
 def test_alpha_is_in_the_rewards_units(alpha, expected, tmp_path):
+    """The largest return is 1.9375, and no return is below the reward of 1."""
     fixed = [f"algo.loss.alpha_init={alpha}", "algo.loss.fixed_alpha=true", "algo.gamma=0.5"]
     run(tmp_path, *TINY, CLOCK, *fixed)
     assert metric(tmp_path, "train/alpha")[-1][1] == pytest.approx(expected, rel=1e-4)
@@ -71,13 +76,17 @@ def test_alpha_is_in_the_rewards_units(alpha, expected, tmp_path):
 
 @pytest.mark.parametrize(
     ("override", "largest_value"),
-    [("+env.kwargs.truncate=true", 1 / (1 - 0.8)), ("algo.loss.alpha_init=30", 30 * 2 / (1 - 0.8))],
+    [
+        ("+env.kwargs.truncate=true", 1 / (1 - 0.8)),
+        ("algo.loss.alpha_init=30", 1 + 30 * 2 / (1 - 0.8)),
+    ],
 )
 def test_the_support_covers_time_limits_and_a_large_entropy_bonus(
     override, largest_value, tmp_path
 ):
     run(tmp_path, *TINY, CLOCK, "algo.gamma=0.8", override)
-    assert reopened(tmp_path).learner.reward_scaler.scale.item() == pytest.approx(largest_value)
+    returns = reopened(tmp_path).learner.reward_scaler
+    assert (returns.center + returns.scale).item() == pytest.approx(largest_value)
 
 
 def test_alpha_does_not_sink_while_a_task_pays_nothing(tmp_path):
@@ -112,3 +121,29 @@ def test_the_policy_that_is_evaluated_is_the_running_average(tmp_path, capsys):
         for a in (after.evaluated, after.agent)
     ]
     assert returns[0].mean() == reported != returns[1].mean()
+
+
+@pytest.mark.parametrize(
+    "paid",
+    [{"shift": 1e3}, {"shift": -1e3}, {"scale": 1e6}, {"scale": 1e-6}, {"freak": 1e4}],
+    ids=str,
+)
+def test_learning_does_not_depend_on_how_rewards_are_paid(paid, tmp_path):
+    score = run(tmp_path, *cue.WPO, *cue.with_form("Paid", **paid), "env.num_envs=1")["eval_return"]
+    assert (score - paid.get("shift", 0)) / paid.get("scale", 1) > -0.02
+
+
+@given(
+    st.lists(st.floats(-100, 100, width=32), min_size=3, max_size=12),
+    st.sampled_from([-1e3, 0, 1e3]),
+)
+def test_a_range_holds_every_return_of_an_episode_whose_rewards_have_one_sign(rewards, shift):
+    rewards, returns = torch.tensor(rewards * 2).abs().add(abs(shift)), ReturnRange(gamma=1)
+    rewards = rewards * (-1 if shift < 0 else 1)
+    for part in rewards.view(-1, 1).split(3):
+        returns.update(part, torch.zeros_like(part, dtype=torch.bool))
+    for _ in range(2):
+        returns.update(rewards.view(-1, 1), torch.arange(len(rewards)).flip(0).view(-1, 1) == 0)
+    to_go = rewards.flip(0).cumsum(0)
+    assert (to_go - returns.center).abs().max() <= 1.001 * returns.scale
+    assert returns.center.abs() == rewards.abs().min()

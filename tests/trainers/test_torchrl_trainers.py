@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands import plain_hydra
 from pipelines import family_actor, weights
 from torchrl.collectors import Collector
 from torchrl.envs import GymEnv
@@ -125,6 +126,7 @@ def python(folder, env, *arguments):
     [("sac", SAC, "wpo", "WPOLoss"), ("ppo", PPO, "npg", "NPGLoss")],
     ids=["sac", "ppo"],
 )
+@plain_hydra
 def test_a_stock_trainer_script_takes_our_loss(algo, rest, loss, name, installed, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "stock.yaml").write_text(CONFIG.replace("ALGO", algo) + TRAINER + rest)
@@ -138,6 +140,7 @@ def test_the_wheel_trains_outside_the_checkout(installed, tmp_path):
     assert "\nframes 100," in printed
 
 
+@plain_hydra
 def test_the_plugin_leaves_other_applications_alone(installed, tmp_path):
     (tmp_path / "app.yaml").write_text("loss: mse\n")
     (tmp_path / "app.py").write_text(

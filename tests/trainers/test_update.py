@@ -1,12 +1,83 @@
 """The update stepper: eager and compiled."""
 
+import copy
+
 import pytest
 import torch
-from commands import TINY, build
-from pipelines import transitions, weights
+from commands import TINY, TINY_ON_POLICY, build, reopened, resume, run
+from cue import with_form
+from hypothesis import given
+from hypothesis import strategies as st
+from pipelines import FAMILIES, transitions, weights
 from steppers import stepper, trained
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from torchrl_wpo.trainers.steppers.products import multiply_with_onednn
 from torchrl_wpo.trainers.steppers.watcher import Watcher
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"control_variate": True, "num_samples": 2, "antithetic": True, "velocity": "radial"},
+        {"fisher": "parameters", "cg_iterations": 2, "skip_done_states": True},
+    ],
+)
+def test_a_traced_update_is_the_eager_one(family, options, compiled):
+    """Each batch is new, and one has another size."""
+    batches = [transitions(size) for size in (16, 16, 16, 16, 16, 20)]
+    expected, actual = (
+        trained(stepper(family, "cpu", options=options, compile=switch), batches, critics=False)
+        for switch in (False, True)
+    )
+    assert len(compiled) == 2
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [*TINY, "algo.loss.kl_mean_bound=0.1", "algo.actor_hidden=[16,16]", "algo=wpo"],
+        [*TINY, *with_form("Square", side=16), "algo.critic_normalization=batch"],
+        [*TINY, "network=gru", "network.memory_size=4"],
+        [*TINY_ON_POLICY, "algo=ppo", "algo.epochs=2", "algo.loss.entropy_coeff=0.1"],
+    ],
+)
+def test_a_traced_run_is_the_eager_one_through_a_resume(overrides, compiled, tmp_path):
+    for switch in ("false", "true"):
+        run(tmp_path / switch, *overrides, f"update.compile={switch}", "update.bfloat16=false")
+        resume(tmp_path / switch, "total_frames=400")
+    assert compiled
+    expected, actual = (weights(reopened(tmp_path / switch).agent) for switch in ("false", "true"))
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-3)
+
+
+def test_a_traced_update_goes_on_from_moments_that_were_loaded(compiled):
+    batches, reached = [transitions(16) for _ in range(3)], []
+    for switch in (False, True):
+        update = stepper("tanh", "cpu", compile=switch)
+        trained(update, batches[:1])
+        early = copy.deepcopy(update.state_dict())
+        trained(update, batches)
+        update.load_state_dict(early)
+        reached.append(trained(update, batches))
+    torch.testing.assert_close(*reached, atol=2e-5, rtol=1e-4)
+
+
+@given(*[st.sampled_from([1, 16, 40])] * 3, st.sampled_from([None, "row", "whole"]))
+def test_products_are_the_same_through_onednn(rows, inner, columns, bias):
+    inputs = [torch.randn(inner, rows).T, torch.randn(inner, columns)]
+    inputs += {None: [], "row": [torch.randn(columns)], "whole": [torch.randn(rows, columns)]}[bias]
+
+    def product(left, right, *bias):
+        return torch.addmm(*bias, left, right) if bias else left @ right
+
+    module = make_fx(product)(*inputs)
+    multiply_with_onednn(module.graph)
+    module.recompile()
+    assert ("torchrl_wpo" in module.code) == (min(rows, inner, columns) > 1 and bias != "whole")
+    torch.testing.assert_close(module(*inputs), product(*inputs), atol=1e-4, rtol=1e-4)
 
 
 def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
@@ -19,6 +90,7 @@ def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
                 f"update.compile={switch}",
                 "update.bfloat16=false",
                 "algo.loss.control_variate=true",
+                "algo.critic_hidden=[16]",
             ]
             learner = build(tmp_path, *TINY, *overrides, *options).learner
             for scale, part in ((2, batches[:2]), (5, batches[2:])):  # it changes after compiling
@@ -30,15 +102,7 @@ def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
         torch.testing.assert_close(*states, atol=1e-5, rtol=1e-4)
 
 
-def test_a_compiled_update_follows_later_changes_to_its_loss(monkeypatch):
-    compiled = []
-
-    def compile_lightly(function, options, **keywords):
-        compiled.append(function)
-        return compile(function, backend="eager", options=options, **keywords)
-
-    compile = torch.compile
-    monkeypatch.setattr(torch, "compile", compile_lightly)
+def test_a_compiled_update_follows_later_changes_to_its_loss(compiled):
     update, batch = stepper("tanh", "cpu", compile=True), transitions(8)
     assert [update(batch)["alpha"] > 0.9 for _ in range(3)] == [True] * 3
     assert len(compiled) == 1

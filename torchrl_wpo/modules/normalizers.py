@@ -114,11 +114,61 @@ class RewardScaler(nn.Module):
                 "reward and terminated must both have shape [*environments, time, 1], got "
                 f"{list(reward.shape)} and {list(terminated.shape)}."
             )
+        reward = self._counted(reward)
         if self._running.shape != reward[..., 0, :].shape:  # other environments than before
             self._running = torch.zeros_like(reward[..., 0, :])
         returns = []
         for earned, ended in zip(reward.unbind(-2), terminated.unbind(-2), strict=True):
             returns.append(self.gamma * self._running + earned)
             self._running = returns[-1].masked_fill(ended, 0)
+        reach = (torch.stack(returns) - self.origin()).abs().max().to(self.scale)
         with ranks.together():
-            self.scale.clamp_(min=ranks.largest(torch.stack(returns).abs().max().to(self.scale)))
+            self.scale.clamp_(min=ranks.largest(reach))
+
+    def origin(self) -> Tensor | float:
+        """The return from which ``scale`` is measured."""
+        return 0.0
+
+    def _counted(self, reward: Tensor) -> Tensor:
+        return reward
+
+
+class ReturnRange(RewardScaler):
+    """A range for a categorical critic that neither an offset nor one freak reward can blur.
+
+    The returns lie within ``scale`` of ``center``. If all rewards have one sign, no return is
+    nearer to 0 than the reward that is nearest, so that reward is the centre. Otherwise 0 is. The
+    highest reward so far counts as the second highest, and the lowest as the second lowest.
+
+    Examples:
+        >>> returns = ReturnRange()
+        >>> reward = torch.tensor([[100.0], [100.0], [102.0], [102.0], [1e6]])
+        >>> returns.update(reward, terminated=torch.ones(5, 1, dtype=torch.bool))
+        >>> returns.center, returns.scale
+        (tensor(100.), tensor(2.))
+    """
+
+    center: Tensor
+    extremes: Tensor
+
+    def __init__(self, gamma: float = 0.99, *, min_scale: float = 1e-8) -> None:
+        super().__init__(gamma, min_scale=min_scale)
+        self.register_buffer("center", torch.zeros(()))
+        # The two highest of the rewards' negatives, and the two highest of the rewards.
+        self.register_buffer("extremes", torch.full((2, 2), torch.finfo(torch.float32).min))
+
+    def origin(self) -> Tensor:
+        return self.center
+
+    def _counted(self, reward: Tensor) -> Tensor:
+        with ranks.together():
+            seen = ranks.gathered(reward.flatten()).to(self.extremes)
+        candidates = torch.cat([self.extremes, torch.stack([-seen, seen])], 1)
+        first, second = self.extremes.copy_(candidates.topk(2).values).unbind(1)
+        low, high = torch.where(second.sum() >= 0, second, first)  # else fewer than three are known
+        center = torch.zeros_like(low).clamp(-low, high)
+        # What the range has reached stays in it. Its bins must also stay apart in float32.
+        moved = (self.center - center).abs() * (self.center != 0)
+        self.scale.add_(moved).clamp_(min=1e-4 * center.abs())
+        self.center.copy_(center)
+        return reward.clamp(-low, high)

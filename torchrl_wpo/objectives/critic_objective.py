@@ -69,7 +69,11 @@ class CategoricalObjective(CriticObjective):
         if not -math.inf < self.low < self.high < math.inf:
             raise ValueError(f"support must be a finite (low, high), low first: got {support}.")
 
+    def _origin(self) -> Tensor | float:
+        return 0.0 if self.scaler is None else self.scaler.origin()
+
     def _values(self, prediction: Tensor) -> Tensor:
+        """Each bin's value, measured from the origin."""
         if prediction.shape[-1] != self.bins:
             raise ValueError(
                 f"The critic must give {self.bins} logits, one for each bin, but its last "
@@ -81,10 +85,10 @@ class CategoricalObjective(CriticObjective):
         return values if self.scaler is None else values * self.scaler.scale
 
     def value(self, prediction: Tensor) -> Tensor:
-        return (prediction.softmax(-1) * self._values(prediction)).sum(-1)
+        return (prediction.softmax(-1) * self._values(prediction)).sum(-1) + self._origin()
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        values = self._values(prediction)
+        values, target = self._values(prediction), target - self._origin()
         gap = values[1] - values[0]
         distance = (values - target.clamp(values[0], values[-1]).unsqueeze(-1)) / gap
         # Without a floor under the tails, their logits would fall for ever.

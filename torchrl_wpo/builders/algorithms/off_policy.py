@@ -30,6 +30,7 @@ from torchrl_wpo.builders.schema import (
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.modules import RewardScaler, project_weights
 from torchrl_wpo.modules.networks import Relu
+from torchrl_wpo.modules.normalizers import ReturnRange
 from torchrl_wpo.objectives import CategoricalObjective
 from torchrl_wpo.trainers.learners.encoding import CRITIC_FEATURES, Encoding
 from torchrl_wpo.trainers.learners.off_policy import OffPolicyLearner
@@ -66,6 +67,8 @@ class OffPolicy(Algo):
     actor_interval: Count = 1
     averaging_steps: Natural = 0
     replay_recency: NonNegative = 0
+    # The same for a config saved by 0.2.
+    robust_range: bool = False
 
 
 def make_learner(
@@ -107,7 +110,7 @@ def make_learner(
     options["joint_batch"] |= any(isinstance(x, nn.BatchNorm1d) for x in networks[0].modules())
     if encoding:
         encoding.joint_batch = options["joint_batch"]
-    options["deactivate_vmap"] = not switches["compile"]  # eager loops are quicker
+    options["deactivate_vmap"] = not switches["compile"] or device.type == "cpu"  # it is quicker
     keys = [critic_key, "action"], ["state_action_value"]
     critics = [TensorDictModule(network, *keys).to(device) for network in networks]
     loss = make_loss(agent.actor(encodes=False), critics, **options)
@@ -155,10 +158,11 @@ def _make_encoding(
 
 
 def _make_scaler(algo: OffPolicy, actions: int) -> RewardScaler:
+    kind = ReturnRange if algo.robust_range else RewardScaler
     if algo.loss.alpha_init == "auto" or not algo.loss.entropy_bonus:
-        return RewardScaler(algo.gamma)
+        return kind(algo.gamma)
     horizon = 1 / max(1 - algo.gamma, 1e-3)
-    return RewardScaler(algo.gamma, min_scale=algo.loss.alpha_init * actions * horizon)
+    return kind(algo.gamma, min_scale=algo.loss.alpha_init * actions * horizon)
 
 
 def _make_critics(

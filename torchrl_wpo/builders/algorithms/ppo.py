@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
+from torchrl.modules.distributions.utils import has_analytic_entropy
 from torchrl.objectives import ClipPPOLoss
 
-from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.algorithms.on_policy import (
     OnPolicy,
     loss_options,
@@ -39,16 +39,21 @@ class Ppo(OnPolicy):
     max_grad_norm: Positive | None
 
 
+class _GraphLoss(ClipPPOLoss):
+    """TorchRL checks on the host that the entropy is finite, which no graph can hold."""
+
+    def _get_entropy(self, dist: Any, adv_shape: torch.Size) -> torch.Tensor:
+        if has_analytic_entropy(dist):
+            return dist.entropy().reshape(*adv_shape, -1).sum(-1, keepdim=True)
+        return super()._get_entropy(dist, adv_shape)
+
+
 def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
     algo, critic = cfg.algo, make_critic(cfg, agent, device)
     assert isinstance(algo, Ppo)
-    loss = ClipPPOLoss(agent.actor(), critic, **loss_options(algo.loss))
     switches: dict[str, Any] = {name: value is True for name, value in cfg.update}
-    if switches["cuda_graph"] and loss.entropy_bonus and not switches["compile"]:
-        raise RunError(
-            "update.cuda_graph=true cannot capture PPO's entropy bonus, which TorchRL checks on "
-            "the host: add update.compile=true or algo.loss.entropy_coeff=0."
-        )
+    kind = _GraphLoss if switches["compile"] or switches["cuda_graph"] else ClipPPOLoss
+    loss = kind(agent.actor(), critic, **loss_options(algo.loss))
     update = UpdateStepper(loss, lr=algo.lr, max_grad_norm=algo.max_grad_norm, **switches)
     return make_learner(cfg, agent, update, critic, epochs=algo.epochs, batch_size=algo.batch_size)
 

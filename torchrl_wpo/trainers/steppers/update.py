@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain, repeat
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -16,7 +15,12 @@ from torch import nn
 from torchrl.objectives import LossModule
 
 from torchrl_wpo import _private
-from torchrl_wpo.trainers.steppers.optimizers import GrowingOptimizer, target_actor_waiting
+from torchrl_wpo.trainers.steppers.optimizers import (
+    GrowingOptimizer,
+    plain_adam_step,
+    target_actor_waiting,
+)
+from torchrl_wpo.trainers.steppers.tracing import Traced
 from torchrl_wpo.trainers.steppers.watcher import Watcher
 
 _log = logging.getLogger(__name__)
@@ -33,7 +37,7 @@ class UpdateStepper:
         lr: Adam's rate.
         after_step: called last, to move targets or project weights. It must not sync the host.
         max_grad_norm: clips the gradient.
-        compile: compile the loss and its backward pass, as one graph.
+        compile: compile the whole update as one graph. See :class:`Traced` for what that allows.
         cuda_graph: capture the whole update. Batches must then keep their shape.
         bfloat16: run the networks under autocast. The losses keep their geometry in float32.
         encode: turns each batch into the loss's, and is trained with it. It is not compiled.
@@ -77,43 +81,50 @@ class UpdateStepper:
         # A captured graph cannot hold autocast's cache of weights.
         return torch.autocast(self._device.type, torch.bfloat16, self.bfloat16, cache_enabled=False)
 
-    def _total(self, batch: TensorDictBase) -> tuple[Any, TensorDictBase]:
+    def _step(self, batch: TensorDictBase, whole: bool, step: Callable[[], Any]) -> TensorDictBase:
+        """The update of the whole loss, or of its critics alone."""
         with self._autocast():
-            out = self.loss(batch)
-        return sum(value for key, value in out.items() if key.startswith("loss")), out.detach()
+            rows = batch.copy()
+            out = self.loss(rows) if whole else TensorDict(loss_qvalue=self.loss.critic_loss(rows))
+        self.optimizer.zero_grad()
+        total: Any = sum(value for key, value in out.items() if key.startswith("loss"))
+        total.backward()
+        if self._max_grad_norm is not None:
+            torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm)
+        step()
+        with nullcontext() if whole else target_actor_waiting(self.loss):
+            for action in self._after_step:
+                action()
+        return out.detach()
 
-    def _critic_total(self, batch: TensorDictBase) -> tuple[Any, TensorDictBase]:
-        with self._autocast():
-            total = self.loss.critic_loss(batch)
-        return total, TensorDict(loss_qvalue=total.detach())
-
-    def _compiling(self, total: Any) -> Iterator[Any]:
+    def _compiling(self, whole: bool) -> Iterator[Callable[[TensorDictBase], TensorDictBase]]:
         announce, self.announce = self.announce, None
         if announce:
-            announce("Compiling the update, which can take a minute or two the first time.")
-        yield from repeat(_compiled(total))
+            announce("Compiling the update, which can take a minute the first time.")
+        adam = partial(plain_adam_step, self.optimizer)
+        traced = Traced(partial(self._step, whole=whole, step=adam))
+
+        def with_encoder(batch: TensorDictBase) -> TensorDictBase:
+            self.optimizer.zero_grad()
+            out = traced(batch)
+            self.optimizer.step()  # only the encoder has a gradient
+            return out
+
+        yield from repeat(traced if self._encode is None else with_encoder)
 
     def _prepare(self, whole: bool) -> Callable[[TensorDictBase], TensorDictBase]:
-        """The update of the whole loss, or of its critics alone."""
-        total = self._total if whole else self._critic_total
-        # The first call is eager, so that state which a loss makes lazily is there to be compiled.
-        forwards = chain([total], self._compiling(total) if self.compiles else repeat(total))
+        eager = partial(self._step, whole=whole, step=self.optimizer.step)
+        # The first call is eager, so that state which is made lazily is there to be compiled.
+        steps: Iterator[Any] = chain(
+            [eager], self._compiling(whole) if self.compiles else repeat(eager)
+        )
 
         @_without_subnormals()
         def update(batch: TensorDictBase) -> TensorDictBase:
             if self._encode is not None:
                 with self._autocast():
                     batch = self._encode(batch)
-            value, out = next(forwards)(batch.copy())
-            self.optimizer.zero_grad()
-            value.backward()
-            if self._max_grad_norm is not None:
-                torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm)
-            self.optimizer.step()
-            with nullcontext() if whole else target_actor_waiting(self.loss):
-                for action in self._after_step:
-                    action()
-            return out
+            return next(steps)(batch)
 
         if self.captures:
             return CudaGraphModule(
@@ -162,6 +173,7 @@ class UpdateStepper:
         for group in state_dict["optimizer"]["param_groups"]:  # the device may have changed
             group["capturable"] = self.captures
         self._adam.load_state_dict(state_dict)
+        self._updates.clear()  # they hold the memory of the old moments
 
 
 @contextmanager
@@ -172,24 +184,6 @@ def _without_subnormals() -> Iterator[None]:
         yield
     finally:
         torch.set_flush_denormal(False)
-
-
-def _compiled(method: Any) -> Any:
-    """``method`` as one graph, which is checked against the batch's tensors and nothing else.
-
-    Checking all of TorchRL's objects would take 1 ms in each call, so the stepper watches the
-    loss's settings itself.
-    """
-
-    def keep(guards: Sequence[Any]) -> list[bool]:
-        return [g.guard_type == "TENSOR_MATCH" and g.name.startswith("batch") for g in guards]
-
-    # Graphs are cached by code object. With a copy, another loss (in a sweep, say) gets its own.
-    function = FunctionType(method.__code__.replace(), method.__globals__)
-    compiled = torch.compile(
-        function, fullgraph=True, dynamic=False, options={"guard_filter_fn": keep}
-    )
-    return partial(compiled, method.__self__)
 
 
 def compiling_pays(device: torch.device, updates: float) -> bool:
