@@ -29,7 +29,7 @@ ARMS = {
 def main() -> None:
     sys.path.insert(0, str(HERE.parent / "tests"))
     torch.set_num_threads(1)
-    for seed in (0, 1, 2):
+    for seed in (0, 1):
         for arm, overrides in ARMS.items():
             if any((r["label"], r["seed"]) == (arm, seed) for r in read_results(RESULTS)):
                 continue

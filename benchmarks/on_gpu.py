@@ -30,7 +30,7 @@ STAGES: list[tuple[int, dict[str, str]]] = [
         },
     ),
     (180, {"update": "benchmarks/update_speed.py sac --device cuda"}),
-    (170, {"training": "benchmarks/train_speed.py --device cuda --alone"}),
+    (170, {"training": "benchmarks/train_speed.py --device cuda --alone --seconds 10"}),
     (30, {"collection": "benchmarks/many_envs.py collection --device cuda"}),
     (30, {"growth": "benchmarks/many_envs.py growth --device cuda"}),
 ]

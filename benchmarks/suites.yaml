@@ -38,6 +38,7 @@ frozen_lake:
   seeds: 5
   arms:
     q_npg: {envs: [FrozenLake-v1], overrides: algo=q_npg total_frames=2000000}
+    log_linear_npg: {envs: [FrozenLake-v1], overrides: algo=log_linear_npg}
 
 trpo:
   seeds: 3

@@ -11,6 +11,9 @@ algo:
   frames_per_batch: 5000 # large, because a pair that a batch lacks is fitted as Q = 0
   gae_lambda: 0.95
   step_size: ${wpo.if:${algo.exact},100,0.3}
+  lr: 1.0e-3
+  critic_steps: 20
+  backtrack: false
   loss:
     max_kl: null
     ridge: ${wpo.if:${algo.exact},0,1.0e-5}

@@ -52,6 +52,7 @@ class Features(Schema):
 class LogLinear(Stepped):
     loss: RegressionLoss
     features: Features
+    backtrack: bool = False  # a config saved by 0.2 lacks it
     exact: bool
     sampler: Literal["visited", "paper"]
 
@@ -106,7 +107,7 @@ def _make_learner(regression: str, cfg: Config, agent: Agent, device: torch.devi
     assert isinstance(algo, LogLinear)
     critic = make_critic(cfg, agent, device) if algo.needs_critic else None
     options = loss_options(algo.loss) | {"regression": regression}
-    update = natural_stepper(algo, agent, critic, options, backtrack=False)
+    update = natural_stepper(algo, agent, critic, options, backtrack=algo.backtrack)
     if critic is None:
         return CriticFreeLearner(agent, update)
     return make_learner(cfg, agent, update, critic)
