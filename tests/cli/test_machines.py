@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from commands import QUICK, TINY, TINY_ON_POLICY, build, refusal, run, run_evaluate
+from commands import QUICK, TINY, TINY_ON_POLICY, build, refusal, reopened, run, run_evaluate
 
 from torchrl_wpo.builders.limits import LIMITS
 from torchrl_wpo.trainers.steppers import update
@@ -46,6 +46,7 @@ def test_a_run_records_what_auto_chose_and_keeps_the_word(tmp_path):
         "algo.critic_bins=1e9",
         "algo.batch_size=1e9",
         "algo.actor_hidden=[8,1000000000]",
+        "algo.critic_hidden=[100000,100000]",
         "eval.episodes=1e9",
         "env.num_envs=1e6",
     ],
@@ -114,3 +115,33 @@ def test_the_copies_of_a_stateless_environment_start_apart(tmp_path):
     overrides = ["env.factory=batched_envs.pendulums", "+env.kwargs.count=20", "algo=trpo"]
     batch = build(tmp_path, *overrides, "env.observations=[th]").make_collector(0).sample()
     assert len(batch["observation_0"][:, 0].unique()) == 20
+
+
+def test_sizes_that_are_absurd_only_together_are_refused_by_their_keys(tmp_path):
+    sizes = ["algo.batch_size=100000", "algo.loss.num_samples=100000"]
+    assert re.search("batch_size.*num_samples", refusal(run, tmp_path, *TINY, *sizes))
+
+
+@pytest.mark.parametrize("text", ["envs", "envs*8", "0.5*envs", "8/envs"])
+def test_another_form_of_a_value_for_each_environment_is_shown_the_right_one(text, tmp_path):
+    message = refusal(run, tmp_path, *TINY, f"total_frames={text}")
+    assert f"total_frames={text} " in message
+    assert "8*envs" in message
+
+
+def test_a_value_for_each_environment_is_checked_once_it_is_known(tmp_path):
+    cfg = build(tmp_path, *TINY, "total_frames=1e3*envs", "algo.updates_per_step=20000/envs").cfg
+    assert (cfg.total_frames, cfg.algo.updates_per_step) == (4000, 5000)
+
+
+def test_a_batch_that_overflows_the_replay_gets_a_warning(tmp_path, capfd):
+    run(tmp_path, *TINY, "algo.replay_size=50", "total_frames=100")
+    assert "never learned from" in capfd.readouterr().err
+
+
+def test_vmas_trains_with_the_preset_and_its_info_is_not_observed(tmp_path):
+    pytest.importorskip("vmas")
+    keywords = "+env.kwargs={scenario:navigation,num_envs:8,n_agents:1,max_steps:10}"
+    overrides = ["env.factory=torchrl.envs.VmasEnv", keywords, "total_frames=64*envs", *QUICK[:2]]
+    run(tmp_path, "algo=trpo", "preset=many_envs", *overrides)
+    assert [leaf.name for leaf in reopened(tmp_path).envs.spaces.leaves] == ["agents.observation"]

@@ -147,3 +147,10 @@ def test_a_range_holds_every_return_of_an_episode_whose_rewards_have_one_sign(re
     to_go = rewards.flip(0).cumsum(0)
     assert (to_go - returns.center).abs().max() <= 1.001 * returns.scale
     assert returns.center.abs() == rewards.abs().min()
+
+
+def test_a_freak_among_the_very_first_rewards_is_left_out():
+    returns = ReturnRange()
+    for rewards in ([1e6, 1.0], [1.0, 2.0, 2.0, 1.0]):
+        returns.update(torch.tensor(rewards)[:, None], torch.ones(len(rewards), 1).bool())
+    assert (returns.center, returns.scale) == (1, pytest.approx(1))

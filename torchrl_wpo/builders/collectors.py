@@ -51,11 +51,16 @@ def count_envs(cfg: Config, local: RunEnvs) -> int:
 def _warn_of_sizes(cfg: Config, learner: Learner, envs: int, steps: int) -> None:
     off_policy, many = ALGORITHMS[cfg.algo.name].off_policy, envs >= _MANY_ENVS
     least = learner.n_steps if off_policy or not many else _LEAST_HORIZON
+    if envs * steps > getattr(cfg.algo, "replay_size", math.inf):
+        _log.warning(
+            f"A batch of {envs * steps:,} steps does not fit in the replay, so some environments "
+            "are never learned from. Raise algo.replay_size."
+        )
     if steps < least:
         aim = "algo.n_steps" if off_policy else "what the advantages need"
         _log.warning(
-            f"A batch holds {steps} steps of each environment, which cuts the returns short of "
-            f"{aim}. Raise algo.frames_per_batch to {envs * least}"
+            f"A batch holds {steps} step{'s' * (steps > 1)} of each environment, which cuts the "
+            f"returns short of {aim}. Raise algo.frames_per_batch to {envs * least}"
             f"{', or use preset=many_envs' * many}."
         )
     elif many and (updates := getattr(cfg.algo, "updates_per_step", 0) * envs) >= 4 * _MANY_ENVS:

@@ -5,6 +5,8 @@ import re
 from functools import reduce
 from typing import Any
 
+from torchrl_wpo._errors import RunError
+
 KEYS = (
     "total_frames",
     "log_interval",
@@ -13,11 +15,24 @@ KEYS = (
     "algo.frames_per_batch",
     "algo.warmup_frames",
     "algo.batch_size",
+    "algo.replay_size",
     "algo.updates_per_step",
 )
 _DIVISIBLE = "algo.updates_per_step"
 Scaled = dict[str, int]
 """For each such key, the power of the number of environments by which its value is multiplied."""
+
+
+def _parse(key: str, text: str) -> tuple[float, str]:
+    pattern = r"\s*(\d+\.?\d*(?:e[+-]?\d+)?)\s*([*/])\s*envs\s*"
+    if match := re.fullmatch(pattern, text):
+        number = float(match[1])
+        if key == _DIVISIBLE:
+            return number, match[2]
+        if match[2] == "*" and number.is_integer():
+            return int(number), "*"
+    form = "a number, as in 2/envs" if key == _DIVISIBLE else "a whole number, as in 8*envs"
+    raise RunError(f"{key}={text} is not valid: it should begin with {form}.")
 
 
 def for_one_env(values: Any) -> tuple[Any, Scaled]:
@@ -29,9 +44,10 @@ def for_one_env(values: Any) -> tuple[Any, Scaled]:
             lambda x, name: x.get(name) if isinstance(x, dict) else None, parents, values
         )
         text = section.get(leaf) if isinstance(section, dict) else None
-        match = isinstance(text, str) and re.fullmatch(r"\s*([\d.e]+)\s*([*/])\s*envs\s*", text)
-        if match and (match[2] == "*" or key == _DIVISIBLE):
-            section[leaf], scaled[key] = match[1], 1 if match[2] == "*" else -1
+        if not isinstance(text, str) or "envs" not in text:
+            continue
+        number, operator = _parse(key, text)
+        section[leaf], scaled[key] = number, 1 if operator == "*" else -1
     return values, scaled
 
 

@@ -56,7 +56,7 @@ class Run(Loop):
     ) -> None:
         self.cfg, self._saved_run, self._watch, self._job = cfg, folder, watch, job or Job({})
         self.resumes = bool(folder.checkpoints.paths())
-        check_sizes(cfg.model_dump())
+        check_sizes(cfg.model_dump(), waiting=cfg.per_env)
         device = find_device(cfg)
         make_destination(cfg)  # so that it is refused before an environment is made
         check_collector(cfg)

@@ -161,7 +161,8 @@ def _readable(env: Any, warn: bool) -> list[Leaf]:
     records = set() if isinstance(env, gym.Env) else torchrl_specs.bookkeeping(env)
 
     def observed(path: Path) -> bool:
-        return not any(path[: len(record)] == record for record in records)
+        in_info = bool(records) and "info" in path[:-1]  # each group of agents has its own
+        return not in_info and not any(path[: len(record)] == record for record in records)
 
     leaves = [leaf for leaf in leaves if observed(leaf.path) and leaf.size]
     if arrays := [leaf for leaf in leaves if not leaf.flattened]:

@@ -164,8 +164,8 @@ class ReturnRange(RewardScaler):
         with ranks.together():
             seen = ranks.gathered(reward.flatten()).to(self.extremes)
         candidates = torch.cat([self.extremes, torch.stack([-seen, seen])], 1)
-        first, second = self.extremes.copy_(candidates.topk(2).values).unbind(1)
-        low, high = torch.where(second.sum() >= 0, second, first)  # else fewer than three are known
+        second = self.extremes.copy_(candidates.topk(2).values)[:, 1]
+        low, high = torch.where(second.sum() >= 0, second, 0.0)  # else fewer than three are known
         center = torch.zeros_like(low).clamp(-low, high)
         # What the range has reached stays in it. Its bins must also stay apart in float32.
         moved = (self.center - center).abs() * (self.center != 0)
