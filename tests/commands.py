@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import sys
 import time
 from unittest import mock
@@ -120,3 +121,8 @@ def wait_for(condition, process):
         assert process.is_alive()
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def without_torchrls_notice(errors):
+    """On import, TorchRL warns of a torch below 2.13."""
+    return re.sub(r".*TorchRL support for torch<.*\n.*\n", "", errors)

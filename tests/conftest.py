@@ -1,11 +1,21 @@
 import os
+from dataclasses import replace
 
+import gymnasium as gym
 import pytest
 import torch
 from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 torch.set_num_threads(1)
+# Gymnasium 1.1 has these tasks under older names.
+for new, old, options in (
+    ("CliffWalking-v1", "CliffWalking-v0", {}),
+    ("CliffWalkingSlippery-v1", "CliffWalking-v0", {"is_slippery": True}),
+    ("Taxi-v4", "Taxi-v3", {}),
+):
+    if new not in gym.registry:
+        gym.registry[new] = replace(gym.registry[old], id=new, kwargs=options)
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
 

@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 # Each wpo.if gives the value for an exact run, and then the one for a sampled run.
-total_frames: ${wpo.if:${algo.exact},300,300000}
+total_frames: ${wpo.if:${algo.exact},300,1000000}
 log_interval: ${wpo.if:${algo.exact},5,1000}
 eval:
   interval: ${wpo.if:${algo.exact},1000,null}
@@ -12,7 +12,7 @@ env:
   name: FrozenLake-v1
 algo:
   name: log_linear_npg
-  frames_per_batch: 1000
+  frames_per_batch: 4000
   lr: 1.0e-2
   gae_lambda: 0.9
   exact: false # evaluate the policy from the MDP's table; frames then count iterations
@@ -26,6 +26,6 @@ algo:
     size: 128 # of the Fourier features
     bandwidth: 2 # of theirs, in standard deviations of the observations
   loss: # keywords of NPGLoss
-    max_kl: ${wpo.if:${algo.exact},null,0.002} # a larger or a constant step saturates the policy early
+    max_kl: ${wpo.if:${algo.exact},null,0.001} # a larger or a constant step saturates the policy early
     ridge: ${wpo.if:${algo.exact},0,1.0e-4}
     entropy_coeff: 0

@@ -4,7 +4,17 @@ import subprocess
 import sys
 
 import pytest
-from commands import CLOCK, TINY, TINY_ON_POLICY, call, refusal, reopened, resume, run
+from commands import (
+    CLOCK,
+    TINY,
+    TINY_ON_POLICY,
+    call,
+    refusal,
+    reopened,
+    resume,
+    run,
+    without_torchrls_notice,
+)
 
 from torchrl_wpo import _errors, train
 
@@ -62,7 +72,11 @@ def test_refused_by_name_with_nothing_left_behind(overrides, named, tmp_path, mo
 def test_a_refusal_is_one_line_and_a_failing_status(tmp_path):
     command = [sys.executable, "-m", "torchrl_wpo.train", "env.name=Pendulm-v1"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
+    assert (
+        done.returncode,
+        done.stdout,
+        len(without_torchrls_notice(done.stderr).splitlines()),
+    ) == (1, "", 1)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,19 @@ import sys
 import pytest
 import torch
 import yaml
-from commands import CLOCK, QUICK, TINY, TINY_ON_POLICY, build, call, metric, reopened, result, run
+from commands import (
+    CLOCK,
+    QUICK,
+    TINY,
+    TINY_ON_POLICY,
+    build,
+    call,
+    metric,
+    reopened,
+    result,
+    run,
+    without_torchrls_notice,
+)
 from pipelines import weights
 
 from torchrl_wpo import train
@@ -20,7 +32,7 @@ def test_the_command_writes_the_run_folder_and_shows_progress(tmp_path):
     (folder,) = tmp_path.glob("outputs/*/*")
     assert "frame/s" in done.stderr
     assert "return=" in done.stderr
-    assert "Warning" not in done.stderr
+    assert "Warning" not in without_torchrls_notice(done.stderr)
     assert result(folder)["frames"] == 300
     assert result(folder)["eval_return"] == metric(folder, "eval/return")[-1][1] < 0
     assert [frames for frames, _ in metric(folder, "train/loss_qvalue")] == [200, 300]

@@ -43,6 +43,8 @@ from torchrl_wpo import WPOLoss
     ],
 )
 def test_compiled_gradients_equal_eager_ones(family, options, backend):
+    if torch.__version__ < "2.13" and ("mixture" in family or family == "beta"):
+        pytest.skip("an older torch cannot compile this family as one graph")
     torch.compiler.reset()
     gradients = []
     for compiled in (False, True):

@@ -180,7 +180,7 @@ def test_the_stepper_takes_a_wrapped_loss(wrap):
         loss, _, batch, _ = make("categorical", "npg", cg_iterations=2)
         if wrapped and wrap == "compile":
             torch.compiler.reset()
-            loss = torch.compile(loss, fullgraph=True, backend="aot_eager")
+            loss = torch.compile(loss, fullgraph=torch.__version__ >= "2.13", backend="aot_eager")
         elif wrapped:
             loss = nn.Sequential(loss)
         stepper = LineSearchStepper(loss, critic_steps=2)
