@@ -95,7 +95,7 @@ def growth(device: str) -> None:
         for algo in ("wpo", "trpo")
         for count in (256, 2560)
     }
-    report(f"many_envs_growth_{device}", race(calls, rounds=3, repeats=1), device)
+    report(f"many_envs_growth_{device}", race(calls, rounds=5, repeats=1, few=True), device)
 
 
 if __name__ == "__main__":

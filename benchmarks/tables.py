@@ -92,6 +92,20 @@ def agent_rows(suite: str) -> Iterator[Row]:
             }
 
 
+def plain_rows(suite: str) -> Iterator[Row]:
+    """For runs that keep only their final return."""
+    groups = defaultdict(list)
+    for run in read_results(HERE / "results" / f"{suite}.jsonl"):
+        groups[run["label"]].append(run)
+    for label, runs in groups.items():
+        returns = [run["return"] for run in runs]
+        yield {
+            "Arm": label,
+            "Final return": with_mean(returns, 4 if max(map(abs, returns)) < 1 else 0),
+            "Seconds": round(mean(run["seconds"] for run in runs)),
+        }
+
+
 def measured_rows(values: dict[str, Any], names: tuple[str, ...] = ()) -> Iterator[Row]:
     """A row for each innermost mapping, named by the keys that lead to it."""
     inner = {name: value for name, value in values.items() if isinstance(value, dict)}
@@ -107,6 +121,7 @@ def table(name: str) -> str:
         return "Not measured."
     if path.suffix == ".jsonl":
         special = {"mujoco": score_rows, "ablation": ablation_rows, "agents": agent_rows}
+        special |= {"cues": plain_rows, "many": plain_rows}
         rows = list(special.get(path.stem.split("_")[0], learning_rows)(path.stem))
     else:
         rows = list(measured_rows(json.loads(path.read_text())))

@@ -16,7 +16,7 @@ from torchrl_wpo.trainers.steppers.update import bfloat16_pays
 _PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm")
 
 
-def profile(call: Callable[[], Any]) -> dict[str, float]:
+def profile(call: Callable[[], Any], calls: int) -> dict[str, float]:
     """The most tensor memory that a call adds, and the host's time in matrix products."""
     with torch.profiler.profile(profile_memory=True) as memory:
         call()
@@ -24,16 +24,19 @@ def profile(call: Callable[[], Any]) -> dict[str, float]:
     events.sort(key=lambda event: event.start_ns())
     peak = max(accumulate((event.nbytes() for event in events), initial=0))
     with torch.profiler.profile() as times:
-        for _ in range(10):
+        for _ in range(calls):
             call()
     products = sum(e.self_cpu_time_total for e in times.key_averages() if e.key in _PRODUCTS)
-    return {"ms in products": round(products / 1e4, 2), "peak MiB": round(peak / 2**20, 1)}
+    return {"ms in products": round(products / 1e3 / calls, 2), "peak MiB": round(peak / 2**20, 1)}
 
 
 def race(
-    calls: dict[str, Callable[[], Any]], rounds: int, repeats: int
+    calls: dict[str, Callable[[], Any]], rounds: int, repeats: int, few: bool = False
 ) -> dict[str, dict[str, float]]:
-    """Each call's median time. They take turns, so that a busy spell slows them alike."""
+    """Each call's median time. They take turns, so that a busy spell slows them alike.
+
+    With ``few``, for calls that are slow, one call warms up and one is profiled.
+    """
 
     def seconds(call: Callable[[], Any], count: int) -> float:
         start = time.perf_counter()
@@ -43,7 +46,7 @@ def race(
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    warm_up = {name: seconds(call, 8) for name, call in calls.items()}
+    warm_up = {name: seconds(call, 1 if few else 8) for name, call in calls.items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
@@ -51,7 +54,7 @@ def race(
     return {
         name: {
             "ms": round(statistics.median(times[name]), 2),
-            **profile(call),
+            **profile(call, 1 if few else 10),
             "warm-up s": round(warm_up[name], 1),
         }
         for name, call in calls.items()

@@ -18,6 +18,9 @@ from torchrl_wpo.trainers.learners.base import Learner
 from torchrl_wpo.trainers.learners.on_policy import CRITIC_MEMORY, OnPolicyLearner
 from torchrl_wpo.trainers.steppers.line_search import LineSearchStepper
 
+# On a CPU, the activations of more rows than this are slow to allocate and to read.
+_CHUNK_ROWS = 2**14
+
 
 class OnPolicy(Algo):
     gae_lambda: Share
@@ -58,11 +61,13 @@ def natural_stepper(
     algo: Stepped, agent: Agent, critic: Any, options: dict[str, Any], **search: Any
 ) -> LineSearchStepper:
     """The stepper of an ``NPGLoss`` that has the keywords ``options``."""
+    in_chunks = next(agent.parameters()).is_cpu and not agent.memory_size
     return LineSearchStepper(
         NPGLoss(agent.actor(), critic, log_explained_variance=False, **options),
         optimizer=partial(torch.optim.Adam, lr=algo.lr, fused=True),
         critic_steps=algo.critic_steps,
         step_size=algo.step_size,
         growth=1 / algo.gamma if algo.schedule == "geometric" else 1.0,
+        chunk_size=_CHUNK_ROWS if in_chunks and "regression" not in options else None,
         **search,
     )
