@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +14,7 @@ from loopback import ISOLATED, can_isolate, ray_variables
 from numpy.testing import assert_allclose
 from tensordict import TensorDict
 
+from torchrl_wpo import fit
 from torchrl_wpo.envs.tables import read_mdp
 from torchrl_wpo.modules import Normalizer
 
@@ -114,12 +116,10 @@ def test_workers_get_the_new_weights_and_normaliser(kind, tmp_path):
 
 
 def test_an_async_run_follows_each_workers_episodes(tmp_path):
-    assert (
-        run(tmp_path, *TINY, CLOCK, "+env.kwargs.length=7", "collector=async", "total_frames=600")[
-            "frames"
-        ]
-        == 600
-    )
+    """The pause makes a worker drop batches."""
+    overrides = [*TINY, CLOCK, "+env.kwargs.length=7", "collector=async", "total_frames=800"]
+    pause = [lambda row: time.sleep(1.3 * (row.frames in (200, 300)))]
+    assert fit(*overrides, folder=tmp_path, callbacks=pause).frames == 800
     assert {value for _, value in metric(tmp_path, "train/return")} == {7}
 
 

@@ -58,7 +58,13 @@ def test_arrays_are_solved_and_the_gap_is_the_true_one(tmp_path):
 
 @pytest.mark.parametrize("algo", ["trpo", "log_linear_npg"])
 def test_arrays_are_learned_from_samples(algo, tmp_path):
-    base = [f"algo={algo}", *TINY_ON_POLICY, "algo.frames_per_batch=400", "algo.gamma=0.5"]
+    base = [
+        f"algo={algo}",
+        *TINY_ON_POLICY,
+        "algo.frames_per_batch=400",
+        "algo.gamma=0.5",
+        "algo.loss.max_kl=0.01",
+    ]
     done = run(tmp_path / "run", *base, saved(tmp_path), "total_frames=2400")
     assert done["optimality_gap"] < 0.7 * metric(tmp_path / "run", "eval/optimality_gap")[0][1]
 

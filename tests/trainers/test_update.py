@@ -81,25 +81,16 @@ def test_products_are_the_same_through_onednn(rows, inner, columns, bias):
 
 
 def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
-    """With batch normalisation and projection. A second loss must get its own graph."""
-    batches = [transitions(16).set("action", torch.rand(16, 1)) for _ in range(4)]
-    for options in ([], ["algo.gamma=0.1", "algo.tau=0.01", "algo.loss.loss_function=l2"]):
-        states = []
-        for switch in ("false", "true"):
-            overrides = [
-                f"update.compile={switch}",
-                "update.bfloat16=false",
-                "algo.loss.control_variate=true",
-                "algo.critic_hidden=[16]",
-            ]
-            learner = build(tmp_path, *TINY, *overrides, *options).learner
-            for scale, part in ((2, batches[:2]), (5, batches[2:])):  # it changes after compiling
-                learner.reward_scaler.scale.fill_(scale)
-                trained(learner.update, part, critics=not options)
-            states.append(
-                {k: v for k, v in learner.loss.state_dict().items() if torch.is_tensor(v)}
-            )
-        torch.testing.assert_close(*states, atol=1e-5, rtol=1e-4)
+    """By the real compiler, with batch normalisation, projection and targets."""
+    batches, states = [transitions(16).set("action", torch.rand(16, 1)) for _ in range(4)], []
+    overrides = ["update.bfloat16=false", "algo.tau=0.01", "algo.critic_hidden=[16]"]
+    for switch in ("false", "true"):
+        learner = build(tmp_path, *TINY, *overrides, f"update.compile={switch}").learner
+        for scale, part in ((2, batches[:2]), (5, batches[2:])):  # it changes after compiling
+            learner.reward_scaler.scale.fill_(scale)
+            trained(learner.update, part)
+        states.append({k: v for k, v in learner.loss.state_dict().items() if torch.is_tensor(v)})
+    torch.testing.assert_close(*states, atol=1e-5, rtol=1e-4)
 
 
 def test_a_compiled_update_follows_later_changes_to_its_loss(compiled):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
-from torchrl.envs import EnvBase, InitTracker, TransformedEnv
+from torchrl.envs import Compose, EnvBase, InitTracker, RewardSum, TransformedEnv
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from torchrl_wpo._errors import RunError, require_extra
@@ -75,7 +75,10 @@ def make_collector(
 ) -> Any:
     """An endless collector. Its ``update_policy_weights_()`` sends ``agent``'s weights on."""
     kind, workers = cfg.collector.name, cfg.collector.workers
-    env = partial(_workers_env, cfg.env, local.spaces, bool(agent.memory_size), report, os.getpid())
+    # A policy that remembers must be told where each episode starts. An asynchronous worker drops
+    # a batch if the learner keeps it waiting, so it must add up its own returns.
+    transforms = [InitTracker] * bool(agent.memory_size) + [RewardSum] * (kind == "async")
+    env = partial(_workers_env, cfg.env, local.spaces, transforms, report, os.getpid())
     envs = [partial(env, seed + 2**16 * worker) for worker in range(workers)]
     count = count_envs(cfg, local)
     steps = math.ceil(cfg.algo.frames_per_batch / count)
@@ -118,7 +121,7 @@ def make_collector(
 
 
 def _workers_env(
-    cfg: Env, spaces: Spaces, remembers: bool, report: Path, run_pid: int, seed: int
+    cfg: Env, spaces: Spaces, transforms: list[Any], report: Path, run_pid: int, seed: int
 ) -> EnvBase:
     if os.getpid() != run_pid and multiprocessing.parent_process() is not None:
         # A signal to the whole job reaches workers too. They let the first pass, so that the
@@ -131,5 +134,4 @@ def _workers_env(
         seed_everything(seed)
     env = Guarded(make_env(cfg, cfg.num_envs, spaces), report)
     env.set_seed(seed)
-    # A policy that remembers must be told where each episode starts.
-    return TransformedEnv(env, InitTracker()) if remembers else env
+    return TransformedEnv(env, Compose(*(make() for make in transforms))) if transforms else env

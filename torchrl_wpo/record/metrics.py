@@ -25,6 +25,10 @@ class Metrics:
 
     def add_episodes(self, batch: TensorDictBase) -> None:
         """Follow the episodes of ``[environments, steps]``, from one batch to the next."""
+        if (sums := batch.get(("next", "episode_reward"), None)) is not None:
+            if whole := sums[batch["next", "done"]].tolist():
+                self._values["train/return"] += whole
+            return
         episodes = episode_numbers(batch["collector", "traj_ids"]).flatten()
         rewards, ends = (batch["next", key].flatten() for key in ("reward", "done"))
         last = episodes[ends]
