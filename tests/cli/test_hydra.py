@@ -77,8 +77,10 @@ def test_optuna_finds_the_highest_return(tmp_path):
 def test_the_joblib_launcher_runs_jobs_that_have_workers(tmp_path):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", f"hydra.sweep.dir={tmp_path}"]
-    process = start("-m", "algo=trpo", *SHORT, "collector=sync", "collector.workers=1", *launcher)
-    process.join(180)
+    overrides = ["algo=trpo", *SHORT, "collector=sync", "collector.workers=1", *launcher]
+    subprocess.run(
+        [sys.executable, "-m", "torchrl_wpo.train", "-m", *overrides], check=True, timeout=170
+    )
     assert result(tmp_path / "0")["frames"] == 100
 
 
