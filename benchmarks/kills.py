@@ -25,17 +25,10 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import commands
 import loopback
 
-from torchrl_wpo.record.checkpoints import Checkpoints
-
 KILLS = {"local": 152, "sync": 20, "async": 20, "ray": 8}  # workers are slow to start
 WORKERS = {"local": [], "ray": ["collector.cpus_per_worker=0.5"]}
 _BATCH, _EACH_BATCH = 200, ("algo.frames_per_batch", "checkpoint.interval", "log_interval")
 _CONFINED = "KILLS_ON_LOOPBACK"
-
-
-def newest(folder: Path) -> int:
-    paths = Checkpoints(folder).paths()
-    return int(paths[0].stem.split("-")[1]) if paths else -1
 
 
 def kill(process: Any) -> None:
@@ -57,16 +50,16 @@ def trial(collector: str, kills: int, folder: Path, rng: random.Random) -> dict[
         process = commands.start(*settings, "total_frames=1e9", place)
         try:
             if number % 5 != 3:  # otherwise the kill may fall in the start-up
-                commands.wait_for(lambda: newest(folder) > max(reached, 0), process)  # noqa: B023
+                commands.wait_for(lambda: commands.newest(folder) > max(reached, 0), process)  # noqa: B023
             time.sleep(rng.uniform(0, 0.5))
             if number % 2:
                 commands.wait_for(lambda: any(folder.glob("checkpoints/.checkpoint-*")), process)
         finally:
             kill(process)
         during_a_save += any(folder.glob("checkpoints/.checkpoint-*"))
-        assert newest(folder) >= reached, "a checkpoint was lost"
+        assert commands.newest(folder) >= reached, "a checkpoint was lost"
         assert not any(folder.glob("checkpoints/*.damaged")), "a checkpoint was damaged"
-        reached = newest(folder)
+        reached = commands.newest(folder)
     end = reached + 3 * _BATCH
     process = commands.start(*settings, f"total_frames={end}", f"resume={folder}")
     process.join()

@@ -75,6 +75,12 @@ def metric(folder, name):
     return [(int(line.split(",")[0]), float(line.split(",")[1])) for line in lines]
 
 
+def newest(folder):
+    """The frame of the newest checkpoint, or −1."""
+    paths = SavedRun(folder).checkpoints.paths()
+    return int(paths[0].stem.split("-")[1]) if paths else -1
+
+
 def refusal(function, *arguments):
     """The message with which a command exits."""
     with pytest.raises(SystemExit) as stop:

@@ -18,6 +18,7 @@ from commands import (
     TINY_ON_POLICY,
     build,
     metric,
+    newest,
     refusal,
     reopened,
     result,
@@ -34,11 +35,6 @@ from torchrl_wpo.data.replay import Replay
 from torchrl_wpo.record import checkpoints
 
 ENDLESS = [*TINY, "total_frames=1e9", "checkpoint.interval=100"]
-
-
-def newest(folder):
-    paths = checkpoints.Checkpoints(folder).paths()
-    return int(paths[0].stem.split("-")[1]) if paths else -1
 
 
 def leaves(run):

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.builders.schema import value_at
 
 LIMITS = {
     10**3: ["algo.loss.num_qvalue_nets"],
@@ -42,9 +43,8 @@ _WIDTHS = "algo.actor_hidden", "algo.critic_hidden"
 
 
 def _numbers(values: Any, key: str) -> Iterator[float]:
-    for name in key.split("."):
-        values = values.get(name) if isinstance(values, dict) else None
-    yield from filter(None, values if isinstance(values, list) else [values])
+    value = value_at(values, key.split("."))
+    yield from filter(None, value if isinstance(value, list) else [value])
 
 
 def _check_product(values: dict[str, Any], *factors: tuple[str, ...]) -> None:

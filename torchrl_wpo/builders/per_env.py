@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.builders.schema import Config, value_at
 
 KEYS = (
     "total_frames",
@@ -40,21 +41,18 @@ def for_one_env(values: Any) -> tuple[Any, Scaled]:
     values, scaled = copy.deepcopy(values), {}
     for key in KEYS:
         *parents, leaf = key.split(".")
-        section = reduce(
-            lambda x, name: x.get(name) if isinstance(x, dict) else None, parents, values
-        )
-        text = section.get(leaf) if isinstance(section, dict) else None
+        text = value_at(values, [*parents, leaf])
         if not isinstance(text, str) or "envs" not in text:
             continue
         number, operator = _parse(key, text)
-        section[leaf], scaled[key] = number, 1 if operator == "*" else -1
+        value_at(values, parents)[leaf], scaled[key] = number, 1 if operator == "*" else -1
     return values, scaled
 
 
-def scale(cfg: Any, scaled: Scaled, envs: int) -> None:
+def scale(cfg: Config, envs: int) -> None:
     """Put the values for ``envs`` environments in place, once. A run saves them as numbers."""
-    while scaled:
-        key, power = scaled.popitem()
+    while cfg.per_env:
+        key, power = cfg.per_env.popitem()
         *parents, leaf = key.split(".")
         section = reduce(getattr, parents, cfg)
         setattr(section, leaf, getattr(section, leaf) * envs**power)

@@ -67,7 +67,7 @@ class Run(Loop):
             spaces = (lambda env: start.spaces(find(env), env)) if start else find
             stays = cfg.collector.name == "local" and ALGORITHMS[cfg.algo.name].neural
             self.envs = on_failure.enter_context(RunEnvs(cfg, spaces, training=True, stays=stays))
-            per_env.scale(cfg, cfg.per_env, count_envs(cfg, self.envs))
+            per_env.scale(cfg, count_envs(cfg, self.envs))
             check_sizes(cfg.model_dump())
             if cfg.device == "auto" and self.envs.evaluation.home.type == "cuda":
                 device = self.envs.evaluation.home

@@ -213,6 +213,13 @@ class Config(Schema):
         }
 
 
+def value_at(values: Any, path: list[str]) -> Any:
+    """The value at a path in a plain config, or ``None`` if there is none."""
+    for name in path:
+        values = values.get(name) if isinstance(values, dict) else None
+    return values
+
+
 def unknown_key(key: str) -> str:
     group = key.partition(".")[0]
     if "." in key and group in ("algo", "policy", "network", "collector", "logger"):

@@ -49,6 +49,8 @@ class WarmStart:
         self._folder.require_checkpoint("init_from")
         self._old = self._folder.read_config()
         self._check_meaning()
+        if hasattr(cfg.algo, "robust_range"):  # the critic's bins stand for that run's values
+            cfg.algo.robust_range = getattr(self._old.algo, "robust_range", False)
         self._agent, self._learner = _State(), _State()
         self._folder.checkpoints.load({"agent": self._agent, "learner": self._learner})
         self._same_views = True
@@ -65,8 +67,6 @@ class WarmStart:
                 f"algo={old.algo.name} there and algo={new.algo.name} here build their policies "
                 "from different layers"
             )
-        if hasattr(new.algo, "robust_range"):  # the critic's bins stand for that run's values
-            new.algo.robust_range = getattr(old.algo, "robust_range", False)
         if FAMILIES[old.policy.name].make is not FAMILIES[new.policy.name].make:
             raise self._misfit(f"it has policy={old.policy.name}, not policy={new.policy.name}")
         for key, value in new.policy.model_dump(exclude={"name", "block_fisher"}).items():

@@ -61,13 +61,14 @@ def natural_stepper(
     algo: Stepped, agent: Agent, critic: Any, options: dict[str, Any], **search: Any
 ) -> LineSearchStepper:
     """The stepper of an ``NPGLoss`` that has the keywords ``options``."""
-    in_chunks = next(agent.parameters()).is_cpu and not agent.memory_size
+    on_cpu = next(agent.parameters()).is_cpu
+    in_chunks = on_cpu and not agent.memory_size and "regression" not in options
     return LineSearchStepper(
         NPGLoss(agent.actor(), critic, log_explained_variance=False, **options),
         optimizer=partial(torch.optim.Adam, lr=algo.lr, fused=True),
         critic_steps=algo.critic_steps,
         step_size=algo.step_size,
         growth=1 / algo.gamma if algo.schedule == "geometric" else 1.0,
-        chunk_size=_CHUNK_ROWS if in_chunks and "regression" not in options else None,
+        chunk_size=_CHUNK_ROWS if in_chunks else None,
         **search,
     )

@@ -52,9 +52,8 @@ class OnPolicyLearner(Learner):
         self._returns.to(self.device)
         self._value, self._epochs, self._batch_size = critic.module, epochs, batch_size
         self._sequence_length = sequence_length
-        self._carried: tuple[Tensor, Tensor] | None = (
-            None  # unfinished episodes, and their memories
-        )
+        # The unfinished episodes, and their memories.
+        self._carried: tuple[Tensor, Tensor] | None = None
         self._gae = GAE(
             gamma=gamma, lmbda=gae_lambda, value_network=None, vectorized=False, device=self.device
         )

@@ -36,12 +36,12 @@ class Traced:
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         values = dict(batch.items(True, True))
         layout = tuple((key, x.shape, x.dtype, x.requires_grad) for key, x in values.items())
-        inputs = [x.detach().contiguous() for x in values.values()]
         if (program := self._programs.get(layout)) is None:
             with _ONE_AT_A_TIME:
                 program = self._programs[layout] = _Program(self._function, batch)
             outputs = program.first
         else:
+            inputs = [x.detach().contiguous() for x in values.values()]
             outputs = program.run(*program.state, *inputs)
         count = len(program.names)
         if program.reached:
