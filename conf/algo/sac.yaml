@@ -7,6 +7,7 @@ algo:
   gamma: 0.99
   frames_per_batch: 100 # steps of the policy, over all environments, between two rounds of updates
   warmup_frames: 1000 # collected by the untrained policy, before the first update
+  warmup_hold: 1 # in the warm-up, an action is repeated for a random number of steps up to this
   updates_per_step: 1 # for each step of the policy in one environment; it may be a fraction
   actor_interval: 2 # the actor and α move in one of this many updates (in all, with a line search)
   batch_size: 128
@@ -18,10 +19,12 @@ algo:
   averaging_steps: 500 # evaluate and export the actor averaged over about this many steps; 0 is off
   normalize_observations: true
   actor_hidden: [256, 256]
+  actor_normalization: none # or layer
   critic_hidden: [256, 256]
   critic_normalization: auto # none, layer, or batch (joint, with unit-norm weights); auto is layer behind an encoder, else batch
   critic_bins: 51 # of the categorical loss; they span the largest return so far
   robust_range: true # that span leaves out an offset that all rewards share, and one freak reward
+  entropy_per_action: -1 # what loss.target_entropy=auto asks of each continuous dimension
   loss: # keywords of the loss; the trainer itself resolves categorical and alpha_init=auto
     num_qvalue_nets: 2
     loss_function: categorical # or l1, l2, smooth_l1

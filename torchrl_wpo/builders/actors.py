@@ -38,7 +38,8 @@ def neural_actor(
     encoder = make_encoder(cfg, observations)
     parts = FAMILIES[cfg.policy.name].make(cfg.policy, actions, off_policy)
     sizes = [(encoder or observations).size, *algo.actor_hidden, parts.head.in_features]
-    body = make_network(cfg, Layers(sizes, Relu if off_policy else nn.Tanh))
+    layers = Layers(sizes, Relu, algo.actor_normalization) if off_policy else Layers(sizes, nn.Tanh)
+    body = make_network(cfg, layers)
     with torch.no_grad():
         if not off_policy:
             orthogonal_init(body)

@@ -69,6 +69,9 @@ class OffPolicy(Algo):
     replay_recency: NonNegative = 0
     # The same for a config saved by 0.2.
     robust_range: bool = False
+    actor_normalization: Literal["none", "layer"] = "none"
+    entropy_per_action: float = -1
+    warmup_hold: Count = 1
 
 
 def make_learner(
@@ -193,8 +196,8 @@ def _loss_options(
         options["critic_objective"] = CategoricalObjective(rewards, algo.critic_bins)
     if options["alpha_init"] == "auto":
         options["alpha_init"] = _FIRST_ALPHA * float(rewards.scale)
-    if options["target_entropy"] == "auto":  # −1 for each action that is drawn on [−1, 1]
-        options["target_entropy"] = -actions * (1 + math.log(2 / width))
+    if options["target_entropy"] == "auto":  # entropy_per_action is for draws on [−1, 1]
+        options["target_entropy"] = actions * (algo.entropy_per_action - math.log(2 / width))
     return options | {"joint_batch": algo.critic_normalization == "batch"}
 
 
