@@ -69,9 +69,17 @@ def scale_advantage(loss: Any, advantage: Tensor, batch: TensorDictBase, *, upda
 # TorchRL's distributions
 
 
-def sparse_choices(distribution: Any) -> Tensor | None:
-    """The actions that a ``MaskedCategorical``'s logits stand for, if it was given indices."""
-    return distribution._mask if getattr(distribution, "_sparse_mask", False) else None
+def choices_and_mask(distribution: Any) -> tuple[Tensor | None, Tensor | None]:
+    """The actions that a ``MaskedCategorical``'s logits stand for, and which are allowed.
+
+    The first is ``None`` unless it was given indices, and the second if it forbids nothing.
+    """
+    if not hasattr(distribution, "_sparse_mask"):
+        return None, None
+    given, padding = distribution._mask, distribution._padding_value
+    if not distribution._sparse_mask:
+        return None, given
+    return given, None if padding is None else given != padding
 
 
 # torch

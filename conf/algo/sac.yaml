@@ -7,7 +7,7 @@ algo:
   gamma: 0.99
   frames_per_batch: 100 # steps of the policy, over all environments, between two rounds of updates
   warmup_frames: 1000 # collected by the untrained policy, before the first update
-  warmup_hold: 1 # in the warm-up, an action is repeated for a random number of steps up to this
+  search_frames: 20000 # the most to spend on held random actions, if the warm-up finds no reward
   updates_per_step: 1 # for each step of the policy in one environment; it may be a fraction
   actor_interval: 2 # the actor and α move in one of this many updates (in all, with a line search)
   batch_size: 128

@@ -9,10 +9,14 @@ algo:
     num_samples: 1
     antithetic: false
     control_variate: false
+    reweight: auto # the rate of the flow's second term; auto is 1 for discrete parts, else 0
+    max_log_odds: 10 # the widest gap between logits that a discrete part is drawn towards
+    target_entropy_weight: 0.3 # the discrete parts' target, as a share of their largest entropy
     velocity: identity # cube_root, power, radial, or the import path of a function
     velocity_exponent: 0.3333333333333333
     transport: latent
     fisher: distribution
+    metric: fisher # or w2, for fisher=parameters
     fisher_samples: 128
     damping: null # 0.1 for a mixture's block Fisher matrix, else 0.001
     cg_iterations: 10

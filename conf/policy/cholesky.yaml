@@ -1,2 +1,3 @@
 name: cholesky
-max_condition: 100 # of the Cholesky factor
+limit: spectrum # or entries, which keeps a large covariance almost diagonal
+max_condition: 10 # of the Cholesky factor

@@ -7,8 +7,9 @@ from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.networks import NETWORKS
 from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.envs.actions import ActionWriter
 from torchrl_wpo.envs.agent import Agent
-from torchrl_wpo.envs.interface import ActionWriter, ObservationReader
+from torchrl_wpo.envs.interface import ObservationReader
 from torchrl_wpo.envs.pixels import PIXELS
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
@@ -45,12 +46,12 @@ def new_spaces(cfg: Config, made: Any) -> Spaces:
 
 
 def _check_actions(cfg: Config, actions: ActionWriter) -> None:
-    kind = "discrete" if actions.discrete else "continuous"
+    kind = actions.kind
     able = [name for name, algorithm in ALGORITHMS.items() if kind in algorithm.actions]
     if cfg.algo.name not in able:
         raise RunError(
             f"{cfg.env.title} has {kind} actions, and algo={cfg.algo.name} needs "
             f"{ALGORITHMS[cfg.algo.name].actions[0]} ones: use algo={able[0]} or algo={able[1]}."
         )
-    if actions.discrete and not FAMILIES[cfg.policy.name].discrete:
+    if not actions.dimensions and not FAMILIES[cfg.policy.name].discrete:
         raise RunError(f"{cfg.env.title} has discrete actions: use policy=auto.")

@@ -18,7 +18,7 @@ from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.environments import is_lent, make_env
 from torchrl_wpo.builders.run_envs import RunEnvs
 from torchrl_wpo.builders.schema import Config, Env
-from torchrl_wpo.collectors.explorer import Explorer, Holding
+from torchrl_wpo.collectors.explorer import Explorer
 from torchrl_wpo.collectors.local import LocalCollector
 from torchrl_wpo.collectors.workers import Guarded
 from torchrl_wpo.envs.agent import Agent
@@ -70,29 +70,10 @@ def _warn_of_sizes(cfg: Config, learner: Learner, envs: int, steps: int) -> None
         )
 
 
-def _holding(cfg: Config, local: RunEnvs, frames: int) -> Holding | None:
-    """A trained policy needs no help, and a mask may forbid the action that was held."""
-    algo: Any = cfg.algo
-    if getattr(algo, "warmup_hold", 1) == 1 or cfg.init_from or local.spaces.mask is not None:
-        return None
-    workers = 1 if cfg.collector.name == "local" else cfg.collector.workers
-    per_step = local.copies_per_worker * workers * cfg.env.action_repeat
-    return Holding((algo.warmup_frames - frames) // per_step, algo.warmup_hold)
-
-
 def make_collector(
-    cfg: Config,
-    agent: Agent,
-    local: RunEnvs,
-    learner: Learner,
-    seed: int,
-    report: Path,
-    frames: int,
+    cfg: Config, agent: Agent, local: RunEnvs, learner: Learner, seed: int, report: Path
 ) -> Any:
-    """An endless collector, for a run that has ``frames`` so far.
-
-    Its ``update_policy_weights_()`` sends ``agent``'s weights on.
-    """
+    """An endless collector. Its ``update_policy_weights_()`` sends ``agent``'s weights on."""
     kind, workers = cfg.collector.name, cfg.collector.workers
     # A policy that remembers must be told where each episode starts. An asynchronous worker drops
     # a batch if the learner keeps it waiting, so it must add up its own returns.
@@ -102,8 +83,7 @@ def make_collector(
     count = count_envs(cfg, local)
     steps = math.ceil(cfg.algo.frames_per_batch / count)
     _warn_of_sizes(cfg, learner, count, steps)
-    log_prob = kind == "async" and learner.reads_log_prob
-    policy = Explorer(agent, log_prob, _holding(cfg, local, frames))
+    policy = Explorer(agent, kind == "async" and learner.reads_log_prob, learner.search)
     if kind == "local":
         local.training.seed_copies(seed)
         return LocalCollector(local.training, policy, steps)

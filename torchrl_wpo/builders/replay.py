@@ -19,7 +19,8 @@ def make_replay(
     algo: Any = cfg.algo
     readers = [view.observations for view in agent.views]
     leaves = {key: leaf for reader in readers for key, leaf in reader.image_leaves.items()}
-    numbers = 2 * sum(reader.size for reader in readers) + agent.actions.size + agent.memory_size
+    action = agent.actions.dimensions + 2 * len(agent.actions.classes)  # an index has 8 bytes
+    numbers = 2 * sum(reader.size for reader in readers) + action + agent.memory_size
     channels = sum(leaf.image_shape[0] for leaf in leaves.values())
     replay = Replay(
         algo.replay_size, 4 * (numbers + 1) + 16 * channels + 10, device, algo.replay_recency

@@ -152,8 +152,8 @@ class Run(Loop):
 
     def make_collector(self, seed: int) -> Any:
         if self._sampler is None:
-            place = seed, self.folder.worker_error, self.progress.frames
-            return make_collector(self.cfg, self.acting, self.envs, self.learner, *place)
+            report = self.folder.worker_error
+            return make_collector(self.cfg, self.acting, self.envs, self.learner, seed, report)
         self._sampler.set_seed(seed)
         return self._sampler
 

@@ -105,6 +105,8 @@ class Policy(Schema):
 
     name: str
     max_condition: Ratio | None = None
+    limit: Literal["entries", "spectrum"] | None = None
+    rank: Count | Literal["auto"] | None = None
     num_components: Count | None = None
     max_odds: Ratio | None = None
     max_scale_ratio: Ratio | None = None

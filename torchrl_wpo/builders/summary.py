@@ -43,7 +43,7 @@ def choices(cfg: Config, learner: Learner, envs: RunEnvs) -> dict[str, Any]:
     update, agent = learner.update, learner.agent
     switches = {"compile": "compiles", "cuda_graph": "captures", "bfloat16": "bfloat16"}
     usual = {
-        "policy": "categorical" if agent.actions.discrete else "gaussian",
+        "policy": "gaussian" if agent.actions.dimensions else "categorical",
         "network": "cnn" if agent.observations.image_leaves else "mlp",
     }
     names = {key: getattr(cfg, key).name for key in usual}

@@ -11,9 +11,9 @@ from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.saved_run import SavedRun
 from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.envs.actions import ActionWriter
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.format_1 import spaces_of_format_1
-from torchrl_wpo.envs.interface import ActionWriter
 from torchrl_wpo.envs.spaces import Leaf, Spaces
 from torchrl_wpo.trainers.learners.base import Learner
 
@@ -22,8 +22,8 @@ _CRITICS = ("qvalue_network_params.", "critic_network_params.", "critic_objectiv
 _WITH_THE_CRITIC = ("critic_encoder", "rewards", "returns")
 # Settings that may explain a difference between two networks' weights.
 _POLICY_KEYS = (
-    "algo.actor_hidden algo.normalize_observations network.channels network.image_features "
-    "network.memory_size network.encoder"
+    "algo.actor_hidden algo.actor_normalization algo.normalize_observations network.channels "
+    "network.image_features network.memory_size network.encoder"
 )
 _CRITIC_KEYS = (
     "algo.critic_hidden algo.critic_normalization algo.critic_bins network.critic "
@@ -93,7 +93,7 @@ class WarmStart:
             told = (", ".join(map(str, leaves)) for leaves in (before, now))
             raise self._misfit("its policy reads {}, and this one reads {}".format(*told))
         actions = [ActionWriter(spaces.action) for spaces in (old, new)]
-        if len({(action.size, action.discrete, action.bounded) for action in actions}) > 1:
+        if len({(action.dimensions, action.classes, action.bounded) for action in actions}) > 1:
             raise self._misfit(f"its action is {_told(old)}, and this one is {_told(new)}")
         critics = ([_layout(x) for x in spaces.leaves if x.critic] for spaces in (old, new))
         self._same_views = next(critics) == next(critics) and old.is_asymmetric == new.is_asymmetric

@@ -129,11 +129,13 @@ class Copies(Batch):
         return self._observations()
 
     def advance(self, action: Tensor, which: Tensor | None = None) -> Step:
-        actions, rewards = action.numpy(), np.zeros(self.count)
+        kind, rewards = self.spaces.action, np.zeros(self.count)
+        arrays = [array.numpy() for array in kind.unpacked(action)]
         terminated, truncated = np.zeros((2, self.count), bool)
         for index in self._chosen(which):
+            values = [array[index] for array in arrays]
             for _ in range(self._repeat):
-                observation, reward, ended, cut = self._lanes[index].step(actions[index])
+                observation, reward, ended, cut = self._lanes[index].step(kind, values)
                 rewards[index] += reward
                 if ended or cut:
                     break
@@ -149,9 +151,10 @@ class OwnBatch(Batch):
     """
 
     def __init__(self, env: EnvBase, spaces: Spaces, stays: bool = False) -> None:
-        device = env.device or env.full_action_spec[env.action_key].device or HOST
+        keys = lanes.keys_of(spaces.action, env)
+        device = env.device or env.full_action_spec[keys[0]].device or HOST
         super().__init__([env], spaces, env.batch_size.numel(), device if stays else HOST)
-        self._action_key, self._action_device, self._shape = env.action_key, device, env.batch_size
+        self._action_keys, self._action_device, self._shape = keys, device, env.batch_size
         self._outcomes, self._ends_whole = lanes.Outcomes(env), len(env.reset_keys) == 1
         self._layout = [
             (leaf, (self.count, *leaf.shape), getattr(torch, leaf.dtype)) for leaf in spaces.leaves
@@ -181,7 +184,9 @@ class OwnBatch(Batch):
     def advance(self, action: Tensor, which: Tensor | None = None) -> Step:
         (env,) = self.envs
         action = action.reshape((*self._shape, *action.shape[1:])).to(self._action_device)
-        step = env.step(self._state.set(self._action_key, action))
+        for key, array in zip(self._action_keys, self.spaces.action.unpacked(action), strict=True):
+            self._state.set(key, array)
+        step = env.step(self._state)
         after = step.get("next")
         # Copied before the reset, which a simulator may do in place.
         observations = self._observations(after)

@@ -11,9 +11,11 @@ from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.envs.actions import Action
 from torchrl_wpo.envs.agent import RESTART, Agent
 from torchrl_wpo.envs.spaces import Leaf
 from torchrl_wpo.envs.stacking import pushed
+from torchrl_wpo.modules.networks import one_hots
 
 PAST = "policy_past"
 """The key under which a rollout carries the policy's memory and stacked observations."""
@@ -31,9 +33,9 @@ class Deployed(TensorDictModule):
     def __init__(self, agent: Agent) -> None:
         read = agent.observations
         keys = dict.fromkeys(unravel_key(leaf.key) for leaf in read.leaves)
-        super().__init__(agent.eval(), list(keys), [read.spaces.action.key])
+        super().__init__(agent.eval(), list(keys), [x.key for x in read.spaces.action.arrays])
         self._spaces, self._leaves = read.spaces, read.leaves
-        self.one_hot_actions = read.spaces.gymnasium or read.spaces.action.one_hot
+        self.one_hot_actions = read.spaces.gymnasium or read.spaces.action.arrays[0].one_hot
         self._has_past = bool(agent.memory_size) or any(leaf.stack > 1 for leaf in read.leaves)
         self._held: dict[str, Any] = {}  # out of the module's sight, so never among its state
 
@@ -62,11 +64,9 @@ class Deployed(TensorDictModule):
         starts = None if episode_start is None else _as_tensor(episode_start)
         past = self._held.get("past")
         action, self._held["past"] = self._step(arrays, past, starts, not deterministic)
-        return (
-            action.numpy(force=True)[()]
-            if self._spaces.action.choices
-            else action.numpy(force=True)
-        )
+        kind = self._spaces.action
+        pairs = zip(kind.arrays, (x.numpy(force=True) for x in kind.unpacked(action)), strict=True)
+        return kind.nested([array[()] if own.choices else array for own, array in pairs])
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         arrays = [self._entry(tensordict, leaf) for leaf in self._leaves]
@@ -80,7 +80,12 @@ class Deployed(TensorDictModule):
         if self._has_past:
             tensordict.set(PAST, past)
             self._held["step"] = tensordict  # the environment will write the step's outcome in it
-        return tensordict.set(self.out_keys[0], self._encoded(action).to(arrays[0].device))
+        kind = self._spaces.action
+        if any(flag for part in kind.parts for flag in part.in_tuple):
+            raise RunError("A TensorDict cannot hold this policy's tuple of actions: use predict.")
+        for key, own, array in zip(self.out_keys, kind.arrays, kind.unpacked(action), strict=True):
+            tensordict.set(key, self._encoded(array, own).to(arrays[0].device))
+        return tensordict
 
     def _entry(self, tensordict: TensorDictBase, leaf: Leaf) -> Tensor:
         """TorchRL renames Gymnasium's images, and makes its indices one-hots."""
@@ -99,9 +104,18 @@ class Deployed(TensorDictModule):
             return value.reshape((*tensordict.shape, *leaf.shape))
         return value
 
-    def _encoded(self, action: Tensor) -> Tensor:
-        kind = self._spaces.action
-        if not kind.choices or self.one_hot_actions == kind.one_hot:
+    def _encoded(self, action: Tensor, kind: Action) -> Tensor:
+        """One array of the action, as ``one_hot_actions`` asks."""
+        if (
+            kind.classes
+            and self._spaces.gymnasium
+            and self.one_hot_actions
+            and kind.dtype != "int8"
+        ):
+            indices = action.flatten(-len(kind.shape)) - action.new_tensor(kind.starts)
+            return one_hots(indices, kind.classes).long()  # TorchRL leaves a MultiBinary as it is
+        as_it_is = self._spaces.action.parts and not self._spaces.gymnasium
+        if not kind.choices or self.one_hot_actions == kind.one_hot or as_it_is:
             return action
         if kind.one_hot:
             return action.long().argmax(-1)

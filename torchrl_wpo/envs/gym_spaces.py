@@ -1,7 +1,9 @@
 """Reading a Gymnasium environment's spaces."""
 
 from collections.abc import Iterator
-from itertools import takewhile
+from dataclasses import replace
+from itertools import accumulate, takewhile
+from operator import getitem
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +11,8 @@ import numpy as np
 from gymnasium import spaces
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.envs.spaces import Action, Leaf, Path
+from torchrl_wpo.envs.actions import Action, joined
+from torchrl_wpo.envs.spaces import Leaf, Path, name_of
 
 
 def walk(space: gym.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -46,13 +49,30 @@ def observations(env: gym.Env) -> tuple[list[Leaf], list[Path]]:
 
 
 def action(env: gym.Env) -> Action:
-    space = env.action_space
+    whole: Any = env.action_space
+    if not isinstance(env.action_space, spaces.Dict | spaces.Tuple):
+        return _array(whole, "The action space")
+    parts = []
+    for path, space in walk(whole):
+        holders = accumulate(path[:-1], getitem, initial=whole)
+        in_tuple = tuple(isinstance(holder, spaces.Tuple) for holder in holders)
+        part = _array(space, f"The action {name_of(path)!r}")
+        parts.append(replace(part, key=tuple(map(str, path)), path=path, in_tuple=in_tuple))
+    return joined(parts)
+
+
+def _array(space: Any, name: str) -> Action:
     if isinstance(space, spaces.Discrete):
         return Action(("action",), (), "int64", int(space.n), int(space.start))
+    if isinstance(space, spaces.MultiBinary):
+        space = spaces.MultiDiscrete(np.full(space.shape, 2), dtype=space.dtype)
+    if isinstance(space, spaces.MultiDiscrete):
+        classes, starts = (tuple(x.flatten().tolist()) for x in (space.nvec, space.start))
+        return Action(("action",), space.shape, str(space.dtype), classes=classes, starts=starts)
     if not isinstance(space, spaces.Box):
         raise RunError(
-            f"Composite actions, such as this {type(space).__name__}, are not supported: "
-            "wrap them as one Box or Discrete."
+            f"{name} is a {type(space).__name__}, which no policy here can sample. Use Box, "
+            "Discrete, MultiDiscrete, MultiBinary, or a Dict or a Tuple of them."
         )
     low, high = (
         tuple(np.where(finite, bound, infinity).flatten().tolist())

@@ -1,9 +1,8 @@
-"""Between an environment's raw values and the learner's flat observations and unit actions.
+"""From an environment's raw observations to the learner's flat ones.
 
-Training, evaluation and the export all go through these two modules.
+Training, evaluation and the export all go through this module.
 """
 
-import math
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -12,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.envs.spaces import Action, Leaf, Spaces
+from torchrl_wpo.envs.spaces import Leaf, Spaces
 
 T = TypeVar("T")
 
@@ -136,63 +135,7 @@ class ObservationReader(nn.Module):
         for leaf, columns in self._columns.items():
             if leaf.classes and (flat[..., columns].sum(-1) < len(leaf.classes) * leaf.stack).any():
                 raise RunError(f"The observation {leaf.name!r} holds an index outside its space.")
-        if (mask := self.mask(flat)) is not None and not mask.any(-1).all():
-            raise RunError("The action mask forbids every choice, and the episode has not ended.")
-
-
-class ActionWriter(nn.Module):
-    """Turns an index, or a vector in ``[-1, 1]``, into the environment's action.
-
-    An element with two bounds is stretched between them. Any other keeps its unit, and is centred
-    as near to 0 as it can be while one unit inside its bound. All are clipped to their bounds.
-
-    Attributes:
-        size: the number of choices, or of continuous dimensions.
-        discrete: whether the action is a choice.
-        bounded: whether every continuous dimension has both bounds.
-    """
-
-    low: Tensor
-    high: Tensor
-    centre: Tensor
-    radius: Tensor
-
-    def __init__(self, action: Action) -> None:
-        super().__init__()
-        self._action, self._dtype = action, getattr(torch, action.dtype)
-        self.discrete = bool(action.choices)
-        self.size = action.choices or math.prod(action.shape)
-        self.bounded = not self.discrete and None not in action.low + action.high
-        if self.discrete:
+        if (mask := self.mask(flat)) is None:
             return
-        low, high = (
-            torch.tensor([infinity if x is None else x for x in side], dtype=torch.float64)
-            for side, infinity in ((action.low, -math.inf), (action.high, math.inf))
-        )
-        both = (high - low).isfinite()
-        whole = not self._dtype.is_floating_point  # then each number gets an equal share
-        bounds = {
-            "low": low,
-            "high": high,
-            "centre": torch.where(both, (high + low) / 2, (low + 1).clamp_min(0).minimum(high - 1)),
-            "radius": torch.where(both, (high - low + whole) / 2, 1.0),
-        }
-        for name, value in bounds.items():
-            self.register_buffer(name, value if whole else value.to(self._dtype))
-
-    def start_at_zero(self) -> None:
-        """Take vectors in ``[0, 1]``."""
-        whole = not self._dtype.is_floating_point
-        self.centre, self.radius = self.low - whole / 2, 2 * self.radius
-
-    def forward(self, action: Tensor) -> Tensor:
-        batch = action.shape if self.discrete else action.shape[:-1]
-        if self._action.one_hot:
-            action = action.unsqueeze(-1) == torch.arange(self.size, device=action.device)
-        elif self.discrete:
-            action = action + self._action.start
-        else:
-            action = self.centre + self.radius * action
-            action = action if self._dtype.is_floating_point else action.round()
-            action = action.clamp(self.low, self.high)
-        return action.reshape((*batch, *self._action.shape)).to(self._dtype)
+        if not all(part.any(-1).all() for part in mask.split(self.spaces.action.counts, -1)):
+            raise RunError("The action mask forbids every choice, and the episode has not ended.")

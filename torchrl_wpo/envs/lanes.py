@@ -1,6 +1,7 @@
 """One of the user's environments, behind the same two calls whichever library made it."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +13,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import gym_spaces
+from torchrl_wpo.envs.actions import Action
 from torchrl_wpo.envs.spaces import Leaf
 from torchrl_wpo.envs.torchrl_specs import as_path
 
@@ -34,7 +36,6 @@ class GymLane:
     def __init__(self, env: gym.Env) -> None:
         self.env = env
         self._spaces = dict(gym_spaces.walk(env.observation_space))
-        self._is_box = isinstance(env.action_space, gym.spaces.Box)
 
     def seed(self, seed: int) -> None:
         self.env.reset(seed=seed)
@@ -45,9 +46,15 @@ class GymLane:
             raise RunError("The environment's reset() must return (observation, info).")
         return result[0]
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
-        """The observation, the reward, and whether the episode terminated or was cut short."""
-        result = self.env.step(np.array(action) if self._is_box else action)
+    def step(self, action: Action, values: Sequence[Any]) -> tuple[Any, float, bool, bool]:
+        """The observation, the reward, and whether the episode terminated or was cut short.
+
+        ``values`` has one NumPy array or number for each of ``action.arrays``.
+        """
+        pairs = zip(action.arrays, values, strict=True)
+        result = self.env.step(
+            action.nested([x if own.choices else np.array(x) for own, x in pairs])
+        )
         if len(result) != 5:
             raise RunError(
                 "The environment's step() must return (observation, reward, terminated, "
@@ -93,6 +100,11 @@ class Outcomes:
         return after.get(self._reward).reshape(shape), terminated.clone(), done > terminated
 
 
+def keys_of(action: Action, env: EnvBase) -> list[Any]:
+    """The key in ``env`` of each of the action's arrays."""
+    return [part.key for part in action.parts] or [env.action_key]
+
+
 class TorchLane:
     """A TorchRL environment with no batch of its own."""
 
@@ -106,9 +118,11 @@ class TorchLane:
         self._state = self.env.reset()
         return self._state
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
+    def step(self, action: Action, values: Sequence[Any]) -> tuple[Any, float, bool, bool]:
         env = self.env
-        step = env.step(self._state.set(env.action_key, torch.tensor(action, device=env.device)))
+        for key, value in zip(keys_of(action, env), values, strict=True):
+            self._state.set(key, torch.tensor(value, device=env.device))
+        step = env.step(self._state)
         self._state = env.step_mdp(step)
         reward, terminated, truncated = self._outcomes(step.get("next"))
         return step.get("next"), float(reward), bool(terminated), bool(truncated)

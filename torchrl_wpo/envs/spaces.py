@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.envs.actions import Action
 
 Path = tuple[str | int, ...]
 
@@ -88,36 +89,6 @@ def name_of(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Action:
-    """The action that an environment takes.
-
-    Attributes:
-        key: TorchRL's name for it.
-        shape: its shape.
-        dtype: the name of its type.
-        choices: for a choice, how many there are.
-        start: the first choice's number.
-        one_hot: whether the choice is given as a one-hot.
-        low: for a vector, each element's lower bound, or ``None`` where it has none.
-        high: likewise, the upper bounds.
-    """
-
-    key: tuple[str, ...]
-    shape: tuple[int, ...]
-    dtype: str
-    choices: int = 0
-    start: int = 0
-    one_hot: bool = False
-    low: tuple[float | None, ...] = ()
-    high: tuple[float | None, ...] = ()
-
-    def __str__(self) -> str:
-        if self.choices:
-            return f"one of {self.choices} choices" + f" from {self.start}" * bool(self.start)
-        return f"an array of shape {list(self.shape)}"
-
-
-@dataclass(frozen=True)
 class Spaces:
     """All that is needed to build a policy for an environment, without the environment.
 
@@ -157,7 +128,7 @@ class Spaces:
         shape = values["features"]
         made: dict[str, Any] = {
             "leaves": tuple(Leaf(**_tuples(leaf)) for leaf in values["leaves"]),
-            "action": Action(**_tuples(values["action"])),
+            "action": _action(values["action"]),
             "features": shape and torch.zeros(shape, dtype=torch.float64),
         }
         return cls(**values | made)
@@ -174,6 +145,10 @@ class Spaces:
                 )
         if str(action) != str(self.action):
             raise RunError(f"The run's action is {self.action}, and the environment's is {action}.")
+
+
+def _action(values: dict[str, Any]) -> Action:
+    return replace(Action(**_tuples(values)), parts=tuple(map(_action, values.get("parts", ()))))
 
 
 def _tuples(values: dict[str, Any]) -> dict[str, Any]:

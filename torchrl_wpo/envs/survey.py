@@ -12,13 +12,12 @@ import torch
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import gym_spaces, torchrl_specs
+from torchrl_wpo.envs.actions import Action
 from torchrl_wpo.envs.lanes import as_array, first_observation
-from torchrl_wpo.envs.spaces import Action, Leaf, Path, Spaces, name_of
+from torchrl_wpo.envs.spaces import Leaf, Path, Spaces, name_of
 from torchrl_wpo.envs.tabular import FiniteMDPEnv
 
 _log = logging.getLogger(__name__)
-# Where a bound cannot be infinite, people write a type's largest number, or one nearly as large.
-_NO_BOUND = 1e18
 # Values further than this factor from 1 could overflow or vanish in float32.
 _EXTREME = 1e18
 
@@ -54,7 +53,7 @@ def in_order(leaves: list[Leaf]) -> list[Leaf]:
 
 def fitting(spaces: Spaces, env: Any) -> Spaces:
     """Saved spaces, once it is checked that the environment still has them."""
-    action = _with_real_bounds(reader_of(env).action(env))
+    action = reader_of(env).action(env).with_real_bounds()
     try:
         spaces.check_fits(reader_of(env).observations(env)[0], action)
     except RunError as error:
@@ -81,7 +80,7 @@ def fitting_the_actor(spaces: Spaces, env: Any) -> Spaces:
 
 def survey(env: Any, wishes: Wishes, seed: int) -> Spaces:
     """The spaces of a new run in a ``gymnasium.Env`` or an ``EnvBase``, which it resets once."""
-    action = _with_real_bounds(reader_of(env).action(env))
+    action = reader_of(env).action(env).with_real_bounds()
     leaves = _readable(env, warn=wishes.actor is None)
     found = _find_mask(env, leaves, action)
     leaves = _chosen(env, leaves, wishes, found)
@@ -186,12 +185,13 @@ def _find_mask(env: Any, leaves: list[Leaf], action: Action) -> Leaf | None:
         for leaf in leaves
         if (leaf.path == named if named else leaf.path[-1:] == ("action_mask",))
     ]
-    if not (masks and action.choices):
+    if not (masks and action.counts):
         return None
     mask = min(masks, key=lambda leaf: len(leaf.path))
-    if math.prod(mask.shape) != action.choices:
+    if math.prod(mask.shape) != sum(action.counts):
         raise RunError(
-            f"The mask {mask.name!r} has shape {list(mask.shape)}, and the action is {action}."
+            f"The mask {mask.name!r} has shape {list(mask.shape)}, and the action is {action}. "
+            f"It needs {sum(action.counts)} flags, one for each class of each choice."
         )
     return mask
 
@@ -205,12 +205,3 @@ def _measured_from(first: np.ndarray, leaf: Leaf) -> Leaf:
     extreme = (size > _EXTREME) | ((size > 0) & (size < 1 / _EXTREME))
     unit = np.where(extreme, size, 1.0).tolist() if extreme.any() else ()
     return replace(leaf, origin=tuple(origin.tolist()), unit=tuple(unit))
-
-
-def _with_real_bounds(action: Action) -> Action:
-    limit = 2**31 - 1 if action.dtype == "int32" else _NO_BOUND
-    low, high = (
-        tuple(bound if bound is not None and abs(bound) < limit else None for bound in side)
-        for side in (action.low, action.high)
-    )
-    return replace(action, low=low, high=high)

@@ -1,10 +1,11 @@
 """Reading a TorchRL environment's specs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from tensordict import NestedKey
-from torchrl.data import Binary, Categorical, MultiCategorical, MultiOneHot, NonTensor, OneHot
+from torchrl.data import Binary, Categorical, NonTensor, OneHot
 from torchrl.envs import (
     ActionMask,
     Compose,
@@ -21,7 +22,9 @@ from torchrl.envs import (
 )
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.envs.spaces import Action, Leaf, Path
+from torchrl_wpo.envs.actions import Action, joined
+from torchrl_wpo.envs.spaces import Leaf, Path
+from torchrl_wpo.objectives.entropy_targets import class_counts
 
 _USUAL_COUNTERS = ("step_count", "episode_reward", "is_init", "traj_count")
 
@@ -44,33 +47,38 @@ def observations(env: EnvBase) -> tuple[list[Leaf], list[Path]]:
             others.append(path)
             continue
         classes: tuple[int, ...] = ()
-        if isinstance(spec, MultiCategorical):
-            classes = tuple(spec.nvec.expand(shape).flatten().tolist())
-        elif isinstance(spec, Categorical) and not isinstance(spec, Binary):
-            classes = (spec.n,) * spec.shape.numel()
+        if isinstance(spec, Categorical) and not isinstance(spec, Binary):
+            classes = class_counts(spec)
         discrete = isinstance(spec, Categorical | OneHot)
         leaves.append(Leaf(path, path, shape, _dtype(spec), classes, (0,) * len(classes), discrete))
     return leaves, others
 
 
 def action(env: EnvBase) -> Action:
-    if len(env.action_keys) != 1:
-        raise RunError(f"Composite actions are not supported: join {env.action_keys} into one.")
-    spec = env.full_action_spec_unbatched[env.action_key]
-    key, shape = as_path(env.action_key), tuple(spec.shape)
+    parts = [_array(as_path(key), env.full_action_spec_unbatched[key]) for key in env.action_keys]
+    if len(parts) == 1:
+        return parts[0]
+    return joined([replace(x, path=x.key, in_tuple=(False,) * len(x.key)) for x in parts])
+
+
+def _array(key: tuple[str, ...], spec: Any) -> Action:
+    if isinstance(spec, NonTensor) or -1 in spec.shape:
+        raise RunError(
+            f"The action {'.'.join(key)!r} is no array of a fixed shape, so no policy here can "
+            "sample it."
+        )
+    shape, one_hot = tuple(spec.shape), isinstance(spec, OneHot)
     if not isinstance(spec, Categorical | OneHot):
         low, high = (
             tuple(bound.expand(shape).flatten().tolist())
             for bound in (spec.space.low, spec.space.high)
         )
         return Action(key, shape, _dtype(spec), low=low, high=high)
-    one_hot = isinstance(spec, OneHot)
-    count = spec.shape[:-1].numel() if one_hot else spec.shape.numel()
-    if count != 1 or isinstance(spec, Binary | MultiCategorical | MultiOneHot):
-        raise RunError(
-            f"{type(spec).__name__} actions are not supported: use a Box or one Discrete."
-        )
-    return Action(key, shape, _dtype(spec), spec.n, one_hot=one_hot)
+    classes = class_counts(spec)
+    if len(classes) == 1:
+        return Action(key, shape, _dtype(spec), classes[0], one_hot=one_hot)
+    starts = (0,) * len(classes)
+    return Action(key, shape, _dtype(spec), one_hot=one_hot, classes=classes, starts=starts)
 
 
 def innermost(env: EnvBase) -> EnvBase:

@@ -3,10 +3,12 @@
 from torchrl_wpo.modules.critics import BatchNormCritic, project_weights
 from torchrl_wpo.modules.distributions import (
     GaussianMixture,
+    LowRankNormal,
     TanhGaussianMixture,
+    TanhLowRankNormal,
     TanhMultivariateNormal,
 )
-from torchrl_wpo.modules.heads import CholeskyHead, MixtureHead
+from torchrl_wpo.modules.heads import CholeskyHead, LowRankHead, MixtureHead
 from torchrl_wpo.modules.log_linear import FourierFeatures, LogLinearPolicy, OneHotFeatures
 from torchrl_wpo.modules.normalizers import Normalizer, RewardScaler
 
@@ -16,11 +18,14 @@ __all__ = [
     "FourierFeatures",
     "GaussianMixture",
     "LogLinearPolicy",
+    "LowRankHead",
+    "LowRankNormal",
     "MixtureHead",
     "Normalizer",
     "OneHotFeatures",
     "RewardScaler",
     "TanhGaussianMixture",
+    "TanhLowRankNormal",
     "TanhMultivariateNormal",
     "project_weights",
 ]

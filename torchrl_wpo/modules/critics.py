@@ -1,4 +1,4 @@
-"""A batch-normalised critic, and the projection of its weights."""
+"""Critics: one that is batch-normalised, and two for discrete actions."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchrl_wpo._checks import check_count
-from torchrl_wpo.modules.networks import Mlp, Relu
+from torchrl_wpo.modules.networks import Mlp, Relu, one_hots
 
 
 class BatchNormCritic(Mlp):
@@ -37,6 +37,31 @@ class BatchNormCritic(Mlp):
     def forward(self, *inputs: Tensor) -> Tensor:
         output = super().forward(*(x.reshape(-1, x.shape[-1]) for x in inputs))
         return output.reshape(*inputs[0].shape[:-1], -1)
+
+
+class ReadsChoices(nn.Module):
+    """Gives a critic of (features, action) any vector of the action, then its choices' one-hots."""
+
+    def __init__(self, critic: nn.Module, classes: Sequence[int]) -> None:
+        super().__init__()
+        self.critic, self._classes = critic, tuple(classes)
+
+    def forward(self, features: Tensor, *action: Tensor) -> Tensor:
+        *vector, indices = action
+        indices = indices.reshape(*features.shape[:-1], len(self._classes))
+        choices = one_hots(indices, self._classes).to(features.dtype)
+        return self.critic(features, torch.cat([*vector, choices], -1))
+
+
+class EveryChoice(nn.Module):
+    """Splits the output of a critic of the features alone into one row for each class."""
+
+    def __init__(self, critic: nn.Module, classes: int) -> None:
+        super().__init__()
+        self.critic, self._classes = critic, classes
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.critic(features).unflatten(-1, (self._classes, -1))
 
 
 @torch.no_grad()

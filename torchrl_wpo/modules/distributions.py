@@ -9,7 +9,11 @@ from torch import Tensor
 from torch import distributions as D
 from torch.distributions import Distribution, MultivariateNormal, constraints
 
+from torchrl_wpo.geometry.low_rank import LowRank
 from torchrl_wpo.geometry.squash import Squash
+
+FORBIDDEN = -1e9
+"""The logit of a choice that cannot be made. Unlike −∞, it gives no NaN in an entropy."""
 
 
 def standard_log_prob(noise: Tensor) -> Tensor:
@@ -66,6 +70,92 @@ class GaussianMixture(Distribution):
     def deterministic_sample(self) -> Tensor:
         """The heaviest component's mean. The mixture's own may lie between two good actions."""
         return self._component(self.logits)[0]
+
+
+class LowRankNormal(Distribution):
+    """The Gaussian ``μ + σ∘ε + Uξ``, whose covariance is ``diag(σ²) + UUᵀ``.
+
+    WPO moves σ and ``U`` along the reparameterised gradient, which needs no inverse. torch's
+    ``LowRankMultivariateNormal`` takes the far costlier step with an estimated Fisher matrix.
+
+    Args:
+        loc: μ, ``[*batch, d]``.
+        scale: σ, ``[*batch, d]``.
+        factor: ``U``, ``[*batch, d, r]``.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    support = constraints.real_vector
+    has_rsample = True
+
+    def __init__(self, loc: Tensor, scale: Tensor, factor: Tensor) -> None:
+        self.loc, self.scale, self.factor = loc, scale, factor
+        super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        size = sum(self.factor.shape[-2:])
+        noise = self.loc.new_empty((*sample_shape, *self.batch_shape, size)).normal_()
+        return self.loc + LowRank(self.scale, self.factor).colour(noise)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return LowRank(self.scale, self.factor).log_density(value - self.loc)
+
+    def entropy(self) -> Tensor:
+        return LowRank(self.scale, self.factor).entropy()
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc
+
+    mode = deterministic_sample = mean
+
+    @property
+    def variance(self) -> Tensor:
+        return self.scale.square() + self.factor.square().sum(-1)
+
+    @property
+    def covariance_matrix(self) -> Tensor:
+        return self.scale.square().diag_embed() + self.factor @ self.factor.mT
+
+
+class Hybrid(Distribution):
+    """A vector and, independently, some choices. A sample is the vector, then the indices."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+
+    def __init__(self, vector: Any, choices: Any) -> None:
+        self.vector, self.choices = vector, choices
+        super().__init__(choices.batch_shape, validate_args=False)
+
+    @staticmethod
+    def join(vector: Tensor, indices: Tensor) -> Tensor:
+        return torch.cat([vector, indices.to(vector.dtype)], -1)
+
+    @staticmethod
+    def split(value: Tensor, choices: int) -> tuple[Tensor, Tensor]:
+        return value[..., :-choices], value[..., -choices:].long()
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.join(self.vector.sample(sample_shape), self.choices.sample(sample_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        vector, indices = self.split(value, self.choices.event_shape[0])
+        return self.vector.log_prob(vector) + self.choices.log_prob(indices)
+
+    def entropy(self) -> Tensor:
+        return self.vector.entropy() + self.choices.entropy()
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.join(likeliest(self.vector), likeliest(self.choices))
+
+
+def likeliest(distribution: Any) -> Tensor:
+    """The action that a policy takes when it does not explore."""
+    if isinstance(inner := getattr(distribution, "base_dist", distribution), D.Categorical):
+        return inner.logits.argmax(-1)
+    action = getattr(distribution, "deterministic_sample", None)
+    return distribution.mode if action is None else action
 
 
 class Squashed(Distribution):
@@ -141,6 +231,20 @@ class TanhMultivariateNormal(SquashedGaussian):
     ) -> None:
         base = MultivariateNormal(loc, scale_tril=scale_tril, validate_args=False)
         super().__init__(base, loc, low, high)
+
+
+class TanhLowRankNormal(SquashedGaussian):
+    """A :class:`LowRankNormal` squashed onto ``[low, high]``, for :class:`LowRankHead`."""
+
+    def __init__(
+        self,
+        loc: Tensor,
+        scale: Tensor,
+        factor: Tensor,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+    ) -> None:
+        super().__init__(LowRankNormal(loc, scale, factor), loc, low, high)
 
 
 class TanhGaussianMixture(Squashed):

@@ -1,15 +1,20 @@
 """Modules that split a network's output into a distribution's parameters."""
 
 import math
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torchrl_wpo._checks import check_count, check_ratio
+from torchrl_wpo._checks import check_choice, check_count, check_ratio
+from torchrl_wpo.modules.distributions import FORBIDDEN
 
 _RAW_LIMIT = 1e4
 _MIN_SCALE = 1e-4
+# The least eigenvalue, as a share of their sum, that a Cholesky factorisation surely survives.
+_FLOAT32_FLOOR, _FLOAT64_FLOOR = 5e-5, 1e-12
 
 
 def _scale(raw: Tensor) -> Tensor:
@@ -50,26 +55,42 @@ class CholeskyHead(Head):
     """Gives ``loc`` and ``scale_tril`` of a Gaussian with a state-dependent full covariance.
 
     WPO's step for the factor ``L`` holds ``L⁻¹``, so one ill-conditioned state would dominate
-    a batch. This head writes ``L = diag(σ)(I + N)``, with ``N`` strictly lower triangular, and
-    softly holds the condition number of each factor to ``√max_condition``.
+    a batch. This head holds the condition number of ``L`` below ``max_condition``, whatever its
+    input. The network gives ``A = diag(σ)(I + N)``, where ``N`` is strictly lower triangular.
 
     Args:
         action_dim: the number of action dimensions, ``d``.
-        max_condition: the limit on the condition number of ``L``, whatever the input.
+
+    Keyword Args:
+        max_condition: the limit κ on the condition number of ``L``.
+        limit: how that limit is kept. ``"spectrum"`` adds about ``‖A‖²/κ²`` to each eigenvalue
+            of ``AAᵀ``, and so reaches any covariance that is well within the limit. Choose it for
+            a new network. ``"entries"`` takes ``L = A`` and bounds σ's spread and ``N``'s norm,
+            which leaves a large covariance almost diagonal. It is the default so that stored
+            weights keep their meaning.
 
     Examples:
-        >>> head = CholeskyHead(3)
+        >>> head = CholeskyHead(3, limit="spectrum")
         >>> loc, scale_tril = nn.Sequential(nn.Linear(5, head.in_features), head)(torch.ones(5))
         >>> loc.shape, scale_tril.shape
         (torch.Size([3]), torch.Size([3, 3]))
     """
 
-    def __init__(self, action_dim: int, *, max_condition: float = 100.0) -> None:
+    limit = "entries"  # for a head that was pickled before it had the keyword
+
+    def __init__(
+        self,
+        action_dim: int,
+        *,
+        max_condition: float = 100.0,
+        limit: Literal["entries", "spectrum"] = "entries",
+    ) -> None:
         check_count(action_dim=action_dim)
         check_ratio(max_condition=max_condition)
+        check_choice("limit", limit, "entries", "spectrum")
         super().__init__(action_dim, action_dim * (action_dim + 1) // 2)
         self.action_dim = action_dim
-        self.max_condition = max_condition
+        self.max_condition, self.limit = max_condition, limit
         share = math.sqrt(max_condition)
         # The singular values of I + N multiply to 1, and their squares sum to d + ‖N‖². By the
         # AM-GM inequality, its condition number κ then obeys (κ + 1/κ)/2 ≤ (1 + ‖N‖²/d)^(d/2).
@@ -81,15 +102,71 @@ class CholeskyHead(Head):
         raw = raw.clamp(-_RAW_LIMIT, _RAW_LIMIT)
         # Each entry lands once in the lower triangle, without the cost of a scatter.
         square = torch.cat([raw[..., d:], raw.flip(-1)], -1).unflatten(-1, (d, d))
-
-        log_scale = _scale(square.diagonal(dim1=-2, dim2=-1)).log()
-        scale = _within_ratio(log_scale, math.sqrt(self.max_condition), -1).exp()
-
+        scale = _scale(square.diagonal(dim1=-2, dim2=-1))
         # Over √d, the noise that a row's entries send to the network does not grow with d.
         lower = square.tril(-1) / math.sqrt(d)
+        identity = torch.eye(d, dtype=raw.dtype, device=raw.device)
+        if self.limit == "spectrum":
+            return loc, self._floored(scale.unsqueeze(-1) * (lower + identity), identity)
+        scale = _within_ratio(scale.log(), math.sqrt(self.max_condition), -1).exp()
         fullness = lower.square().sum((-2, -1), keepdim=True) / self._max_square_norm
-        unit = lower * (1 + fullness).rsqrt() + torch.eye(d, dtype=raw.dtype, device=raw.device)
-        return loc, scale.unsqueeze(-1) * unit
+        return loc, scale.unsqueeze(-1) * (lower * (1 + fullness).rsqrt() + identity)
+
+    def _floored(self, factor: Tensor, identity: Tensor) -> Tensor:
+        """The Cholesky factor of ``AAᵀ``, once a floor is under its eigenvalues.
+
+        ``AAᵀ/‖A‖²`` has eigenvalues between 0 and 1, so a floor of ``1/(κ² − 1)`` is enough. It
+        is raised by 2% to cover rounding.
+        """
+        floor = max(1.02 / (self.max_condition**2 - 1), _FLOAT64_FLOOR)
+        norm = factor.square().sum((-2, -1), keepdim=True).sqrt()
+        unit = factor / norm
+        unit = unit if floor >= _FLOAT32_FLOOR else unit.double()
+        with torch.autocast(unit.device.type, enabled=False):
+            # The plain cholesky would make the host wait for a GPU.
+            root = torch.linalg.cholesky_ex(unit @ unit.mT + floor * identity.to(unit.dtype)).L
+        # A floor that is large, as it is for κ near 1, must not make the policy wide.
+        return root.to(factor.dtype) * (norm / math.sqrt(1 + floor * self.action_dim))
+
+
+class LowRankHead(Head):
+    """Gives ``loc``, ``scale`` and ``factor`` of a :class:`LowRankNormal`.
+
+    Its covariance is a diagonal plus rank ``r``, so its cost grows only linearly with the number
+    of actions. The factor is ``U = diag(σ)W``, and the norm of ``W`` is held softly.
+
+    Args:
+        action_dim: the number of action dimensions, ``d``.
+        rank: ``r``, the number of directions in which the actions vary together.
+
+    Keyword Args:
+        max_condition: the limit on how much wider the policy is in such a direction than the
+            diagonal alone would make it.
+
+    Examples:
+        >>> head = LowRankHead(5, rank=2)
+        >>> [tuple(x.shape) for x in head(torch.zeros(head.in_features))]
+        [(5,), (5,), (5, 2)]
+    """
+
+    def __init__(self, action_dim: int, rank: int, *, max_condition: float = 100.0) -> None:
+        check_count(action_dim=action_dim, rank=rank)
+        check_ratio(max_condition=max_condition)
+        if rank > action_dim:
+            raise ValueError(
+                f"rank must be at most the number of actions, {action_dim}, got {rank}."
+            )
+        super().__init__(action_dim, action_dim, action_dim * rank)
+        self.action_dim, self.rank, self.max_condition = action_dim, rank, max_condition
+
+    def forward(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        loc, raw, entries = self._split(output)
+        scale = _scale(raw.clamp(-_RAW_LIMIT, _RAW_LIMIT))
+        entries = entries.clamp(-_RAW_LIMIT, _RAW_LIMIT) / math.sqrt(self.rank)
+        fullness = entries.square().sum(-1, keepdim=True) / (self.max_condition**2 - 1)
+        # Each column is stored whole, which suits a processor's vector instructions.
+        columns = entries.unflatten(-1, (self.rank, self.action_dim))
+        return loc, scale, (columns * (scale * (1 + fullness).rsqrt()).unsqueeze(-2)).mT
 
 
 class MixtureHead(Head):
@@ -172,3 +249,37 @@ class LogitsHead(Head):
 
     def forward(self, output: Tensor) -> tuple[Tensor]:
         return (output,)
+
+
+class ChoicesHead(Head):
+    """Gives the ``logits`` of several choices as one matrix, whose short rows are padded."""
+
+    places: Tensor
+    padding: Tensor
+
+    def __init__(self, classes: Sequence[int]) -> None:
+        super().__init__(sum(classes))
+        counts, column = torch.tensor(classes).unsqueeze(-1), torch.arange(max(classes))
+        places = counts.cumsum(0) - counts + column.minimum(counts - 1)
+        self.register_buffer("places", places, persistent=False)
+        self.register_buffer("padding", column >= counts, persistent=False)
+
+    def padded(self, values: Tensor, fill: float) -> Tensor:
+        """``[..., choices, most classes]``, from one value for each class of each choice."""
+        rows = values.index_select(-1, self.places.flatten()).unflatten(-1, self.places.shape)
+        return rows.masked_fill(self.padding, fill)
+
+    def forward(self, output: Tensor) -> tuple[Tensor]:
+        return (self.padded(self._split(output)[0], FORBIDDEN),)
+
+
+class JoinedHead(Head):
+    """Gives each of several heads its share of the input, and returns all their outputs."""
+
+    def __init__(self, *heads: Any) -> None:
+        super().__init__(*(head.in_features for head in heads))
+        self.heads = nn.ModuleList(heads)
+
+    def forward(self, output: Tensor) -> tuple[Tensor, ...]:
+        given = [head(x) for head, x in zip(self.heads, self._split(output), strict=True)]
+        return tuple(x for own in given for x in ((own,) if isinstance(own, Tensor) else own))

@@ -72,6 +72,16 @@ class Mlp(nn.Module):
             return self.output(features.to(self.output.weight.dtype))
 
 
+def one_hots(indices: Tensor, classes: Sequence[int]) -> Tensor:
+    """The one-hots of several choices, joined, as booleans. ``classes`` counts each one's."""
+    if len(set(classes)) == 1:
+        return (indices.unsqueeze(-1) == torch.arange(classes[0], device=indices.device)).flatten(
+            -2
+        )
+    numbers = [torch.arange(count, device=indices.device) for count in classes]
+    return torch.cat([indices[..., i, None] == own for i, own in enumerate(numbers)], -1)
+
+
 def orthogonal_init(network: nn.Module) -> None:
     for layer in network.modules():
         if isinstance(layer, nn.Linear):

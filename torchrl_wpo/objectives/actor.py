@@ -15,6 +15,7 @@ from torchrl.modules import set_recurrent_mode
 from torchrl_wpo.geometry.autodiff import may_read
 from torchrl_wpo.geometry.shapes import HALF, Tensors
 from torchrl_wpo.objectives import chunks
+from torchrl_wpo.objectives.actor_reader import ActorReader
 from torchrl_wpo.objectives.contexts import (
     SameNoise,
     bound,
@@ -24,8 +25,7 @@ from torchrl_wpo.objectives.contexts import (
     without_autocast,
 )
 from torchrl_wpo.objectives.families.general import Estimation
-from torchrl_wpo.objectives.families.reader import FamilyReader
-from torchrl_wpo.objectives.policy import Part, Policy
+from torchrl_wpo.objectives.policy import Policy
 from torchrl_wpo.objectives.steady import Steady
 
 
@@ -36,7 +36,7 @@ class Actor:
         reader: holds the actor's network.
         params: the weights to run it on.
         batch: the states. It is not changed.
-        key: the action's key.
+        key: the action's key, if the policy has one part.
         estimation: how to treat a Fisher matrix that has no closed form.
         exploration: the exploration type under which TorchRL's own loss runs the network.
         chunk_size: the most rows that the network sees at once, if there is a limit.
@@ -47,7 +47,7 @@ class Actor:
 
     def __init__(
         self,
-        reader: FamilyReader,
+        reader: ActorReader,
         params: TensorDictBase,
         batch: TensorDictBase,
         *,
@@ -85,8 +85,7 @@ class Actor:
                 return self._run(rows)
 
     def _read(self, outputs: Any) -> Policy:
-        family = self._reader.family(outputs, self.batch.ndim, self._estimation)
-        return Policy([Part(self._key, family)], self.batch.ndim)
+        return self._reader.policy(outputs, self._key, self.batch.ndim, self._estimation)
 
     def _join(self, runs: list[Callable[[], Any]]) -> Policy:
         if len(runs) == 1:

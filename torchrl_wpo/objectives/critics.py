@@ -15,6 +15,8 @@ from torchrl_wpo.geometry.autodiff import gradient_of, with_backward_inside
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.objectives import chunks
 from torchrl_wpo.objectives.contexts import bound
+from torchrl_wpo.objectives.families.categorical import CategoricalFamily
+from torchrl_wpo.objectives.utils import overlap
 
 Actions = dict[NestedKey, Tensor]
 """Actions by their keys, each ``[samples, *states, ...]``."""
@@ -60,7 +62,10 @@ class Critics:
         one. They get their own where that dimension is time, or where there is none.
         """
         keys = [key for key in self._network.in_keys if key not in actions]  # type: ignore[union-attr]
-        pairs, count = states.select(*keys, strict=False), len(next(iter(actions.values())))
+        pairs = states.select(*keys, strict=False)
+        count = len(next(iter(actions.values()))) if actions else 1
+        groups = overlap(keys, actions)  # the critic may read a group of actions whole
+        pairs = pairs.exclude(*actions).copy() if groups else pairs
         apart = states.ndim == 0 or (states.ndim == 1 and self._has_memory)
         if apart:
             pairs = pairs.expand(count, *pairs.shape).contiguous()
@@ -82,6 +87,10 @@ class Critics:
             output = output.unsqueeze(-1)
         output = at_least_float32(output)
         return output.unflatten(1, (-1, batch[0])) if pairs.ndim == len(batch) else output
+
+    def pick(self, prediction: Tensor, actions: Actions) -> Tensor:
+        """The outputs for ``actions``, from those for their :meth:`pair`."""
+        return prediction
 
     def _chunk(self, pairs: TensorDictBase, params: TensorDictBase) -> Tensor:
         with set_recurrent_mode(True):  # a chunk runs again after the loss has returned
@@ -136,6 +145,35 @@ class Critics:
         if self._way is not Way.AUTOGRAD:
             return torch.func.grad(objective, has_aux=True)(actions)
         return _action_gradient_by_autograd(objective, actions)
+
+
+class ChoiceCritics(Critics):
+    """Critics that read no action, and give a value for every choice, as ``DiscreteSACLoss``'s do.
+
+    Args:
+        family: the policy's one part.
+        given: the arguments of :class:`Critics`.
+    """
+
+    def __init__(self, family: CategoricalFamily, *given: Any) -> None:
+        super().__init__(*given)
+        self._family = family
+
+    def pair(self, states: TensorDictBase, actions: Actions) -> TensorDictBase:
+        return super().pair(states, {})
+
+    def pick(self, prediction: Tensor, actions: Actions) -> Tensor:
+        index = self._family.index(*actions.values())
+        states, given = index.shape[1:], prediction.shape[2:]
+        if given[: len(states)] != states or given[len(states) :][:1] != (self._family.width,):
+            raise ValueError(
+                "The critic reads no action, so it must give one value for each choice, with "
+                f"shape {(*states, self._family.width)}. It gave {tuple(given)}."
+            )
+        table = prediction.reshape(*prediction.shape[: index.ndim + 2], -1)
+        table = table.expand(-1, len(index), *table.shape[2:])
+        index = index[None, ..., None, None].expand(*table.shape[:-2], 1, table.shape[-1])
+        return table.gather(-2, index).squeeze(-2)
 
 
 @torch.compiler.disable

@@ -1,64 +1,160 @@
-"""WPO's flow of a policy's samples, and its projection onto the policy's parameters."""
+"""The Wasserstein–Fisher–Rao flow of a policy, and its projection onto the policy's parameters.
 
+The flow has two terms. Transport moves continuous actions along a velocity. Reweighting adds
+probability where ``f = Q − α log π`` is high, and removes it where ``f`` is low.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchrl_wpo.geometry.shapes import Tensors, pack, total, unpack
+from torchrl_wpo.geometry.shapes import Tensors, align, pack, total, unpack
 from torchrl_wpo.geometry.transport import transport_velocity
 from torchrl_wpo.geometry.velocity import VelocityMap
 from torchrl_wpo.objectives.critics import Actions
+from torchrl_wpo.objectives.families.base import Draw
+from torchrl_wpo.objectives.families.categorical import CategoricalFamily
 from torchrl_wpo.objectives.policy import Draws, Policy
 from torchrl_wpo.objectives.states import States
 
 
-def velocities(
-    policy: Policy,
-    draws: Draws,
-    gradients: Actions,
-    alpha: Tensor | None,
-    *,
-    velocity_map: VelocityMap,
-    move_action: bool,
-) -> tuple[Tensors, Tensor]:
-    """The velocity of each part's samples, and the energy rate of them all.
+def needs_baseline(family: Any, rate: float | Tensor) -> bool:
+    """Whether a part is reweighted by its samples, each of which is compared with the others."""
+    return not isinstance(family, CategoricalFamily) and (isinstance(rate, Tensor) or rate > 0)
 
-    ``gradients`` holds ``∇ₐQ``, and ``alpha`` is the temperature, if there is an entropy bonus.
+
+def _less_the_others(fitness: Tensor, paired: bool) -> Tensor:
+    """Each sample's ``f``, less the mean of the samples that are independent of it."""
+    groups = fitness.unflatten(0, (2 if paired else 1, -1))
+    centred = groups - groups.mean((0, 1))
+    # The others' mean is minus this group's, over their number, once the whole is centred.
+    return (centred + centred.mean(0) / (groups.shape[1] - 1)).flatten(0, 1)
+
+
+@dataclass
+class Flow:
+    """The flow in each state of a batch.
+
+    Attributes:
+        policy: the policy, over ``states``.
+        states: the batch's states.
+        draws: its samples.
+        values: Q at those, ``[samples, *states]``.
+        gradients: ``∇ₐQ`` at those, for each continuous part.
+        choice_values: Q at every choice of each categorical part, by the part's position.
+        exact: the positions at which those are Q itself, and no estimate or sum over agents.
+        alphas: each part's temperature, or ``None`` if there is no entropy bonus.
+        rates: each part's λ, the rate of its reweighting.
+        velocity_map: turns a gradient into a velocity.
+        move_action: transport a squashed policy's action, and not its latent sample.
+        max_log_odds: the widest gap between logits that a categorical part is drawn towards.
     """
-    flows = [
-        transport_velocity(
-            gradients[key],
-            0.0 if alpha is None else -alpha * family.action_log_prob_gradient(draw),
-            draw.latent,
-            family.squash,
-            velocity_map=velocity_map,
-            move_action=move_action,
-            ndim=policy.ndim + 1,
-            simplex=family.simplex,
+
+    policy: Policy
+    states: States
+    draws: Draws
+    values: Tensor
+    gradients: Actions
+    choice_values: dict[int, Tensor]
+    exact: Collection[int]
+    alphas: list[Tensor] | None
+    rates: list[Any]
+    velocity_map: VelocityMap
+    move_action: bool
+    max_log_odds: float | None
+
+    def mean_value(self) -> Tensor:
+        """The mean of Q in each state. It is exact over a single choice."""
+        for index, values in self.choice_values.items():
+            probs = self.policy.families[index].probs
+            if index in self.exact and probs.shape[:-1] == self.states.shape:
+                return torch.where(probs > 0, probs * values, 0.0).sum(-1)
+        return self.values.mean(0)
+
+    def project(self, control_variate: Any, *, solve: bool) -> tuple[Tensors, Tensor]:
+        """The flow's cross term or, with ``solve``, φ's step. Then the energy rate."""
+        exact, samples, energy = {}, {}, []
+        for index, family in enumerate(self.policy.families):
+            if isinstance(family, CategoricalFamily):
+                exact[index], rate = self._choose(index, solve)
+                energy.append(rate)
+            else:
+                samples[index], rate = self._sample(index, solve)
+                energy.append(rate.mean(0))
+        means = exact | self._means(samples, control_variate, solve)
+        return tuple(x for index in sorted(means) for x in means[index]), total(energy)
+
+    def _choose(self, index: int, solve: bool) -> tuple[Tensors, Tensor]:
+        family, values, rate = (
+            self.policy.families[index],
+            self.choice_values[index],
+            self.rates[index],
         )
-        for (key, family), draw in zip(policy.parts, draws, strict=True)
-    ]
-    return tuple(velocity for velocity, _ in flows), total([rate for _, rate in flows])
+        alpha = 0.0 if self.alphas is None else self.alphas[index]
+        if self.alphas is not None and self.max_log_odds is not None:
+            values = family.within(values, self.alphas[index] * self.max_log_odds)
+        gradient = family.reweighting(values, alpha, solve=False)
+        step = family.reweighting(values, alpha, solve=True) if solve else gradient
+        # Under reweighting, E[f] rises at λ times the variance of f.
+        variance = torch.where(family.probs > 0, gradient.square() / family.probs, 0.0)
+        return (rate * step,), rate * variance.flatten(self.policy.ndim).sum(-1)
+
+    def _sample(self, index: int, solve: bool) -> tuple[Tensors, Tensor]:
+        """Each sample's estimate for a part whose actions cannot all be tried."""
+        (key, family), draw, rate = self.policy.parts[index], self.draws[index], self.rates[index]
+        terms, energy = [], torch.zeros_like(self.values)
+        if not family.discrete:
+            entropy_gradient: Any = 0.0
+            if self.alphas is not None:
+                entropy_gradient = -self.alphas[index] * family.action_log_prob_gradient(draw)
+            velocity, energy = transport_velocity(
+                self.gradients[key],
+                entropy_gradient,
+                draw.latent,
+                family.squash,
+                velocity_map=self.velocity_map,
+                move_action=self.move_action,
+                ndim=self.policy.ndim + 1,
+                simplex=family.simplex,
+            )
+            terms.append(
+                family.step(draw, velocity) if solve else family.cross_term(draw, velocity)
+            )
+        if needs_baseline(family, rate):
+            fitness = self.states.credit(self.values)
+            if self.alphas is not None:  # the other parts' log-probabilities would only add noise
+                fitness = fitness - self.alphas[index] * self.policy.log_probs(self.draws)[index]
+            gain = rate * _less_the_others(fitness, self._paired)
+            terms.append(tuple(align(gain, x) * x for x in _score(family, draw, solve)))
+            energy = energy + gain * (fitness - fitness.mean(0))
+        if not terms:
+            terms.append(
+                tuple(torch.zeros_like(x).expand(len(energy), *x.shape) for x in family.frozen)
+            )
+        return tuple(map(total, zip(*terms, strict=True))), energy
+
+    @property
+    def _paired(self) -> bool:
+        return any(draw.paired for draw in self.draws)
+
+    def _means(
+        self, samples: dict[int, Tensors], control_variate: Any, solve: bool
+    ) -> dict[int, Tensors]:
+        if control_variate is None or not samples:
+            return {index: tuple(x.mean(0) for x in own) for index, own in samples.items()}
+        families, ndim = self.policy.families, self.states.ndim
+        estimates = [x for own in samples.values() for x in own]
+        scores = [x for i in samples for x in _score(families[i], self.draws[i], solve)]
+        packed = [pack(parts, ndim + 1) for parts in (estimates, scores)]
+        if self._paired:  # a pair is one independent sample
+            packed = [x.unflatten(0, (2, -1)).mean(0) for x in packed]
+        corrected = control_variate(*packed, self.states.shares()).mean(0)
+        means = iter(unpack(corrected, [x[0] for x in estimates], ndim))
+        return {index: tuple(next(means) for _ in own) for index, own in samples.items()}
 
 
-def project(
-    policy: Policy,
-    draws: Draws,
-    flow: Tensors,
-    states: States,
-    control_variate: Any,
-    *,
-    solve: bool,
-) -> Tensors:
-    """In each state, the cross term of the velocities in ``flow`` or, with ``solve``, φ's step."""
-    samples: list[Tensor] = []
-    for family, draw, velocity in zip(policy.families, draws, flow, strict=True):
-        samples += family.step(draw, velocity) if solve else family.cross_term(draw, velocity)
-    if control_variate is None:
-        return tuple(sample.mean(0) for sample in samples)
-    scores = policy.natural_score(draws) if solve else policy.score(draws)
-    packed = [pack(parts, states.ndim + 1) for parts in (samples, scores)]
-    if any(draw.paired for draw in draws):  # a pair is one independent sample
-        packed = [x.unflatten(0, (2, -1)).mean(0) for x in packed]
-    corrected = control_variate(*packed, states.shares())
-    return unpack(corrected.mean(0), policy.params, states.ndim)
+def _score(family: Any, draw: Draw, solve: bool) -> Tensors:
+    return family.natural_score(draw) if solve else family.score(draw)

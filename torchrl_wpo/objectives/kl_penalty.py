@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from torchrl_wpo._checks import check_non_negative, check_positive
-from torchrl_wpo.objectives.families.gaussian import Gaussian
 from torchrl_wpo.objectives.policy import Policy
 
 
@@ -39,14 +38,14 @@ class KLPenalty(nn.Module):
 
     def forward(self, policy: Policy, target: Policy) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The actor's penalty, the duals' loss and both divergences, in each state."""
-        if not all(isinstance(family, Gaussian) for family in policy.families):
+        if not all(family.gaussian for family in policy.families):
             raise TypeError("The KL penalties need a Gaussian policy, plain or squashed.")
         new_means: list[Tensor] = []
         new_scales: list[Tensor] = []
         for new, old in zip(policy.families, target.families, strict=True):
-            (loc, scale), (old_loc, old_scale) = new.params, old.frozen
-            new_means += [loc, old_scale]
-            new_scales += [old_loc, scale]
+            (loc, *spread), (old_loc, *old_spread) = new.params, old.frozen
+            new_means += [loc, *old_spread]
+            new_scales += [old_loc, *spread]
         kl_mean, kl_scale = target.kl(tuple(new_means)), target.kl(tuple(new_scales))
         mean_penalty, mean_dual = self.mean(kl_mean)
         scale_penalty, scale_dual = self.scale(kl_scale)

@@ -31,6 +31,8 @@ def _start_target_as_actor(loss: Any, state: dict[str, Any], prefix: str) -> Non
 
 def accept_sac_state(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """``SACLoss`` has no KL duals and no control variate, and seldom a target actor."""
+    if f"{prefix}target_entropy" in state:  # DiscreteSACLoss's name for it
+        state[f"{prefix}_target_entropy"] = state.pop(f"{prefix}target_entropy")
     _start_target_as_actor(loss, state, prefix)
     _keep_if_absent(loss, state, prefix, "kl_penalty", "control_variate", "value_estimator")
 

@@ -18,17 +18,17 @@ from torchrl_wpo.geometry.autodiff import gradient
 from torchrl_wpo.geometry.shapes import Tensors
 from torchrl_wpo.objectives import loading
 from torchrl_wpo.objectives.actor import SteadyActor
+from torchrl_wpo.objectives.actor_reader import ActorReader
 from torchrl_wpo.objectives.actor_step import ActorStep, Step
 from torchrl_wpo.objectives.clipping import Clipping, clip_range
 from torchrl_wpo.objectives.compatible import CompatibleRegression
 from torchrl_wpo.objectives.contexts import Objective, one_at_a_time
 from torchrl_wpo.objectives.families.general import Estimation
-from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Policy
 from torchrl_wpo.objectives.settings import Check, Settings, one_of, optional
 from torchrl_wpo.objectives.states import COUPLED
 from torchrl_wpo.objectives.surrogate import MAX_LOG_RATIO, Surrogate, Terms
-from torchrl_wpo.objectives.utils import require_keys, with_gradient_of
+from torchrl_wpo.objectives.utils import as_list, require_keys, with_gradient_of
 from torchrl_wpo.objectives.value_terms import value_terms
 
 
@@ -50,7 +50,7 @@ class NPGLoss(Settings, Clipping, PPOLoss):
     over states and agents. Keywords not listed here mean what they mean to ``ClipPPOLoss``.
 
     Args:
-        actor_network: a ``ProbabilisticActor``, with discrete or continuous actions.
+        actor_network: a ``ProbabilisticActor``, with discrete, continuous or composite actions.
         critic_network: the value network, if any. It may share a trunk with the actor.
 
     Keyword Args:
@@ -154,7 +154,7 @@ class NPGLoss(Settings, Clipping, PPOLoss):
                 (0.2 if clip_epsilon is None else float(clip.max())) if clip_value else None
             )
         actor_network = actor_network if actor is None else actor
-        reader = FamilyReader(actor_network, transport=False)
+        reader = ActorReader(actor_network, transport=False)
         super().__init__(
             actor_network,
             critic_network if critic is None else critic,
@@ -214,13 +214,14 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         states, actor, wants_step = surrogate.states, self._actor(batch), torch.is_grad_enabled()
         with actor.held(), torch.no_grad():
             policy = actor.policy().over(states.shape)
+            fault = policy.check_masks(lambda: surrogate.shares > 0)
             step, terms = self._natural_step(actor, policy, surrogate, wants_step)
         report = surrogate.diagnostics(terms)
         if "regression_error" in terms:
             report["regression_error"] = terms["regression_error"]
         self._warn_if_far(report["kl_approx"])
 
-        objective = -states.reduce(terms["objective"])
+        objective = fault - states.reduce(terms["objective"])
         report["loss_objective"] = with_gradient_of(objective, step.surrogate())
         if self.entropy_bonus:
             value = -self.entropy_coeff * states.reduce(terms["entropy"])
@@ -263,11 +264,15 @@ class NPGLoss(Settings, Clipping, PPOLoss):
             self._reader,
             self.actor_network_params if params is None else params,
             batch,
-            key=self.tensor_keys.action,
+            key=self._action_keys[0],
             estimation=Estimation(self.fisher_samples, 0.0),
             exploration=self.deterministic_sampling_mode,
             chunk_size=self.chunk_size,
         )
+
+    @property
+    def _action_keys(self) -> list[NestedKey]:
+        return list(self._reader.discrete(as_list(self.tensor_keys.action)[0]))
 
     @property
     def _signal_key(self) -> NestedKey:
@@ -284,8 +289,9 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         if self._follows_networks and not torch.compiler.is_compiling():
             self._follow_networks()
         keys, batch = self.tensor_keys, tensordict.copy()
-        require_keys(batch, (keys.action, keys.sample_log_prob))
-        if batch.get(keys.sample_log_prob).requires_grad:  # the rollout recorded its gradients
+        log_probs = as_list(keys.sample_log_prob)
+        require_keys(batch, (*self._action_keys, *log_probs))
+        if any(batch.get(key).requires_grad for key in log_probs):  # the rollout kept its graph
             batch = batch.detach()
         absent = batch.get(self._signal_key, None) is None
         has_reward = batch.get(("next", keys.reward), None) is not None
@@ -306,7 +312,7 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         if self.advantage_norm is not None:
             update = update_norm and tensordict.get(key, None) is None
             batch.set(key, _private.scale_advantage(self, batch.get(key), batch, update=update))
-        surrogate = Surrogate(self, batch, key)
+        surrogate = Surrogate(self, batch, key, self._action_keys)
         if self.delay_actor:
             target = self._actor(batch, self.target_actor_network_params)
             with target.held(), torch.no_grad():

@@ -1,14 +1,16 @@
 """A policy over a batch of states, as a tuple of independent parts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
+from torchrl_wpo.geometry.autodiff import may_read
 from torchrl_wpo.geometry.shapes import Tensors, sum_to, total
 from torchrl_wpo.objectives.families.base import Draw
+from torchrl_wpo.objectives.families.categorical import CategoricalFamily
 
 Draws = tuple[Draw, ...]
 """One draw for each part."""
@@ -76,23 +78,37 @@ class Policy:
         pairs = zip(self.parts, draws, strict=True)
         return {part.key: part.family.action(draw.latent) for part, draw in pairs}
 
-    def log_prob(self, draws: Draws) -> Tensor:
-        """The log-probability of the drawn actions, ``[samples, *states]``."""
-        return total(
-            [f.action_log_prob(d.latent, d.log_prob, self.ndim) for f, d in self._with_draws(draws)]
-        )
+    def log_probs(self, draws: Draws) -> list[Tensor]:
+        """The log-probability of each part's drawn actions, ``[samples, *states]``."""
+        pairs = self._with_draws(draws)
+        return [f.action_log_prob(d.latent, d.log_prob, self.ndim) for f, d in pairs]
+
+    def mean_log_probs(self, draws: Draws) -> list[Tensor]:
+        """Their means over the samples. That of a categorical part is exact."""
+        return [
+            -family.entropy(None, self.ndim).detach()
+            if isinstance(family, CategoricalFamily)
+            else log_prob.mean(0)
+            for family, log_prob in zip(self.families, self.log_probs(draws), strict=True)
+        ]
+
+    def check_masks(self, counted: Callable[[], Tensor]) -> Tensor | float:
+        """Refuse a mask that forbids every choice, in a state where ``counted()`` is true.
+
+        A compiled or captured graph cannot raise. There this gives NaN, to add to a loss.
+        """
+        fault: Any = 0.0
+        for key, family in self.parts:
+            if getattr(family, "empty", None) is not None:
+                found = ((sum_to(family.empty, self.ndim) > 0) & counted()).any()
+                if may_read(found) and found:
+                    raise ValueError(f"The mask of {key!r} forbids every choice in some state.")
+                fault = fault + torch.where(found, torch.nan, 0.0)
+        return fault
 
     def stored_log_prob(self, batch: TensorDictBase) -> Tensor:
         """The log-probability of the batch's actions."""
         return total([f.stored_log_prob(batch.get(key), self.ndim) for key, f in self.parts])
-
-    def score(self, draws: Draws) -> Tensors:
-        """``∇φ log π``, for each sample."""
-        return tuple(x for family, draw in self._with_draws(draws) for x in family.score(draw))
-
-    def natural_score(self, draws: Draws) -> Tensors:
-        """``Fφ⁻¹ ∇φ log π``, for each sample."""
-        return tuple(x for f, draw in self._with_draws(draws) for x in f.natural_score(draw))
 
     def fisher_product(self, vectors: Tensors) -> Tensors:
         """``Fφ x`` in each state. The parts are independent, so ``Fφ`` is block-diagonal."""

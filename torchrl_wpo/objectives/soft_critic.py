@@ -2,33 +2,36 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType
+from torchrl.objectives import SACLoss
 from torchrl.objectives.value import TD0Estimator
 
 from torchrl_wpo import _private
 from torchrl_wpo._checks import check_count
 from torchrl_wpo.geometry.autodiff import first_that_works
-from torchrl_wpo.geometry.shapes import align
+from torchrl_wpo.geometry.shapes import align, total
 from torchrl_wpo.objectives import chunks, loading
 from torchrl_wpo.objectives.actor import Actor
+from torchrl_wpo.objectives.choices import Choices
 from torchrl_wpo.objectives.contexts import may_meet_half, one_at_a_time, widened, without_autocast
 from torchrl_wpo.objectives.critic_objective import CriticObjective
-from torchrl_wpo.objectives.critics import Actions, Critics, Way
+from torchrl_wpo.objectives.critics import Actions, ChoiceCritics, Critics, Way
+from torchrl_wpo.objectives.families.categorical import CategoricalFamily
 from torchrl_wpo.objectives.families.general import Estimation
-from torchrl_wpo.objectives.families.reader import FamilyReader
 from torchrl_wpo.objectives.policy import Draws, Policy
 from torchrl_wpo.objectives.settings import Check, Settings, one_of
 from torchrl_wpo.objectives.states import States
 from torchrl_wpo.objectives.steady import Steady
 from torchrl_wpo.objectives.temperature import OptionalEntropyLoss
 from torchrl_wpo.objectives.transitions import next_states
-from torchrl_wpo.objectives.utils import require_keys, require_shape
+from torchrl_wpo.objectives.utils import overlap, require_keys, require_shape
 
 T = TypeVar("T")
 A = TypeVar("A", bound=Actor)
@@ -40,6 +43,15 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
 
     Its actor's term is SAC's, so it is also the baseline that differs from WPO in that alone.
     """
+
+    @dataclass
+    class _AcceptedKeys(SACLoss.default_keys):
+        """``SACLoss``'s keys, and that of a critic which gives every choice's value."""
+
+        action_value: NestedKey = "action_value"
+
+    default_keys = _AcceptedKeys
+    tensor_keys: _AcceptedKeys
 
     CHECKS: ClassVar[dict[str, Check]] = {
         "ensemble": one_of("min", "mean"),
@@ -63,11 +75,9 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
         critic_objective: CriticObjective | None = None,
         **sac: Any,
     ) -> None:
-        reader = FamilyReader(actor_network, transport=True)
         super().__init__(actor_network, qvalue_network, entropy_bonus=entropy_bonus, **sac)
         self._way: Way | None = None
         self._has_memory = chunks.has_memory(self.qvalue_network)
-        self._reader = reader
         self.ensemble = ensemble
         self.bootstrap = bootstrap
         self.bootstrap_samples = bootstrap_samples
@@ -80,7 +90,7 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
         self.register_load_state_dict_pre_hook(loading.accept_sac_state)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        built = "_reader" in vars(self)  # and not while SACLoss is still being built
+        built = "_has_memory" in vars(self)  # and not while SACLoss is still being built
         if name == "critic_objective":
             self._plain_objective = value is None
             value = CriticObjective(self.loss_function) if value is None else value
@@ -102,7 +112,7 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
             self._reader,
             self.target_actor_network_params if target else self.actor_network_params,
             batch,
-            key=self.tensor_keys.action,
+            key=self._action_keys[0],
             estimation=self._estimation(),
             exploration=ExplorationType.RANDOM,
             chunk_size=self.chunk_size,
@@ -111,27 +121,56 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
     @staticmethod
     def _draw(policy: Policy, count: int, antithetic: bool = False) -> Draws:
         with without_autocast(policy.params[0].device):
-            draws = policy.draw(count, antithetic)
-        if not all(draw.latent.is_floating_point() for draw in draws):
-            raise TypeError("The policy draws discrete actions: use NPGLoss.")
-        return draws
+            return policy.draw(count, antithetic)
 
-    def _with_critics(self, use: Callable[[Critics], T]) -> T:
+    def _gives_every_choice(self, policy: Policy) -> bool:
+        """Whether the critics are ``DiscreteSACLoss``'s, which read no action."""
+        if not any(family.discrete for family in policy.families):
+            return False
+        if overlap([part.key for part in policy.parts], self.qvalue_network.in_keys):
+            return False
+        if len(policy.parts) > 1 or not isinstance(policy.families[0], CategoricalFamily):
+            raise ValueError(
+                "A critic that reads no action serves only one plain categorical choice. Add "
+                f"{[part.key for part in policy.parts]} to its in_keys."
+            )
+        return True
+
+    def _choices(self, policy: Policy, draws: Draws, batch: TensorDictBase) -> list[Choices]:
+        """The policy's categorical parts."""
+        apart = self._gives_every_choice(policy)  # then each agent has its own values
+        return [
+            Choices(policy, draws, index, family.probs.ndim - 1 if apart else batch.ndim, apart)
+            for index, family in enumerate(policy.families)
+            if isinstance(family, CategoricalFamily)
+        ]
+
+    def _with_critics(self, policy: Policy, use: Callable[[Critics], T]) -> T:
         """``use(critics)``, in the quickest way that their layers allow, which is remembered."""
         first = max(self._way or Way.VMAP, Way.LOOP if self.deactivate_vmap else Way.VMAP)
+        network, key = self.qvalue_network, self.tensor_keys.state_action_value
+        make: Callable[..., Critics] = Critics
+        if self._gives_every_choice(policy):
+            make = partial(ChoiceCritics, policy.families[0])
+            key = key if key in network.out_keys else self.tensor_keys.action_value
 
         def attempt(way: Way) -> T:
-            key, randomness = self.tensor_keys.state_action_value, self.vmap_randomness
-            result = use(
-                Critics(
-                    self.qvalue_network, self._has_memory, key, way, randomness, self.chunk_size
-                )
-            )
+            options = self.vmap_randomness, self.chunk_size
+            result = use(make(network, self._has_memory, key, way, *options))
             if way is not first:
                 self._way = way
             return result
 
         return first_that_works(*[partial(attempt, way) for way in _WAYS if way >= first])
+
+    def _as_stored(self, policy: Policy, actions: Actions, batch: TensorDictBase) -> Actions:
+        """Drawn choices in the type and the shape in which the critics meet the stored ones."""
+        for key, family in policy.parts:
+            if family.discrete and (stored := batch.get(key, None)) is not None:
+                action = actions[key].to(stored.dtype)
+                fits = (*action.shape[1:], 1) == stored.shape
+                actions = actions | {key: action.unsqueeze(-1) if fits else action}
+        return actions
 
     def _ensemble_value(self, prediction: Tensor) -> Tensor:
         value = self.critic_objective.value(prediction)
@@ -141,22 +180,36 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
         """Q, ``[samples, *states]``, with no gradient in the critics. Use it inside ``Steady``."""
         params = _private.detached_qvalue_params(self)
         prediction = critics.predict(critics.pair(states, actions), params, states.shape)
-        return self._ensemble_value(prediction)
+        return self._ensemble_value(critics.pick(prediction, actions))
 
-    def _value_gradient(self, batch: TensorDictBase, actions: Actions) -> tuple[Actions, Tensor]:
-        """``∇ₐQ`` for each sample, and the mean of Q in each state.
+    def _value(self, policy: Policy, batch: TensorDictBase, actions: Actions) -> Tensor:
+        """The same, for any of the policy's actions."""
+        actions = self._as_stored(policy, actions, batch)
+        with Steady(self.qvalue_network):
+            return self._with_critics(
+                policy, partial(self._frozen_value, states=batch, actions=actions)
+            )
+
+    def _value_gradient(
+        self, policy: Policy, batch: TensorDictBase, actions: Actions
+    ) -> tuple[Actions, Tensor]:
+        """``∇ₐQ`` in the continuous parts, and Q, for each sample.
 
         An action may also move the Q of a later step or of another agent. That counts, in
         proportion to the weight of that state, so a masked state has no say.
         """
         _private.detached_qvalue_params(self)  # it is cached, so torch.func must not make it
+        actions = self._as_stored(policy, actions, batch)
+        movable = {key: actions[key] for key, family in policy.parts if not family.discrete}
+        if not movable:
+            return {}, self._value(policy, batch, actions)
 
-        def total(critics: Critics, actions: Actions) -> tuple[Tensor, Tensor]:
+        def summed(critics: Critics, moved: Actions) -> tuple[Tensor, Tensor]:
             with widened(is_half and may_meet_half(self.qvalue_network, batch)):
-                value = self._frozen_value(critics, batch, actions)
+                value = self._frozen_value(critics, batch, actions | moved)
             states = States(self, batch, value[0])
             counted = value * states.weights() if states.is_weighted else value
-            return counted.sum(), value.mean(0)
+            return counted.sum(), value
 
         # No GradScaler protects this backward pass, and float16 would flush small gradients to 0.
         device = self.log_alpha.device
@@ -164,9 +217,9 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
         is_half = is_half and torch.get_autocast_dtype(device.type) == torch.float16
         with Steady(self.qvalue_network), without_autocast(device) if is_half else nullcontext():
             gradients, value = self._with_critics(
-                lambda critics: critics.action_gradient(partial(total, critics), actions)
+                policy, lambda critics: critics.action_gradient(partial(summed, critics), movable)
             )
-        states = States(self, batch, value)
+        states = States(self, batch, value[0])
         if states.is_weighted:
             for key, gradient in gradients.items():
                 weight = align(states.weights(), gradient[0])
@@ -178,15 +231,10 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
         actor = self._actor(Actor, tensordict)
         policy = actor.policy()
         draws = policy.follow(policy.draw(1))
-        seen = (
-            actor.written.detach()
-        )  # whatever made the critics' input is not the actor's to train
-        with Steady(self.qvalue_network):
-            value = self._with_critics(
-                partial(self._frozen_value, states=seen, actions=policy.actions(draws))
-            )[0]
+        # Whatever made the critics' input is not the actor's to train.
+        value = self._value(policy, actor.written.detach(), policy.actions(draws))[0]
         states = States(self, tensordict, value)
-        log_prob = policy.over(states.shape).log_prob(draws)[0]
+        log_prob = total(policy.over(states.shape).log_probs(draws))[0]
         return states.reduce(self._alpha * log_prob - value), {"log_prob": log_prob.detach()}
 
     def _predict_both(
@@ -206,13 +254,15 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
                     params.get(key).copy_(self.qvalue_network_params.get(key))
             return critics.predict(pairs, params, batch)
 
-        if not self.joint_batch:
+        if self.joint_batch:
+            pairs = torch.cat([pairs, next_pairs])
+            prediction = critics.predict(pairs, self.qvalue_network_params, batch)
+            joint = predict_target(pairs) if self.delay_qvalue else prediction
+            prediction, next_prediction = prediction[:, :1], joint[:, 1:].detach()
+        else:
             next_prediction = predict_target(next_pairs)
-            return critics.predict(pairs, self.qvalue_network_params, batch)[:, 0], next_prediction
-        pairs = torch.cat([pairs, next_pairs])
-        prediction = critics.predict(pairs, self.qvalue_network_params, batch)
-        joint = predict_target(pairs) if self.delay_qvalue else prediction
-        return prediction[:, 0], joint[:, 1:].detach()
+            prediction = critics.predict(pairs, self.qvalue_network_params, batch)
+        return critics.pick(prediction, now[1])[:, 0], critics.pick(next_prediction, after[1])
 
     def _target(self, batch: TensorDictBase, next_value: Tensor) -> Tensor:
         estimator = self.value_estimator
@@ -233,36 +283,44 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
     def qvalue_v2_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss against the value estimator's target, and the largest TD error."""
         keys = self.tensor_keys
-        require_keys(tensordict, (keys.action, ("next", keys.reward), ("next", keys.done)))
+        require_keys(tensordict, (*self._action_keys, ("next", keys.reward), ("next", keys.done)))
         actor = self._actor(Actor, next_states(self, tensordict))
         with torch.no_grad():
             policy = actor.policy()
             draws = self._draw(policy, self.bootstrap_samples)
-            next_actions = policy.actions(draws)
+            # The mean over a single choice is exact.
+            choices = self._choices(policy, draws, tensordict) if self.bootstrap == "mean" else []
+            summed = next((x for x in choices if x.is_single and x.is_few), None)
+            next_actions = summed.actions() if summed else policy.actions(draws)
+            next_actions = self._as_stored(policy, next_actions, tensordict)
         for key, drawn in next_actions.items():
             require_shape(key, tensordict.get(key), drawn.shape[1:])
         actions = {key: tensordict.get(key).unsqueeze(0) for key in next_actions}
         if self._way is None and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # Some layers fail only in the backward pass, when it is too late to change the way.
             with torch.no_grad():
-                self._value_gradient(tensordict, actions)
+                self._value_gradient(policy, tensordict, actions)
             self._way = self._way or Way.VMAP
         prediction, next_prediction = self._with_critics(
+            policy,
             partial(
                 self._predict_both, now=(tensordict, actions), after=(actor.written, next_actions)
-            )
+            ),
         )
 
         with torch.no_grad():
             value = self._ensemble_value(next_prediction)
+            value = summed.expectation(value) if summed else value
             value = value.mean(0) if self.bootstrap == "mean" else value.amax(0)
             states = States(self, tensordict, value)
-            if self.entropy_bonus:
-                log_prob = policy.over(states.shape).log_prob(draws)
-                value = value - self._alpha * log_prob.mean(0)
-            value = value.unsqueeze(-1)
             for key in (("next", keys.reward), ("next", keys.done)):
-                require_shape(key, tensordict.get(key), value.shape)
+                require_shape(key, tensordict.get(key), (*value.shape, 1))
+            policy, ended = policy.over(states.shape), tensordict.get(("next", keys.done))
+            if self.entropy_bonus:
+                self._meet(policy, draws)
+                value = value - self._tempered(self._by_kind(policy, policy.mean_log_probs(draws)))
+            fault = policy.check_masks(lambda: ~ended.squeeze(-1) & (states.weights() > 0))
+            value = (value if isinstance(fault, float) else value + fault).unsqueeze(-1)
             target = self._target(tensordict, value).squeeze(-1)
             target = target.to(prediction.dtype).expand(prediction.shape[:-1])
             td_error = (self.critic_objective.value(prediction) - target).abs().amax(0)

@@ -83,6 +83,19 @@ class States:
         """The weights, scaled so that they sum to 1."""
         return normalized(self.weights())
 
+    def credit(self, values: Tensor) -> Tensor:
+        """What each agent's action is judged by, given ``values``, ``[samples, *states]``.
+
+        An action may move the Q of every agent, so it is the weighted sum over the agents, in
+        units of the agent's own weight.
+        """
+        agents = tuple(range(self._batch.ndim + 1, values.ndim))
+        if not agents:
+            return values
+        weights = self.weights()
+        team = torch.where(weights > 0, weights * values, 0.0).sum(agents, keepdim=True)
+        return torch.where(weights > 0, team / weights, 0.0)
+
     def from_mean(self, mean: Tensor) -> Tensor:
         """A weighted mean over the states, under the loss's reduction."""
         if self._loss.reduction == "none":

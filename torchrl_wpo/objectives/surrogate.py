@@ -8,11 +8,11 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_wpo.geometry import ranks
-from torchrl_wpo.geometry.shapes import at_least_float32, sum_to
+from torchrl_wpo.geometry.shapes import at_least_float32, sum_to, total
 from torchrl_wpo.objectives.families.base import Draw
 from torchrl_wpo.objectives.policy import Policy
 from torchrl_wpo.objectives.states import States, acting_shape
-from torchrl_wpo.objectives.utils import require_shape
+from torchrl_wpo.objectives.utils import as_list, require_shape
 
 MAX_LOG_RATIO = 20.0
 Terms = dict[str, Tensor]
@@ -26,6 +26,7 @@ class Surrogate:
         loss: the ``NPGLoss`` whose settings apply.
         batch: the batch.
         signal_key: the key of the advantage, or of what stands in for it.
+        action_keys: the keys of the action's parts.
 
     Attributes:
         states: the batch's states, agents included.
@@ -34,13 +35,17 @@ class Surrogate:
         reference: the log-probabilities that the ratio is clipped around.
     """
 
-    def __init__(self, loss: Any, batch: TensorDictBase, signal_key: NestedKey) -> None:
+    def __init__(
+        self, loss: Any, batch: TensorDictBase, signal_key: NestedKey, action_keys: list[NestedKey]
+    ) -> None:
         keys = loss.tensor_keys
         self._loss, self._batch = loss, batch
         signal = batch.get(signal_key).detach()
-        stored = at_least_float32(batch.get(keys.sample_log_prob).detach())
-        shape = acting_shape(batch, loss.actor_network, keys.action, stored, signal)
-        self._stored = self.reference = sum_to(stored, len(shape))
+        parts = _stored_log_probs(batch, as_list(keys.sample_log_prob))
+        # A sum over the parts, if that is what was stored, goes with the first part's action.
+        pairs = zip(action_keys, parts, strict=False)
+        shape = min((acting_shape(batch, loss.actor_network, *x, signal) for x in pairs), key=len)
+        stored = self._stored = self.reference = total([sum_to(x, len(shape)) for x in parts])
         signal = _per_state(signal, signal_key, shape, batch.ndim)
         signal = signal.to(torch.promote_types(signal.dtype, torch.float32))
         self.states = States(loss, batch, signal.expand(shape))
@@ -100,6 +105,12 @@ class Surrogate:
         if self._loss.max_importance_ratio is not None:
             log_weight = log_weight.minimum(self._loss.max_importance_ratio.log() - log_ratio)
         return log_weight.clamp_max(MAX_LOG_RATIO).exp()
+
+
+def _stored_log_probs(batch: TensorDictBase, keys: list[NestedKey]) -> list[Tensor]:
+    entries = (batch.get(key) for key in keys)
+    leaves = (x for e in entries for x in ([e] if isinstance(e, Tensor) else e.values(True, True)))
+    return [at_least_float32(x.detach()) for x in leaves]
 
 
 def _per_state(signal: Tensor, key: NestedKey, shape: torch.Size, batch_ndim: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Wasserstein Policy Optimization."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -9,22 +9,22 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor
-from torchrl.data import TensorSpec
+from torchrl.data import Categorical, TensorSpec
 
 from torchrl_wpo import _private
-from torchrl_wpo._checks import check_count, check_non_negative, check_positive
+from torchrl_wpo._checks import check_count, check_fraction, check_non_negative, check_positive
 from torchrl_wpo.geometry.control_variate import ScoreControlVariate
 from torchrl_wpo.geometry.shapes import sum_to, total
 from torchrl_wpo.geometry.velocity import VelocityMap, velocity_map
 from torchrl_wpo.objectives.actor import Actor, SteadyActor
-from torchrl_wpo.objectives.actor_step import ActorStep
+from torchrl_wpo.objectives.actor_step import ActorStep, Metric
 from torchrl_wpo.objectives.contexts import Objective, one_at_a_time, widened, without_autocast
 from torchrl_wpo.objectives.critic_objective import CriticObjective
-from torchrl_wpo.objectives.families.gaussian import Gaussian
+from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian
 from torchrl_wpo.objectives.families.general import Estimation
-from torchrl_wpo.objectives.flow import project, velocities
+from torchrl_wpo.objectives.flow import Flow, needs_baseline
 from torchrl_wpo.objectives.kl_penalty import KLPenalty, KLSetting, KLWeight
-from torchrl_wpo.objectives.policy import Policy
+from torchrl_wpo.objectives.policy import Draws, Policy
 from torchrl_wpo.objectives.settings import Check, one_of, optional
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.objectives.states import COUPLED, States
@@ -34,26 +34,45 @@ from torchrl_wpo.objectives.utils import with_gradient_of
 _MIN_IMPORTANCE_SAMPLES = 16
 
 
+def _check_reweight(reweight: object) -> None:
+    if reweight != "auto":
+        check_non_negative(reweight=reweight)
+
+
 class WPOLoss(SoftCriticLoss):
     """Wasserstein Policy Optimization (Pfau et al., 2025), in place of ``SACLoss``.
 
     Each sampled action moves along the critic's gradient, and that motion is projected onto the
-    policy's family. After ``loss_actor.backward()``, minus the actor's gradient is that step,
-    averaged over states and samples. The value of ``loss_actor`` is SAC's, ``α log π − Q``.
+    policy's family. Discrete actions cannot move, so they are reweighted instead, which is the
+    natural policy gradient's step. After ``loss_actor.backward()``, minus the actor's gradient is
+    the step, averaged over states and samples. The value of ``loss_actor`` is ``α log π − Q``.
 
     The output holds ``SACLoss``'s keys and ``energy_rate``, then ``kl_mean`` and ``kl_scale``
     if a KL penalty is on. Keywords not listed here mean what they mean to ``SACLoss``.
 
+    A policy with both continuous and discrete parts has two temperatures. ``log_alpha`` holds
+    both, and ``alpha_init`` and ``target_entropy`` may be pairs, with the continuous one first.
+    One number for ``target_entropy`` is the continuous target. The outputs ``alpha`` and
+    ``entropy`` are then the continuous parts', beside ``alpha_discrete`` and ``entropy_discrete``.
+
     Args:
-        actor_network: any ``ProbabilisticActor`` with continuous actions.
+        actor_network: any ``ProbabilisticActor`` with continuous, discrete or composite actions.
         qvalue_network: a critic, copied ``num_qvalue_nets`` times with its weights redrawn as
-            ``SACLoss`` does, or a list of critics, which keep their weights.
+            ``SACLoss`` does, or a list of critics, which keep their weights. It reads the
+            action and gives Q. For one categorical choice it may instead give every choice's
+            value, as ``DiscreteSACLoss``'s critic does.
         value_network: must be ``None``. WPO bootstraps from Q, as ``SACLoss`` does without one.
 
     Keyword Args:
         num_samples: actions drawn in each state. Each costs a critic call.
         antithetic: draw them in ±ε pairs, where the family allows.
         entropy_bonus: follow ``Q − α log π``. When off, no action spec is needed.
+        reweight: the rate λ at which probability grows where ``Q − α log π`` is high. ``"auto"``
+            is 1 for discrete parts and 0 for continuous ones. A number applies to all parts. A
+            part that is reweighted by its samples draws at least two, or two pairs.
+        max_log_odds: a categorical part's logits are drawn towards ``Q/α``. If this is set, no
+            choice's goal lies further than this below the best one's, so the network spends no
+            effort on how bad a hopeless choice is. About 10 suits a neural policy.
         velocity: ``"identity"``, ``"cube_root"``, ``"power"`` (elementwise), ``"radial"``, or a
             function of the gradient, ``[..., action_dim]``.
         velocity_exponent: the exponent of ``"power"`` and ``"radial"``.
@@ -61,6 +80,8 @@ class WPOLoss(SoftCriticLoss):
         control_variate: subtract a multiple of the score, fitted on earlier batches.
         fisher: solve in each state, over the ``"distribution"``'s parameters, or once over the
             network's ``"parameters"``.
+        metric: that of the solve over the weights, ``"fisher"`` or, for a diagonal Gaussian,
+            ``"w2"``, whose step with the identity velocity always points uphill.
         fisher_samples: an estimated Fisher matrix uses this many draws, or ``num_samples`` if
             that is larger.
         block_fisher: give our Gaussian mixtures the cheap Fisher matrix of the pair (component,
@@ -82,6 +103,11 @@ class WPOLoss(SoftCriticLoss):
             normalisation sees both.
         critic_objective: replaces the regression that ``loss_function`` names. See
             ``CategoricalObjective``.
+        target_entropy_weight: the automatic target of the discrete parts, as a share of the
+            largest entropy that their allowed choices permit.
+        action_space: taken so that ``DiscreteSACLoss``'s call works. A spec serves as
+            ``action_spec``. A name is not needed, since the distribution shows the encoding.
+        num_actions: the number of choices, where no spec gives it.
 
     Examples:
         >>> from tensordict.nn import NormalParamExtractor, TensorDictModule
@@ -111,6 +137,9 @@ class WPOLoss(SoftCriticLoss):
         "velocity_exponent": check_positive,
         "transport": one_of("latent", "action"),
         "fisher": one_of("distribution", "parameters"),
+        "metric": one_of("fisher", "w2"),
+        "reweight": _check_reweight,
+        "max_log_odds": optional(check_positive),
         "fisher_samples": check_count,
         "damping": optional(check_non_negative),
         "cg_iterations": check_count,
@@ -129,11 +158,14 @@ class WPOLoss(SoftCriticLoss):
         num_samples: int = 1,
         antithetic: bool = False,
         entropy_bonus: bool = True,
+        reweight: float | Literal["auto"] = "auto",
+        max_log_odds: float | None = None,
         velocity: str | VelocityMap = "identity",
         velocity_exponent: float = 1 / 3,
         transport: Literal["latent", "action"] = "latent",
         control_variate: bool = False,
         fisher: Literal["distribution", "parameters"] = "distribution",
+        metric: Literal["fisher", "w2"] = "fisher",
         fisher_samples: int = 128,
         block_fisher: bool = False,
         damping: float | None = None,
@@ -149,12 +181,15 @@ class WPOLoss(SoftCriticLoss):
         critic_objective: CriticObjective | None = None,
         num_qvalue_nets: int = 2,
         loss_function: str = "smooth_l1",
-        alpha_init: float = 1.0,
+        alpha_init: float | Sequence[float] = 1.0,
         min_alpha: float | None = None,
         max_alpha: float | None = None,
         action_spec: TensorSpec | None = None,
         fixed_alpha: bool = False,
-        target_entropy: str | float = "auto",
+        target_entropy: str | float | Sequence[str | float] = "auto",
+        target_entropy_weight: float = 0.98,
+        action_space: str | TensorSpec | None = None,
+        num_actions: int | None = None,
         delay_actor: bool = False,
         delay_qvalue: bool = True,
         delay_value: bool = True,
@@ -168,7 +203,11 @@ class WPOLoss(SoftCriticLoss):
         if value_network is not None:
             raise TypeError("WPOLoss bootstraps from Q, and has no value_network: leave it out.")
         check_count(num_qvalue_nets=num_qvalue_nets)
-        check_positive(alpha_init=alpha_init)
+        check_fraction(target_entropy_weight=target_entropy_weight)
+        if action_spec is None and num_actions is not None:
+            action_spec = Categorical(num_actions)
+        if action_spec is None and isinstance(action_space, TensorSpec):
+            action_spec = action_space
         check_non_negative(kl_mean_weight=kl_mean_weight, kl_scale_weight=kl_scale_weight)
         optional(check_positive)(kl_mean_bound=kl_mean_bound, kl_scale_bound=kl_scale_bound)
         penalised = any((kl_mean_weight, kl_scale_weight, kl_mean_bound, kl_scale_bound))
@@ -189,6 +228,7 @@ class WPOLoss(SoftCriticLoss):
             action_spec=action_spec,
             fixed_alpha=fixed_alpha,
             target_entropy=target_entropy,
+            target_entropy_weight=target_entropy_weight,
             delay_actor=delay_actor or penalised,
             delay_qvalue=delay_qvalue,
             separate_losses=separate_losses,
@@ -203,7 +243,9 @@ class WPOLoss(SoftCriticLoss):
         self.velocity_exponent = velocity_exponent
         self.velocity: Any = velocity
         self.transport = transport
-        self.fisher = fisher
+        self.reweight: Any = reweight
+        self.max_log_odds = max_log_odds
+        self.fisher, self.metric = fisher, metric
         self.fisher_samples = fisher_samples
         self.block_fisher = block_fisher
         self.damping = damping
@@ -234,6 +276,7 @@ class WPOLoss(SoftCriticLoss):
         keys: list[NestedKey] = ["loss_actor", "loss_qvalue", "loss_alpha"]
         if self.reduction != "none" or self.scalar_output_mode == "non_tensor":
             keys += ["alpha", "entropy", "energy_rate"]
+            keys += ["alpha_discrete", "entropy_discrete"] * self.log_alpha.ndim
             keys += ["kl_mean", "kl_scale"] * (self.kl_penalty is not None)
         self.out_keys = keys
 
@@ -242,6 +285,10 @@ class WPOLoss(SoftCriticLoss):
             raise ValueError(f"antithetic pairs need an even num_samples, got {self.num_samples}.")
         if self.fisher == "parameters" and self.reduction == "none":
             raise ValueError(COUPLED)
+        if self.metric == "w2" and self.fisher != "parameters":
+            raise ValueError(
+                "metric='w2' is that of the step over the weights, so it needs fisher='parameters'."
+            )
 
     @property
     def damping(self) -> float:
@@ -264,15 +311,18 @@ class WPOLoss(SoftCriticLoss):
         loss_actor, actor = self.actor_loss(tensordict)
         tensordict.set(self.tensor_keys.priority, critic["td_error"])
         log_prob = actor.pop("log_prob")
-        states = States(self, tensordict, log_prob)
-        loss_alpha = self._alpha_loss(log_prob) + actor.pop("dual", 0.0)
+        loss_alpha = self._alpha_loss(log_prob, actor.pop("target", None)) + actor.pop("dual", 0.0)
+        states = States(self, tensordict, loss_alpha)
         losses = {
             "loss_actor": loss_actor,
             "loss_qvalue": loss_qvalue,
             "loss_alpha": states.reduce(loss_alpha),
         }
-        report = {"alpha": self._alpha}
-        for name, value in {"entropy": -log_prob, **actor}.items():
+        report, entropies = {"alpha": self._alpha}, {"entropy": -log_prob}
+        if self.log_alpha.ndim:
+            report = dict(zip(("alpha", "alpha_discrete"), self._alpha.unbind(), strict=True))
+            entropies = {"entropy": -log_prob[..., 0], "entropy_discrete": -log_prob[..., 1]}
+        for name, value in (entropies | actor).items():
             report[name] = states.mean(value)
         if self.reduction != "none":
             out = TensorDict({**losses, **report})
@@ -301,25 +351,20 @@ class WPOLoss(SoftCriticLoss):
         self._check_combination()
         per_state = self.fisher == "distribution"
         actor, policy = self._present_policy(tensordict)
-        with torch.no_grad():
-            draws = self._draw(policy, self.num_samples, self.antithetic)
-            gradients, value = self._value_gradient(actor.written, policy.actions(draws))
-        states, alpha = States(self, tensordict, value), self._alpha
-        policy = policy.over(states.shape)
-        with torch.no_grad(), without_autocast(value.device):
-            log_prob = policy.log_prob(draws).mean(0)
-            flow, energy_rate = velocities(
-                policy,
-                draws,
-                gradients,
-                alpha if self.entropy_bonus else None,
-                velocity_map=self.velocity,
-                move_action=self.transport == "action",
-            )
-            direction = project(policy, draws, flow, states, self.control_variate, solve=per_state)
+        flow = self._flow(policy, actor.written, tensordict)
+        policy, states, draws = flow.policy, flow.states, flow.draws
+        metric = self._metric(policy)
+        with torch.no_grad(), without_autocast(flow.values.device):
+            self._meet(policy, draws)
+            log_prob = self._by_kind(policy, policy.mean_log_probs(draws))
+            solve = per_state or self.metric == "w2"
+            direction, energy_rate = flow.project(self.control_variate, solve=solve)
 
-        loss = alpha * log_prob - value
-        report = {"log_prob": log_prob, "energy_rate": energy_rate.mean(0)}
+        loss = self._tempered(log_prob) - flow.mean_value()
+        report = {"log_prob": log_prob, "energy_rate": energy_rate}
+        if any(family.discrete for family in policy.families):
+            loss = loss + policy.check_masks(lambda: states.weights() > 0)
+            report |= {"target": self._target_in(policy)} if self.entropy_bonus else {}
         if per_state:
             pairs = zip(direction, policy.params, strict=True)
             loss = with_gradient_of(loss, -total([sum_to(x * p, states.ndim) for x, p in pairs]))
@@ -331,18 +376,62 @@ class WPOLoss(SoftCriticLoss):
         loss = states.reduce(loss)
         if isinstance(actor, SteadyActor) and torch.is_grad_enabled():
             with actor.held(), torch.no_grad():
-                solver = ActorStep(actor, policy, states, Policy.fisher_product)
+                solver = ActorStep(actor, policy, states, metric)
                 natural = solver.solve(direction, self.damping, self.cg_iterations)
             loss = loss + with_gradient_of(torch.zeros_like(loss), natural.surrogate())
         return loss, report
+
+    def _flow(self, policy: Policy, written: TensorDictBase, batch: TensorDictBase) -> Flow:
+        """Draw actions, and ask the critics all that the flow needs to know of them."""
+        with torch.no_grad():
+            draws, rates = self._samples(policy)
+            gradients, values = self._value_gradient(policy, written, policy.actions(draws))
+            states = States(self, batch, values[0])
+            evaluate = partial(self._value, policy, written)
+            credit = (lambda own: own) if self._gives_every_choice(policy) else states.credit
+            choices = self._choices(policy, draws, batch)
+            choice_values = {x.part: x.values(evaluate, credit, values) for x in choices}
+        policy = policy.over(states.shape)
+        return Flow(
+            policy,
+            states,
+            draws,
+            values,
+            gradients,
+            choice_values,
+            [x.part for x in choices if x.is_single and x.is_few],
+            self._alphas(policy) if self.entropy_bonus else None,
+            rates,
+            self.velocity,
+            move_action=self.transport == "action",
+            max_log_odds=self.max_log_odds,
+        )
+
+    def _samples(self, policy: Policy) -> tuple[Draws, list[Any]]:
+        """The draws, and each part's rate of reweighting."""
+        # Only its samples may show that a class of the user's own is discrete.
+        draws = self._draw(policy, self.num_samples, self.antithetic)
+        automatic = isinstance(self.reweight, str)
+        rates = [float(x.discrete) if automatic else self.reweight for x in policy.families]
+        least = 4 if self.antithetic else 2
+        if self.num_samples < least and any(map(needs_baseline, policy.families, rates)):
+            draws = self._draw(policy, least, self.antithetic)
+        return draws, rates
+
+    def _metric(self, policy: Policy) -> Metric:
+        if self.metric == "fisher":
+            return Policy.fisher_product
+        if not all(isinstance(family, DiagonalGaussian) for family in policy.families):
+            raise TypeError("metric='w2' needs a diagonal Gaussian policy, plain or squashed.")
+        return lambda policy, vectors: vectors  # W₂ is Euclidean in the means and the scales
 
     def _present_policy(self, batch: TensorDictBase) -> tuple[Actor, Policy]:
         """A solve over the weights must meet the very policy that its samples came from."""
         if self.fisher == "distribution":
             actor = self._actor(Actor, batch)
             return actor, actor.policy()
-        action = batch.get(self.tensor_keys.action, None)
-        recorded = action is not None and action.requires_grad  # the rollout kept its gradients
+        actions = [batch.get(key, None) for key in self._action_keys]
+        recorded = any(x is not None and x.requires_grad for x in actions)  # as a rollout may be
         steady = self._actor(SteadyActor, batch.detach() if recorded else batch)
         with steady.held():
             return steady, steady.policy()
@@ -369,7 +458,6 @@ class WPOLoss(SoftCriticLoss):
             least = _MIN_IMPORTANCE_SAMPLES if any(weighted) else 1
             first = origin.draw(max(self.num_samples, least), self.antithetic)
         target: Any = None if self.kl_penalty is None else self._target_policy(tensordict)
-        alpha = self._alpha
 
         @contextmanager
         def held() -> Iterator[None]:
@@ -380,12 +468,13 @@ class WPOLoss(SoftCriticLoss):
             policy = actor.policy()
             draws = policy.follow(first)
             with widened(actor.needs_widening):
+                actions = self._as_stored(policy, policy.actions(draws), batch)
                 value = self._with_critics(
-                    partial(self._frozen_value, states=batch, actions=policy.actions(draws))
+                    policy, partial(self._frozen_value, states=batch, actions=actions)
                 )
             states = States(self, tensordict, value[0])
             policy = policy.over(states.shape)
-            value = value - alpha * policy.log_prob(draws)
+            value = value - self._tempered(self._by_kind(policy, policy.log_probs(draws)))
             log_ratios = [
                 sum_to(now.log_prob - before.log_prob, states.ndim + 1)
                 for now, before, kept in zip(draws, first, weighted, strict=True)
@@ -403,4 +492,4 @@ class WPOLoss(SoftCriticLoss):
 @torch.no_grad()
 def is_gaussian(loss: WPOLoss, states: TensorDictBase) -> bool:
     """Whether the policy in some ``states`` is one that the KL penalties accept."""
-    return all(isinstance(x, Gaussian) for x in loss._actor(Actor, states).policy().families)
+    return all(x.gaussian for x in loss._actor(Actor, states).policy().families)

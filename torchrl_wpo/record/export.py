@@ -1,6 +1,7 @@
 """Saving a trained policy as a program for torch alone, or for an ONNX runtime."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +29,25 @@ def _unused(name: str, taken: Any) -> str:
 
 
 class _Rows(nn.Module):
-    """Gives the action. An agent with memory also takes that last, and gives the new one."""
+    """Gives each array of the action. An agent with memory takes that last, and gives it last."""
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
         self.agent = agent
 
-    def forward(self, *inputs: Tensor) -> Any:
-        if self.agent.memory_size:
-            return self.agent.act(inputs[:-1], inputs[-1])
-        return self.agent(*inputs)
+    def forward(self, *inputs: Tensor) -> tuple[Any, ...]:
+        unpacked = self.agent.actions.action.unpacked
+        if not self.agent.memory_size:
+            return tuple(unpacked(self.agent(*inputs)))
+        action, memory = self.agent.act(inputs[:-1], inputs[-1])
+        return (*unpacked(action), memory)
+
+
+def _as_returned(agent: Agent, outputs: Sequence[Tensor]) -> Any:
+    """The action in the environment's containers, and beside it any memory."""
+    if agent.memory_size:
+        return agent.actions.action.nested(outputs[:-1]), outputs[-1]
+    return agent.actions.action.nested(outputs)
 
 
 class _AnyBatch(nn.Module):
@@ -46,20 +56,21 @@ class _AnyBatch(nn.Module):
     def __init__(self, agent: Agent) -> None:
         super().__init__()
         self.rows, self._inputs = _Rows(agent), list(signature(agent).values())
-        self._action = agent.observations.spaces.action.shape
 
     def forward(self, *inputs: Tensor) -> Any:
-        pairs = zip(inputs, self._inputs, strict=True)
+        pairs, agent = zip(inputs, self._inputs, strict=True), self.rows.agent
         out = self.rows(*(x.reshape(-1, *shape).to(kind, copy=True) for x, (shape, kind) in pairs))
-        like = inputs[0]  # it will take the action's shape
+        batch = inputs[0]
         for _ in self._inputs[0][0]:
-            like = like.select(-1, 0)
-        for _ in self._action:
-            like = like.unsqueeze(-1)
-        like = like * torch.zeros(self._action)
-        if isinstance(out, Tensor):
-            return out.reshape_as(like)
-        return out[0].reshape_as(like), out[1].reshape_as(inputs[-1])
+            batch = batch.select(-1, 0)
+        likes = []
+        for array in agent.actions.action.arrays:
+            like = batch
+            for _ in array.shape:
+                like = like.unsqueeze(-1)
+            likes.append(like * torch.zeros(array.shape))
+        likes += inputs[-1:] * bool(agent.memory_size)
+        return _as_returned(agent, [x.reshape_as(like) for x, like in zip(out, likes, strict=True)])
 
 
 def example_inputs(agent: Agent, *batch: int) -> tuple[Tensor, ...]:
@@ -92,9 +103,10 @@ def _write_onnx(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path: Pa
     for part in rows.modules():
         if isinstance(part, Normalizer):  # the exporter would round so small a number to zero
             part.variance, part.epsilon = part.variance + part.epsilon, 0
-    outputs = [_unused(name, names) for name in ["action", "next_memory"]]
-    outputs = outputs[: 1 + bool(agent.memory_size)]
-    program = torch.export.export(rows, example, dynamic_shapes=shapes)
+    outputs = [f"action.{part.name}" for part in agent.actions.action.parts] or ["action"]
+    outputs = [_unused(name, names) for name in outputs + ["next_memory"] * bool(agent.memory_size)]
+    program = torch.export.export(rows, example, dynamic_shapes=shapes).run_decompositions({})
+    _drop_the_unused(program)
     # Its optimiser drops constants that are close to 0 or 1, which a tiny observation needs.
     options: dict[str, Any] = {"optimize": False, "verbose": False}
     made: Any = torch.onnx.export(program, input_names=names, output_names=outputs, **options)
@@ -102,9 +114,18 @@ def _write_onnx(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path: Pa
     inputs = example_inputs(agent, 3)
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     found = session.run(outputs, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
-    wanted = _Rows(agent)(*inputs) if agent.memory_size else (agent(*inputs),)
+    wanted = _Rows(agent)(*inputs)
     torch.testing.assert_close(list(map(torch.as_tensor, found)), wanted, rtol=1e-3, atol=1e-4)
     path.write_bytes(model)
+
+
+def _drop_the_unused(program: Any) -> None:
+    """The action needs no covariance, and ONNX has no operator for its factorisation."""
+    for node in list(program.graph.nodes):
+        if "assert_tensor_metadata" in str(node.target):
+            program.graph.erase_node(node)
+    program.graph.eliminate_dead_code()
+    program.graph_module.recompile()
 
 
 def _write_program(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path: Path) -> None:
@@ -115,7 +136,7 @@ def _write_program(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path:
     # The step above leans on how torch records a program, so its result is checked.
     saved = torch.export.load(path).module()
     for inputs in (example, example_inputs(agent)):
-        torch.testing.assert_close(saved(*inputs), _Rows(agent)(*inputs))
+        torch.testing.assert_close(saved(*inputs), _as_returned(agent, _Rows(agent)(*inputs)))
 
 
 def _forget_the_examples(program: Any) -> None:

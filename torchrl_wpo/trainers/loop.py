@@ -15,7 +15,8 @@ from torchrl.trainers import Trainer
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.collectors.workers import worker_failure
 from torchrl_wpo.data import finite
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.envs.agent import MEMORY, Agent
+from torchrl_wpo.record.covariance import covariance_metrics
 from torchrl_wpo.record.progress import Progress, RandomState
 from torchrl_wpo.record.run_folder import RunFolder
 from torchrl_wpo.trainers.learners.base import Learner
@@ -23,6 +24,7 @@ from torchrl_wpo.trainers.reporter import Reporter, Reporting
 from torchrl_wpo.trainers.signals import Stopped, hearing_warnings
 
 _log = logging.getLogger(__name__)
+_DESCRIBED_STATES = 4
 
 
 class Loop:
@@ -80,7 +82,7 @@ class Loop:
             self.evaluated = copy.deepcopy(self.acting)
             # The evaluate command loads "agent".
             self._state |= {"agent": self.evaluated, "latest_agent": self.agent}
-        self._learning = False
+        self._learning, self._has_covariance = False, True  # until a batch shows that it has none
         self._saved_frames: int | None = None
 
     def restore(self) -> None:
@@ -175,8 +177,19 @@ class Loop:
         for view in self.acting.views:
             finite.check_batch(batch, view.observations.by_name, self.progress.frames, self._repeat)
         self._reporter.metrics.add_episodes(batch)
+        if self._has_covariance:
+            self._describe_covariance(batch[:_DESCRIBED_STATES, -1])
         self._learning = True
         return batch
+
+    @torch.no_grad()
+    def _describe_covariance(self, rows: TensorDictBase) -> None:
+        read = self.acting.observations
+        arrays = read.arrays(rows)
+        policy, _ = self.acting.think(read(*arrays), read.images(*arrays), rows.get(MEMORY, None))
+        values = covariance_metrics(policy)
+        self._reporter.metrics.add(values)
+        self._has_covariance = bool(values)
 
     def _on_losses(self, count: int, losses: TensorDictBase) -> None:
         values = dict(sorted(losses.items(), key=lambda item: not item[0].startswith("loss")))

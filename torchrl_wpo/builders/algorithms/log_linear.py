@@ -28,9 +28,10 @@ from torchrl_wpo.builders.schema import (
     Schema,
 )
 from torchrl_wpo.collectors.samplers import ExactSampler, PaperSampler, Sampler
+from torchrl_wpo.envs.actions import ActionWriter
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
-from torchrl_wpo.envs.interface import ActionWriter, ObservationReader
+from torchrl_wpo.envs.interface import ObservationReader
 from torchrl_wpo.modules import FourierFeatures, LogLinearPolicy
 from torchrl_wpo.modules.log_linear import TableFeatures
 from torchrl_wpo.trainers.learners.base import Learner

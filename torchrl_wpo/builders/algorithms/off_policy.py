@@ -9,6 +9,7 @@ import torch
 from pydantic import Field
 from tensordict.nn import TensorDictModule
 from torch import nn
+from torchrl.data import Composite, MultiCategorical, Unbounded
 from torchrl.objectives import SoftUpdate
 
 from torchrl_wpo._errors import RunError
@@ -27,8 +28,10 @@ from torchrl_wpo.builders.schema import (
     Schema,
     Share,
 )
+from torchrl_wpo.envs.actions import ActionWriter
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.modules import RewardScaler, project_weights
+from torchrl_wpo.modules.critics import EveryChoice, ReadsChoices
 from torchrl_wpo.modules.networks import Relu
 from torchrl_wpo.modules.normalizers import ReturnRange
 from torchrl_wpo.objectives import CategoricalObjective
@@ -71,7 +74,7 @@ class OffPolicy(Algo):
     robust_range: bool = False
     actor_normalization: Literal["none", "layer"] = "none"
     entropy_per_action: float = -1
-    warmup_hold: Count = 1
+    search_frames: Natural = 0
 
 
 def make_learner(
@@ -103,18 +106,19 @@ def make_learner(
     if algo.critic_normalization == "auto":
         encoded = encoding and (encoding.critic if agent.privileged else encoding.actor)
         algo = algo.model_copy(update={"critic_normalization": "layer" if encoded else "batch"})
-    algo, networks, own = _make_critics(cfg, algo, [size, agent.actions.size])
-    rewards = _make_scaler(algo, agent.actions.size).to(device)
+    algo, networks, own = _make_critics(cfg, algo, size, agent.actions)
+    rewards = _make_scaler(algo, agent.actions.dimensions + len(agent.actions.classes)).to(device)
     switches: dict[str, Any] = {"compile": False}
     if not search:
         switches = _switches(cfg, algo, device, own, bool(encoding)) | {"encode": encoding}
-    options = _loss_options(algo, rewards, agent.actions.size, FAMILIES[cfg.policy.name].width)
+    options = _loss_options(algo, rewards, agent, FAMILIES[cfg.policy.name].width)
     options["delay_qvalue"] = algo.tau != "auto" or not options["joint_batch"] or bool(search)
     options["joint_batch"] |= any(isinstance(x, nn.BatchNorm1d) for x in networks[0].modules())
     if encoding:
         encoding.joint_batch = options["joint_batch"]
     options["deactivate_vmap"] = not switches["compile"] or device.type == "cpu"  # it is quicker
-    keys = [critic_key, "action"], ["state_action_value"]
+    reads = [] if isinstance(networks[0], EveryChoice) else agent.action_keys
+    keys = [critic_key, *reads], ["state_action_value"]
     critics = [TensorDictModule(network, *keys).to(device) for network in networks]
     loss = make_loss(agent.actor(encodes=False), critics, **options)
     loss.make_value_estimator(gamma=algo.gamma)
@@ -122,6 +126,8 @@ def make_learner(
     if loss.delay_qvalue or loss.delay_actor:
         tau = _AUTO_TAU if algo.tau == "auto" else algo.tau
         targets = SoftUpdate(loss, tau=tau)
+    # A trained policy needs no search, and a mask may forbid an action that is held.
+    searches = cfg.init_from is None and agent.observations.spaces.mask is None
     learner = OffPolicyLearner(
         agent,
         search(loss, target_updater=targets) if search else _adam(algo, loss, targets, switches),
@@ -130,6 +136,7 @@ def make_learner(
         rescale_alpha=algo.loss.alpha_init == "auto",
         actor_interval=1 if search else algo.actor_interval,
         action_repeat=cfg.env.action_repeat,
+        search_frames=algo.search_frames * searches,
         images=images,
         sequences=sequences,
         critic_encoder=encoding.critic if encoding else None,
@@ -146,7 +153,10 @@ def make_learner(
     learner.chosen = {
         "critic_normalization": algo.critic_normalization,
         "tau": tau,
-        "loss": {key: options[key] for key in ("alpha_init", "target_entropy")},
+        "loss": {
+            "alpha_init": options["alpha_init"],
+            "target_entropy": loss.target_entropy.tolist(),
+        },
     }
     return learner
 
@@ -169,36 +179,50 @@ def _make_scaler(algo: OffPolicy, actions: int) -> RewardScaler:
 
 
 def _make_critics(
-    cfg: Config, algo: OffPolicy, inputs: list[int]
+    cfg: Config, algo: OffPolicy, features: int, actions: ActionWriter
 ) -> tuple[OffPolicy, list[nn.Module], bool]:
     """The settings that suit the critics, the critics, and whether they are the user's own."""
     outputs = algo.critic_bins if algo.loss.loss_function == "categorical" else 1
-    count = algo.loss.num_qvalue_nets
+    inputs, count = [features, actions.dimensions + sum(actions.classes)], algo.loss.num_qvalue_nets
     critics = [own_critic(cfg, inputs, outputs) for _ in range(count)]
-    if critics[0] is None:
-        sizes = [sum(inputs), *algo.critic_hidden, outputs]
-        layers = Layers(sizes, Relu, algo.critic_normalization)
-        return algo, [make_network(cfg, layers) for _ in range(count)], False
-    set_apart(critics)
-    algo = algo.model_copy(update={"critic_normalization": "none"}, deep=True)
-    if critics[0].outputs != outputs:
-        algo.loss.loss_function = "l2"
-    return algo, critics, True
+    if own := critics[0] is not None:
+        set_apart(critics)
+        algo = algo.model_copy(update={"critic_normalization": "none"}, deep=True)
+        if critics[0].outputs != outputs:
+            algo.loss.loss_function = "l2"
+    else:
+        ends = (features, outputs * actions.size) if actions.discrete else (sum(inputs), outputs)
+        layers = Layers([ends[0], *algo.critic_hidden, ends[1]], Relu, algo.critic_normalization)
+        critics = [make_network(cfg, layers) for _ in range(count)]
+    if actions.discrete and not own:  # one pass then gives the value of every choice
+        critics = [EveryChoice(critic, actions.size) for critic in critics]
+    elif actions.classes:
+        critics = [ReadsChoices(critic, actions.classes) for critic in critics]
+    return algo, critics, own
+
+
+def _action_spec(agent: Agent) -> Composite:
+    """It tells the loss which parts of the action are discrete, and their sizes."""
+    actions = agent.actions
+    specs = [Unbounded((actions.dimensions,))] * bool(actions.dimensions)
+    specs += [MultiCategorical(list(actions.classes))] if actions.classes else []
+    return Composite(dict(zip(agent.action_keys, specs, strict=True)))
 
 
 def _loss_options(
-    algo: OffPolicy, rewards: RewardScaler, actions: int, width: float
+    algo: OffPolicy, rewards: RewardScaler, agent: Agent, width: float
 ) -> dict[str, Any]:
     """``algo.loss``, with the values that only the trainer understands worked out."""
-    options = algo.loss.model_dump()
+    options, dimensions = algo.loss.model_dump(), agent.actions.dimensions
     if options["loss_function"] == "categorical":
         del options["loss_function"]
         options["critic_objective"] = CategoricalObjective(rewards, algo.critic_bins)
     if options["alpha_init"] == "auto":
         options["alpha_init"] = _FIRST_ALPHA * float(rewards.scale)
-    if options["target_entropy"] == "auto":  # entropy_per_action is for draws on [−1, 1]
-        options["target_entropy"] = actions * (algo.entropy_per_action - math.log(2 / width))
-    return options | {"joint_batch": algo.critic_normalization == "batch"}
+    if options["target_entropy"] == "auto" and dimensions:  # the key is for draws on [−1, 1]
+        options["target_entropy"] = dimensions * (algo.entropy_per_action - math.log(2 / width))
+    joint_batch = algo.critic_normalization == "batch"
+    return options | {"joint_batch": joint_batch, "action_spec": _action_spec(agent)}
 
 
 def _adam(algo: OffPolicy, loss: Any, targets: Any, switches: dict[str, Any]) -> UpdateStepper:

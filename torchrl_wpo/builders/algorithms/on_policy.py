@@ -63,8 +63,10 @@ def natural_stepper(
     """The stepper of an ``NPGLoss`` that has the keywords ``options``."""
     on_cpu = next(agent.parameters()).is_cpu
     in_chunks = on_cpu and not agent.memory_size and "regression" not in options
+    loss = NPGLoss(agent.actor(), critic, log_explained_variance=False, **options)
+    loss.set_keys(sample_log_prob="action_log_prob")  # of all the action's parts together
     return LineSearchStepper(
-        NPGLoss(agent.actor(), critic, log_explained_variance=False, **options),
+        loss,
         optimizer=partial(torch.optim.Adam, lr=algo.lr, fused=True),
         critic_steps=algo.critic_steps,
         step_size=algo.step_size,

@@ -53,7 +53,7 @@ def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
     assert isinstance(algo, Ppo)
     switches: dict[str, Any] = {name: value is True for name, value in cfg.update}
     kind = _GraphLoss if switches["compile"] or switches["cuda_graph"] else ClipPPOLoss
-    loss = kind(agent.actor(), critic, **loss_options(algo.loss))
+    loss = kind(agent.actor(whole=True), critic, **loss_options(algo.loss))
     update = UpdateStepper(loss, lr=algo.lr, max_grad_norm=algo.max_grad_norm, **switches)
     return make_learner(cfg, agent, update, critic, epochs=algo.epochs, batch_size=algo.batch_size)
 

@@ -22,7 +22,7 @@ class Algorithm:
     Attributes:
         schema: the keys under ``algo``.
         make_learner: makes the learner from the config, the agent and the device.
-        actions: the kinds of action that it takes, of ``"continuous"`` and ``"discrete"``.
+        actions: the kinds of action that it takes, as ``ActionWriter.kind`` names them.
         off_policy: whether it learns from replay.
         neural: whether its policy is made by ``network=``, and so can read images.
         make_actor: makes the policy's network, as :func:`neural_actor` does.
@@ -33,7 +33,7 @@ class Algorithm:
 
     schema: type[Algo]
     make_learner: Callable[[Config, Agent, torch.device], Learner]
-    actions: tuple[str, ...] = ("continuous", "discrete")
+    actions: tuple[str, ...] = ("continuous", "discrete", "multi-discrete", "hybrid")
     off_policy: bool = False
     neural: bool = True
     make_actor: Callable[[Config, Any, Any, bool], tuple[Any, nn.Module, Parts]] = neural_actor

@@ -1,16 +1,17 @@
 """``algo=wpo``."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from tensordict import TensorDict
 
 from torchrl_wpo._errors import RunError, locate
 from torchrl_wpo.builders.algorithms.off_policy import OffPolicy, SacLoss, make_learner
 from torchrl_wpo.builders.algorithms.record import Algorithm
 from torchrl_wpo.builders.families import FAMILIES
-from torchrl_wpo.builders.schema import Config, Count, LineSearch, NonNegative, Positive
+from torchrl_wpo.builders.schema import Config, Count, LineSearch, NonNegative, Positive, Share
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.objectives import WPOLoss
 from torchrl_wpo.objectives.wpo import is_gaussian
@@ -33,6 +34,11 @@ class WpoLoss(SacLoss):
     kl_scale_weight: NonNegative
     kl_mean_bound: Positive | None
     kl_scale_bound: Positive | None
+    # A config saved by 0.2 lacks the rest.
+    reweight: NonNegative | Literal["auto"] = "auto"
+    max_log_odds: Positive | None = None
+    metric: Literal["fisher", "w2"] = "fisher"
+    target_entropy_weight: Annotated[Share, Field(gt=0)] = 0.98
 
 
 class Wpo(OffPolicy):
@@ -55,6 +61,10 @@ def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
             "algo.loss.fisher=parameters cannot reach an encoder that only the actor uses: use "
             "algo.loss.fisher=distribution, or give the critic the actor's observations."
         )
+    if algo.loss.metric == "w2" and (
+        agent.actions.classes or not FAMILIES[cfg.policy.name].diagonal
+    ):
+        raise RunError("algo.loss.metric=w2 needs continuous actions and policy=gaussian.")
     if algo.line_search.enabled:
         if algo.loss.fisher != "parameters":
             raise RunError("algo.line_search.enabled=true needs algo.loss.fisher=parameters.")
@@ -73,6 +83,8 @@ def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
 
 def _require_gaussian(cfg: Config, learner: Learner) -> None:
     gaussian, agent = FAMILIES[cfg.policy.name].gaussian, learner.agent
+    if agent.actions.classes:
+        raise RunError("The KL penalties need a Gaussian, and the action has discrete parts.")
     if gaussian is None:  # the loss can tell, once it has seen the policy
         features = torch.zeros(2, (agent.encoder or agent.observations).size, device=learner.device)
         gaussian = is_gaussian(learner.loss, TensorDict(observation=features, batch_size=[2]))
@@ -80,4 +92,4 @@ def _require_gaussian(cfg: Config, learner: Learner) -> None:
         raise RunError(f"The KL penalties need a Gaussian, and policy={cfg.policy.name} is none.")
 
 
-WPO = Algorithm(Wpo, _make_learner, ("continuous",), off_policy=True)
+WPO = Algorithm(Wpo, _make_learner, off_policy=True)

@@ -3,7 +3,7 @@
 from torchrl_wpo._errors import RunError, locate
 from torchrl_wpo.builders.families.record import Family, Parts
 from torchrl_wpo.builders.schema import Policy
-from torchrl_wpo.envs.interface import ActionWriter
+from torchrl_wpo.envs.actions import ActionWriter
 
 
 class Custom(Policy):
@@ -20,4 +20,4 @@ def _make(cfg: Custom, actions: ActionWriter, off_policy: bool) -> Parts:
     return Parts(head, cfg.parameters, locate("policy.distribution", cfg.distribution))
 
 
-CUSTOM = Family(_make, Custom, gaussian=None, capturable=False)
+CUSTOM = Family(_make, Custom, gaussian=None, diagonal=True, capturable=False)

@@ -5,9 +5,9 @@ from torch import distributions as D
 
 from torchrl_wpo.builders.families.record import Family, Parts, is_squashed
 from torchrl_wpo.builders.schema import Policy
-from torchrl_wpo.envs.interface import ActionWriter
+from torchrl_wpo.envs.actions import ActionWriter
 from torchrl_wpo.modules.distributions import TanhDiagonalNormal
-from torchrl_wpo.modules.heads import GaussianHead, LogitsHead, SharedScaleHead
+from torchrl_wpo.modules.heads import GaussianHead, SharedScaleHead
 
 _INITIAL_LOG_SCALE = -0.5
 
@@ -18,12 +18,10 @@ def diagonal_normal(loc: Tensor, scale: Tensor) -> D.Distribution:
 
 def _make(cfg: Policy, actions: ActionWriter, off_policy: bool) -> Parts:
     size = actions.size
-    if actions.discrete:
-        return Parts(LogitsHead(size), ["logits"], D.Categorical)
     head = GaussianHead(size) if off_policy else SharedScaleHead(size, _INITIAL_LOG_SCALE)
     squashed = is_squashed(actions, off_policy)
     return Parts(head, ["loc", "scale"], TanhDiagonalNormal if squashed else diagonal_normal)
 
 
-GAUSSIAN = Family(_make, gaussian=True)
-AUTO = Family(_make, gaussian=True, discrete=True)
+GAUSSIAN = Family(_make, gaussian=True, diagonal=True)
+AUTO = Family(_make, gaussian=True, diagonal=True, discrete=True)

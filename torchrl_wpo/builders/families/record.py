@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchrl_wpo.builders.schema import Policy
-from torchrl_wpo.envs.interface import ActionWriter
+from torchrl_wpo.envs.actions import ActionWriter
 
 
 class Parts(NamedTuple):
@@ -35,6 +35,7 @@ class Family:
             algorithm is off-policy.
         schema: the keys under ``policy``.
         gaussian: whether it is a Gaussian. ``None`` means that only the loss can tell.
+        diagonal: whether it may be a diagonal Gaussian.
         discrete: whether it also serves discrete actions.
         capturable: whether its update compiles as one graph and never waits for the GPU.
         width: the length of the interval on which it draws each bounded action.
@@ -43,6 +44,7 @@ class Family:
     make: Callable[[Any, ActionWriter, bool], Parts]
     schema: type[Policy] = Policy
     gaussian: bool | None = False
+    diagonal: bool = False
     discrete: bool = False
     capturable: bool = True
     width: float = 2.0

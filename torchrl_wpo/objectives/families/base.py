@@ -40,6 +40,12 @@ class Family(ABC):
     """
 
     params: Tensors
+    discrete = False
+    """Whether the action has no gradient, so that WPO can only reweight it."""
+    gaussian = False
+    """Whether it is a Gaussian, plain or squashed, whose first parameter is its mean."""
+    importance_sampled = True
+    """Whether :meth:`follow` keeps the samples, which then need importance weights."""
 
     @property
     def frozen(self) -> Tensors:
@@ -65,6 +71,10 @@ class Family(ABC):
     @abstractmethod
     def draw(self, count: int, antithetic: bool = False) -> Draw:
         """Fresh samples, in ±ε pairs where the family allows."""
+
+    @abstractmethod
+    def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
+        """Carry another policy's draw over to this one: its samples and their log-probability."""
 
     @abstractmethod
     def score(self, draw: Draw) -> Tensors:
@@ -109,8 +119,6 @@ class ContinuousFamily(Family):
     squash: Squash | None
     simplex = False
     """Whether the action's last dimension sums to 1."""
-    importance_sampled = True
-    """Whether :meth:`follow` keeps the samples, which then need importance weights."""
 
     def __init__(self, params: Tensors, squash: Squash | None) -> None:
         self.params = params
@@ -135,7 +143,6 @@ class ContinuousFamily(Family):
         return derivatives.action_score(self.log_prob, self.frozen, draw.latent)
 
     def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
-        """Carry another policy's draw over to this one: its samples and their log-density."""
         return draw.latent, self.log_prob(self.params, draw.latent)
 
     def action(self, latent: Tensor) -> Tensor:

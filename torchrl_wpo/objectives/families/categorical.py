@@ -1,8 +1,7 @@
-"""Categorical policies, for ``NPGLoss``."""
+"""Policies that choose among a few actions."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from torchrl_wpo.geometry.fisher import categorical_product
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
@@ -10,32 +9,91 @@ from torchrl_wpo.modules.distributions import with_gumbel_noise
 from torchrl_wpo.objectives.families.base import Draw, Family
 from torchrl_wpo.objectives.utils import require_shape
 
+# People write a mask as −1e8 or less, which no trained logit reaches.
+_FORBIDDEN_BELOW = -1e7
+_LEAST_LOG_PROB = -100.0  # a smaller probability is 0 in float32
+
 
 class CategoricalFamily(Family):
-    """A choice among a few actions. The parameters are the log-probabilities.
+    """One or more independent choices among a few actions. φ is the log-probabilities.
 
     Args:
         logits: ``[*states, ..., choices]``.
         choices: the action that each logit stands for, if not its own index.
-        width: the length of a one-hot action, or ``None`` if actions are indices.
+        width: the number of actions, if ``choices`` lists only some of them.
+        one_hot: whether an action is a one-hot, and not an index.
+        mask: which logits are allowed, if the distribution says so.
+        dtype: the type of the distribution's own samples.
+
+    Attributes:
+        probs: the probabilities, with no gradient.
+        empty: where the mask forbids every choice, if there is a mask. There the family is
+            uniform, since an episode's last state may have such a mask.
     """
 
-    def __init__(self, logits: Tensor, choices: Tensor | None, width: int | None) -> None:
-        self._width, self._sparse = width, choices is not None
+    discrete = True
+
+    def __init__(
+        self,
+        logits: Tensor,
+        choices: Tensor | None = None,
+        width: int | None = None,
+        mask: Tensor | None = None,
+        one_hot: bool = False,
+        dtype: torch.dtype = torch.int64,
+    ) -> None:
+        self.width, self._one_hot = width or logits.shape[-1], one_hot
+        self._sparse, self._dtype = choices is not None, dtype
         self._choices = (
             torch.arange(logits.shape[-1], device=logits.device) if choices is None else choices
         )
+        self.empty = None
+        if mask is not None:
+            self.empty = ~mask.expand_as(logits).any(-1)
+            logits = torch.where(self.empty.unsqueeze(-1), 0.0, logits)
         # Masked actions have logits of −∞, which would make 0·∞ in the sums below.
         self.params = (logits.clamp_min(torch.finfo(logits.dtype).min / 4).log_softmax(-1),)
-        self._probs = self.frozen[0].exp()
+        self.probs, self._mask = self.frozen[0].exp(), mask
+
+    def allowed(self) -> Tensor:
+        """Which choices the policy could ever make."""
+        allowed = ~(self.frozen[0] < _FORBIDDEN_BELOW)
+        if self._mask is None or self.empty is None:
+            return allowed
+        return allowed & (self._mask | self.empty.unsqueeze(-1))
+
+    def index(self, actions: Tensor) -> Tensor:
+        """The numbers of ``actions``, which have a first dimension of samples."""
+        if self._one_hot:
+            return actions.float().argmax(-1)
+        return actions.long().reshape(len(actions), *self.probs.shape[:-1])
+
+    def within(self, values: Tensor, gap: Tensor) -> Tensor:
+        """Q at every choice, raised to at most ``gap`` below the best that is allowed."""
+        best = torch.where(self.allowed(), values, -torch.inf).amax(-1, keepdim=True)
+        return (values - best).maximum(-gap)
+
+    def reweighting(self, values: Tensor, alpha: Tensor, *, solve: bool) -> Tensor:
+        """The gradient of ``E[Q − α log π]`` in φ or, with ``solve``, the natural step.
+
+        ``values`` holds Q at every choice. The step sums to 0 over the choices, so it reaches
+        the actor's logits unchanged, and is 0 at those that are forbidden.
+        """
+        allowed = self.allowed()
+        fitness = values - alpha * self.frozen[0].clamp_min(_LEAST_LOG_PROB)
+        fitness = torch.where(allowed, fitness, 0.0)
+        if not solve:
+            return categorical_product(self.probs, fitness)
+        mean = fitness.sum(-1, keepdim=True) / allowed.sum(-1, keepdim=True)
+        return torch.where(allowed, fitness - mean, 0.0)
 
     def indicator(self, action: Tensor) -> Tensor:
         """Which of the logits each action is, as booleans."""
-        if self._width is not None:
+        if self._one_hot:
             action = action.float().argmax(-1)
-        elif action.ndim == self._probs.ndim:
+        elif action.ndim == self.probs.ndim:
             action = action.squeeze(-1)
-        require_shape("action", action, self._probs.shape[:-1])
+        require_shape("action", action, self.probs.shape[:-1])
         match = action.unsqueeze(-1) == self._choices
         # A list of choices may be padded with the index of a real action.
         return match & (match.cumsum(-1) == 1) if self._sparse else match
@@ -48,31 +106,48 @@ class CategoricalFamily(Family):
         return Draw(chosen, torch.where(chosen, log_probs, 0.0).sum(-1))
 
     def action(self, latent: Tensor) -> Tensor:
-        index = (latent * self._choices).sum(-1)
-        return index if self._width is None else one_hot(index, self._width)
+        index = (latent * self._choices).sum(-1).clamp(0, self.width - 1)  # padding is no index
+        if self._one_hot:
+            index = index.unsqueeze(-1) == torch.arange(self.width, device=index.device)
+        return index.to(self._dtype)
+
+    def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
+        return draw.latent, torch.where(draw.latent, self.params[0], 0.0).sum(-1)
 
     def every_action(self) -> Tensor:
         """``[choices, *states, ...]``."""
-        count = self._probs.shape[-1]
-        chosen = torch.eye(count, dtype=torch.bool, device=self._probs.device)
-        return self.action(chosen.expand(*self._probs.shape, count).movedim(-2, 0))
+        count = self.probs.shape[-1]
+        chosen = torch.eye(count, dtype=torch.bool, device=self.probs.device)
+        return self.action(chosen.expand(*self.probs.shape, count).movedim(-2, 0))
 
     def score(self, draw: Draw) -> Tensors:
-        return (draw.latent.to(self._probs.dtype) - self._probs,)
+        return (draw.latent.to(self.probs.dtype) - self.probs,)
 
     def natural_score(self, draw: Draw) -> Tensors:
         """It is defined up to a constant, as logits are. This one has mean zero under π."""
-        return (torch.where(draw.latent, 1 / self._probs, 0.0) - 1,)
+        return (torch.where(draw.latent, 1 / self.probs, 0.0) - 1,)
 
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
         return sum_to(torch.where(self.indicator(action), self.params[0], 0.0), ndim)
 
     def fisher_product(self, vectors: Tensors) -> Tensors:
-        return (categorical_product(self._probs, vectors[0]),)
+        return (categorical_product(self.probs, vectors[0]),)
 
     def kl(self, params: Tensors) -> Tensor:
-        return self._probs * (self.frozen[0] - params[0])
+        return self.probs * (self.frozen[0] - params[0])
 
     def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
         log_probs = self.params[0]
-        return -sum_to(log_probs.exp() * torch.where(self._probs > 0, log_probs, 0.0), ndim)
+        return -sum_to(log_probs.exp() * torch.where(self.probs > 0, log_probs, 0.0), ndim)
+
+
+class BernoulliFamily(CategoricalFamily):
+    """Choices between 0 and 1. The logit of 0 is fixed, so that of 1 takes the whole step."""
+
+    def __init__(self, logits: Tensor) -> None:
+        # A logit of +∞ is a certain 1, which is the same as a forbidden 0.
+        pair = torch.stack([torch.zeros_like(logits), logits.clamp_max(-2 * _FORBIDDEN_BELOW)], -1)
+        super().__init__(pair, dtype=logits.dtype)
+
+    def reweighting(self, values: Tensor, alpha: Tensor, *, solve: bool) -> Tensor:
+        return super().reweighting(values, alpha, solve=solve) * (2 if solve else 1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchrl_wpo.geometry.cholesky import cholesky_step, lower_half, outer, whiten
+from torchrl_wpo.geometry.low_rank import LowRank
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
 from torchrl_wpo.modules.distributions import standard_log_prob
 from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw, standard_noise
@@ -15,7 +16,7 @@ from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw, standar
 class Gaussian(ContinuousFamily):
     """``u = μ + Lε``. The parameters are μ and ``L``."""
 
-    importance_sampled = False
+    gaussian, importance_sampled = True, False
 
     @abstractmethod
     def _log_diagonal(self, scale: Tensor) -> Tensor:
@@ -134,3 +135,55 @@ class FullGaussian(Gaussian):
         relative = torch.linalg.solve_triangular(scale, vectors[1].tril(), upper=False)
         factor = torch.linalg.solve_triangular(scale.mT, relative + relative.mT, upper=True)
         return loc, factor.tril()
+
+
+class LowRankGaussian(ContinuousFamily):
+    """``u = μ + σ∘ε + Uξ``, with ``Δμ = v``, ``Δσ = v∘ε`` and ``ΔU = vξᵀ``.
+
+    Those are the reparameterised gradient. They are also the projection under the Fisher matrix
+    of the pair (ξ, u), which :meth:`natural_score` therefore uses for σ and ``U`` too.
+    """
+
+    gaussian, importance_sampled = True, False
+
+    def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
+        return LowRank(*params[1:]).log_density(latent - params[0])
+
+    def _place(self, loc: Tensor, covariance: LowRank, noise: Tensor) -> tuple[Tensor, Tensor]:
+        offset = covariance.colour(noise)
+        return loc + offset, covariance.log_density(offset)
+
+    def draw(self, count: int, antithetic: bool = False) -> Draw:
+        loc, scale, factor = self.frozen
+        like = torch.cat([loc, factor[..., 0, :]], -1)
+        noise = standard_noise(like, count, antithetic)
+        return Draw(*self._place(loc, LowRank(scale, factor), noise), noise, antithetic)
+
+    def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
+        return self._place(self.params[0], LowRank(*self.params[1:]), _noise(draw))
+
+    def latent_score(self, draw: Draw) -> Tensor:
+        covariance = LowRank(*self.frozen[1:])
+        return -covariance.solve(covariance.colour(_noise(draw)))
+
+    def step(self, draw: Draw, velocity: Tensor) -> Tensors:
+        own, shared = LowRank(*self.frozen[1:]).split(_noise(draw))
+        return velocity, velocity * own, outer(shared, velocity).mT
+
+    def natural_score(self, draw: Draw) -> Tensors:
+        scale, covariance = self.frozen[1], LowRank(*self.frozen[1:])
+        own, shared = covariance.split(_noise(draw))
+        offset = covariance.colour(_noise(draw))
+        return offset, scale * (own.square() - 1) / 2, outer(scale * own, shared)
+
+    def fisher_product(self, vectors: Tensors) -> Tensors:
+        covariance = LowRank(*self.frozen[1:])
+        return covariance.solve(vectors[0]), *covariance.fisher_product(*vectors[1:])
+
+    def kl(self, params: Tensors) -> Tensor:
+        return LowRank(*self.frozen[1:]).kl(params[0] - self.frozen[0], LowRank(*params[1:]))
+
+    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
+        if self.squash is not None:
+            return super().entropy(draw, ndim)
+        return sum_to(LowRank(*self.params[1:]).entropy(), ndim)

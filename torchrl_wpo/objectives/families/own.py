@@ -85,6 +85,7 @@ class OwnFamily(GeneralFamily):
                 "parameters in each state to take a step in. Let the actor's network output "
                 "them, and add them to the distribution's in_keys."
             )
+        self.discrete = self.discrete or not latent.is_floating_point()
         return Draw(latent, log_prob)
 
     def draw(self, count: int, antithetic: bool = False) -> Draw:
@@ -152,6 +153,8 @@ class OwnCategoricalFamily(OwnFamily):
         choices: every action, ``[choices, *batch_shape, ...]``.
         blocks: the number of dimensions in the distribution's ``batch_shape``.
     """
+
+    discrete = True
 
     def __init__(
         self, recipe: Recipe, estimation: Estimation, choices: Tensor, blocks: int

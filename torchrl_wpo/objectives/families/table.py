@@ -12,10 +12,10 @@ from torchrl import modules as rl
 from torchrl_wpo import _private
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.geometry.squash import Squash
-from torchrl_wpo.modules.distributions import GaussianMixture
+from torchrl_wpo.modules.distributions import GaussianMixture, LowRankNormal
 from torchrl_wpo.objectives.families.base import Family
-from torchrl_wpo.objectives.families.categorical import CategoricalFamily
-from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian, FullGaussian
+from torchrl_wpo.objectives.families.categorical import BernoulliFamily, CategoricalFamily
+from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian, FullGaussian, LowRankGaussian
 from torchrl_wpo.objectives.families.general import BetaFamily, Estimation, MixtureFamily
 
 
@@ -38,6 +38,7 @@ class Row(NamedTuple):
         family: makes its closed form, if it has one.
         parameters: the constructor's arguments in which that form takes WPO's step in each state.
             Other arguments, such as a log-scale, give another step.
+        discrete: whether its samples are discrete.
         no_transport: why WPO refuses it.
         no_density: why both losses refuse it.
         above_one: attributes below 1 of which it has density at the edge of its support.
@@ -45,6 +46,7 @@ class Row(NamedTuple):
 
     family: Callable[[Reading], Family] | None = None
     parameters: tuple[str, ...] = ()
+    discrete: bool = False
     no_transport: str | None = None
     no_density: str | None = None
     above_one: tuple[str, ...] = ()
@@ -69,22 +71,25 @@ def _mixture(read: Reading) -> Family:
     return MixtureFamily(GaussianMixture, params, read.squash, read.ndim, read.estimation)
 
 
-def _indices(read: Reading) -> Family:
-    return CategoricalFamily(read.tensors("logits")[0], _private.sparse_choices(read.core), None)
+def _low_rank(read: Reading) -> Family:
+    return LowRankGaussian(read.tensors("loc", "scale", "factor"), read.squash)
+
+
+def _indices(read: Reading, one_hot: bool = False) -> Family:
+    (logits,), (choices, mask) = read.tensors("logits"), _private.choices_and_mask(read.core)
+    width = getattr(read.core, "num_samples", None)
+    dtype = logits.dtype if isinstance(read.core, D.OneHotCategorical) else torch.int64
+    return CategoricalFamily(logits, choices, width, mask, one_hot, dtype)
 
 
 def _one_hot(read: Reading) -> Family:
-    (logits,) = read.tensors("logits")
-    width = getattr(read.core, "num_samples", logits.shape[-1])
-    return CategoricalFamily(logits, _private.sparse_choices(read.core), width)
+    return _indices(read, one_hot=True)
 
 
 def _bernoulli(read: Reading) -> Family:
-    (logits,) = read.tensors("logits")
-    return CategoricalFamily(torch.stack([torch.zeros_like(logits), logits], -1), None, None)
+    return BernoulliFamily(*read.tensors("logits"))
 
 
-DISCRETE = "is discrete, and WPO needs a gradient in the action: use NPGLoss."
 _HARD_EDGED = Row(
     no_transport="has density at the edge of its support, where WPO's derivation needs none. "
     "For bounded actions, use TanhNormal or Beta."
@@ -97,26 +102,27 @@ _CONCENTRATIONS = ("concentration1", "concentration0")
 TABLE: dict[type, Row] = {
     D.Normal: Row(_diagonal, ("loc", "scale")),
     D.MultivariateNormal: Row(_full, ("loc", "scale_tril")),
+    LowRankNormal: Row(_low_rank, ("loc", "scale", "factor")),
     D.Beta: Row(_beta, _CONCENTRATIONS, above_one=_CONCENTRATIONS),
     GaussianMixture: Row(_mixture, ("logits", "loc", "scale")),
     D.Gamma: Row(above_one=("concentration",)),
     D.Weibull: Row(above_one=("concentration",)),
     D.Kumaraswamy: Row(above_one=_CONCENTRATIONS),
     D.Dirichlet: Row(above_one=("concentration",)),
-    D.Categorical: Row(_indices, no_transport=DISCRETE),
-    rl.MaskedCategorical: Row(_indices, no_transport=DISCRETE),
-    D.OneHotCategorical: Row(_one_hot, no_transport=DISCRETE),
-    D.OneHotCategoricalStraightThrough: Row(_one_hot, no_transport=DISCRETE),
-    rl.OneHotCategorical: Row(_one_hot, no_transport=DISCRETE),
-    rl.MaskedOneHotCategorical: Row(_one_hot, no_transport=DISCRETE),
-    tensordict.nn.OneHotCategorical: Row(_one_hot, no_transport=DISCRETE),
-    D.Bernoulli: Row(_bernoulli, no_transport=DISCRETE),
-    D.Binomial: Row(no_transport=DISCRETE),
-    D.Geometric: Row(no_transport=DISCRETE),
-    D.Multinomial: Row(no_transport=DISCRETE),
-    D.NegativeBinomial: Row(no_transport=DISCRETE),
-    D.Poisson: Row(no_transport=DISCRETE),
-    rl.LLMMaskedCategorical: Row(no_transport=DISCRETE),
+    D.Categorical: Row(_indices, discrete=True),
+    rl.MaskedCategorical: Row(_indices, discrete=True),
+    D.OneHotCategorical: Row(_one_hot, discrete=True),
+    D.OneHotCategoricalStraightThrough: Row(_one_hot, discrete=True),
+    rl.OneHotCategorical: Row(_one_hot, discrete=True),
+    rl.MaskedOneHotCategorical: Row(_one_hot, discrete=True),
+    tensordict.nn.OneHotCategorical: Row(_one_hot, discrete=True),
+    D.Bernoulli: Row(_bernoulli, discrete=True),
+    D.Binomial: Row(discrete=True),
+    D.Geometric: Row(discrete=True),
+    D.Multinomial: Row(discrete=True),
+    D.NegativeBinomial: Row(discrete=True),
+    D.Poisson: Row(discrete=True),
+    rl.LLMMaskedCategorical: Row(discrete=True),
     D.ContinuousBernoulli: _HARD_EDGED,
     D.Exponential: _HARD_EDGED,
     D.GeneralizedPareto: _HARD_EDGED,

@@ -7,6 +7,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.trainers import OptimizationStepper
 
 from torchrl_wpo.collectors.explorer import CHOICE, LOG_PROB
+from torchrl_wpo.collectors.search import Search
 from torchrl_wpo.envs.agent import MEMORY, RESTART, Agent
 
 
@@ -22,12 +23,14 @@ class Learner(OptimizationStepper):
         n_steps: the steps of one environment that a batch must hold for its returns.
         averaging_steps: the policy that users get is an average over about this many steps.
         reads_log_prob: whether it needs each action's log-probability under the policy that acted.
+        search: says when the collector takes random actions, if it ever does.
         chosen: plain values of the settings that its builder worked out.
     """
 
     n_steps = 1
     averaging_steps = 0
     reads_log_prob = False
+    search: Search | None = None
 
     def __init__(self, agent: Agent, update: Any, **parts: Any) -> None:
         self.agent, self.update, self.loss = agent, update, update.loss

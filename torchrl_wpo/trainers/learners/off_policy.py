@@ -9,6 +9,8 @@ from torch import nn
 from torchrl.data import MultiStep
 from torchrl.trainers import Trainer
 
+from torchrl_wpo.collectors.explorer import CHOICE
+from torchrl_wpo.collectors.search import Search
 from torchrl_wpo.data.images import ReplayImages
 from torchrl_wpo.data.replay import Replay
 from torchrl_wpo.data.sequences import ReplaySequences
@@ -19,6 +21,9 @@ from torchrl_wpo.trainers.learners.base import Learner, mean_of
 _UPDATES_PER_DRAW = 25
 # As a share of the largest return. With no floor, α would sink while a sparse task pays nothing.
 _LEAST_ALPHA = 1e-5
+# Logits are drawn to Q/α, and cannot fit it while α is far below the gaps between the choices'
+# values. Those differ a hundredfold between tasks, so that α moves this many times Adam's step.
+_DISCRETE_HASTE = 10
 
 
 class OffPolicyLearner(Learner):
@@ -41,6 +46,7 @@ class OffPolicyLearner(Learner):
         averaging_steps: as in :class:`Learner`.
         images: holds the buffer's images, if it has any.
         sequences: draws from the buffer, if the networks have memory.
+        search_frames: the most frames to spend in a search for a sparse reward.
         critic_encoder: the encoder that only the critics have, if there is one.
     """
 
@@ -61,11 +67,13 @@ class OffPolicyLearner(Learner):
         averaging_steps: int,
         images: ReplayImages | None = None,
         sequences: ReplaySequences | None = None,
+        search_frames: int = 0,
         critic_encoder: nn.Module | None = None,
     ) -> None:
         super().__init__(agent, update, replay=replay)
         self.images, self._sequences = images, sequences
-        optional = {"images": images, "critic_encoder": critic_encoder}
+        self.search = Search(warmup_frames, search_frames) if search_frames else None
+        optional = {"images": images, "critic_encoder": critic_encoder, "search": self.search}
         self.parts |= {name: part for name, part in optional.items() if part is not None}
         self.replay, self.reward_scaler = replay, reward_scaler
         self.n_steps, self.averaging_steps = n_steps, averaging_steps
@@ -106,13 +114,22 @@ class OffPolicyLearner(Learner):
             return self.normalized(rows).reshape(shape).unbind(0)
         return map(self.normalized, map(self.images.unpack, rows.reshape(shape).unbind(0)))
 
+    def _follow_search(self, search: Search, batch: TensorDictBase, frames: int) -> None:
+        reward = batch["next", "reward"].reshape(*batch.shape, 1)
+        vector = batch[CHOICE].reshape(*batch.shape, -1)[..., : self.agent.actions.dimensions]
+        collected = range(frames - batch.numel() * self._repeat, frames)
+        search.update(reward, vector, batch["next", "terminated"], collected)
+
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         self.store(sub_batch)
+        if self.search is not None:
+            self._follow_search(self.search, sub_batch, trainer.collected_frames)
         steps = (trainer.collected_frames - self._warmup_frames) / self._repeat
         before, after = (
             int(max(n, 0) * self._updates_per_step) for n in (steps - sub_batch.numel(), steps)
         )
-        outputs = []
+        outputs, log_alpha = [], self.loss.log_alpha.detach().view(-1)
+        discrete = log_alpha[-1].clone()
         for start in range(before, after, _UPDATES_PER_DRAW):  # one large draw is cheaper
             count = min(_UPDATES_PER_DRAW, after - start)
             for number, batch in enumerate(self.batches(count), start):
@@ -120,4 +137,6 @@ class OffPolicyLearner(Learner):
                     self.update.critics(batch)
                 else:
                     outputs.append(self.update(batch))
+        if self._rescale_alpha and self.agent.actions.classes:
+            log_alpha[-1] += ((_DISCRETE_HASTE - 1) * (log_alpha[-1] - discrete)).clamp(-1, 1)
         return mean_of(outputs)

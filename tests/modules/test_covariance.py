@@ -1,0 +1,115 @@
+"""The heads that reach a real covariance, and the low-rank family's algebra."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pipelines import assert_near, free_actor, wpo_step
+from torch import distributions as D
+
+from torchrl_wpo.modules import CholeskyHead, LowRankHead, LowRankNormal
+from torchrl_wpo.objectives.families.gaussian import LowRankGaussian
+from torchrl_wpo.record.covariance import covariance_metrics
+
+
+def fitted_kl(head):
+    rotation = torch.linalg.qr(torch.randn(24, 24)).Q
+    goal = D.MultivariateNormal(torch.zeros(24), rotation * torch.logspace(-2, 0, 24) @ rotation.T)
+    raw = torch.zeros(head.in_features, requires_grad=True)
+    optimizer = torch.optim.LBFGS([raw], max_iter=300, line_search_fn="strong_wolfe")
+
+    def kl():
+        optimizer.zero_grad()
+        loc, factor = head(raw)
+        value = D.kl_divergence(D.MultivariateNormal(loc, scale_tril=factor), goal)
+        value.backward()
+        return value
+
+    optimizer.step(kl)
+    return kl().item()
+
+
+def test_only_the_spectrum_limit_fits_a_rotated_gaussian():
+    assert fitted_kl(CholeskyHead(24, limit="spectrum")) < 0.1 < 1 < fitted_kl(CholeskyHead(24))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.integers(1, 40),
+    st.sampled_from([1.01, 3, 10, 100, 1e3, 1e5, 1e12]),
+    st.sampled_from([0, 1, 30, 1e4, 1e30, math.inf]),
+    st.booleans(),
+)
+def test_no_input_passes_the_condition_limit(size, limit, magnitude, half):
+    head = CholeskyHead(size, limit="spectrum", max_condition=limit)
+    raw = (torch.randn(16, head.in_features) * magnitude).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16, half):
+        factor = head(raw)[1]
+    assert torch.equal(factor, factor.tril()) and (factor.diagonal(0, -2, -1) > 0).all()
+    assert torch.linalg.cond(factor.double()).max() <= limit
+    assert torch.autograd.grad(factor.sum(), raw)[0].isfinite().all()
+
+
+def parameters(size=5, rank=2):
+    loc, scale, factor = (torch.randn(3, *x).double() for x in ([size], [size], [size, rank]))
+    return loc, scale.exp(), factor
+
+
+def dense(loc, scale, factor):
+    return D.MultivariateNormal(loc, scale.square().diag_embed() + factor @ factor.mT)
+
+
+@pytest.mark.parametrize(("size", "rank"), [(1, 1), (5, 2), (4, 4)])
+def test_the_low_rank_algebra_equals_the_dense_one(size, rank):
+    params, other = parameters(size, rank), parameters(size, rank)
+    ours, theirs, family = LowRankNormal(*params), dense(*params), LowRankGaussian(params, None)
+    points = ours.sample([7])
+    torch.testing.assert_close(ours.log_prob(points), theirs.log_prob(points))
+    torch.testing.assert_close(ours.entropy(), theirs.entropy())
+    torch.testing.assert_close(family.kl(other), D.kl_divergence(theirs, dense(*other)))
+    draw = family.draw(4)
+    latent = draw.latent.clone().requires_grad_()
+    score = torch.autograd.grad(theirs.log_prob(latent).sum(), latent)[0]
+    torch.testing.assert_close(family.latent_score(draw), score)
+    curvature = torch.autograd.functional.vhp(
+        lambda *moved: D.kl_divergence(theirs, dense(*moved)).sum(), params, other
+    )[1]
+    torch.testing.assert_close(family.fisher_product(other), curvature)
+
+
+def test_low_rank_samples_have_its_covariance():
+    dist = LowRankNormal(*(x[0] for x in parameters()))
+    assert_near(dist.sample([200_000]).T.cov(), dist.covariance_matrix, 0.02)
+
+
+def test_the_low_rank_step_is_the_gradient_of_the_soft_value():
+    params = [x[0].requires_grad_() for x in parameters(3, 2)]
+    curvature = torch.tensor([[2, 0.5, 0], [0.5, 1, -0.3], [0, -0.3, 1]]).double()
+    dist = dense(*params)
+    square = params[0] @ curvature @ params[0] + (curvature * dist.covariance_matrix).sum()
+    expected = torch.autograd.grad(0.5 * dist.entropy() - square / 2, params)
+    actor = free_actor(LowRankNormal, **dict(zip(["loc", "scale", "factor"], params, strict=True)))
+    options = {"entropy_bonus": True, "alpha_init": 0.5}
+    step = wpo_step(actor, lambda a: -((a @ curvature) * a).sum(-1) / 2, **options)
+    assert_near(torch.tensor(step), torch.cat([x.flatten() for x in expected]), 0.02)
+
+
+def test_a_low_rank_head_stays_finite_and_refuses_too_high_a_rank():
+    head = LowRankHead(100, 4)
+    dist = LowRankNormal(*head(torch.randn(8, head.in_features).clamp_max(0.1) * 1e30))
+    dist.loc = torch.zeros_like(dist.loc)
+    assert dist.log_prob(dist.sample()).isfinite().all()
+    with pytest.raises(ValueError, match="rank must be at most the number of actions, 3, got 4"):
+        LowRankHead(3, 4)
+
+
+def test_the_logged_correlation_and_condition():
+    covariance = torch.tensor([[1, -0.8], [-0.8, 1]])
+    found = covariance_metrics(D.MultivariateNormal(torch.zeros(2), covariance))
+    np.testing.assert_allclose(
+        [found["policy_correlation"], found["policy_condition"]], [0.8, 3], 1e-5
+    )
+    assert not covariance_metrics(D.Independent(D.Normal(torch.zeros(2), 1), 1))
