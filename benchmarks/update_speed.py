@@ -2,6 +2,7 @@
 
 python benchmarks/update_speed.py sac        # against TorchRL's SACLoss
 python benchmarks/update_speed.py cholesky   # full covariance against diagonal
+python benchmarks/update_speed.py low_rank   # rank 2 against diagonal, at 100 and 400 actions
 """
 
 import argparse
@@ -18,11 +19,22 @@ from torchrl.modules import ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import SACLoss, SoftUpdate
 
 from torchrl_wpo import WPOLoss
-from torchrl_wpo.modules import CholeskyHead, TanhMultivariateNormal
+from torchrl_wpo.modules import CholeskyHead, LowRankHead, TanhLowRankNormal, TanhMultivariateNormal
 from torchrl_wpo.modules.networks import Mlp, Relu
 from torchrl_wpo.trainers.steppers.update import UpdateStepper, bfloat16_pays
 
-SIZES = {"HalfCheetah": (17, 6), "Humanoid": (376, 17)}
+SIZES = {"HalfCheetah": (17, 6), "Humanoid": (376, 17), "100 actions": (200, 100)}
+SIZES["400 actions"] = (200, 400)
+TASKS = {"sac": list(SIZES)[:2], "cholesky": ["Humanoid"], "low_rank": list(SIZES)[2:]}
+FAMILIES = {
+    "diagonal": (lambda size: NormalParamExtractor(), ["loc", "scale"], TanhNormal),
+    "cholesky": (
+        partial(CholeskyHead, limit="spectrum"),
+        ["loc", "scale_tril"],
+        TanhMultivariateNormal,
+    ),
+    "low_rank": (partial(LowRankHead, rank=2), ["loc", "scale", "factor"], TanhLowRankNormal),
+}
 
 
 def make_update(
@@ -30,19 +42,19 @@ def make_update(
     task: str,
     device: str,
     *,
-    cholesky: bool = False,
+    family: str = "diagonal",
     rows: int = 256,
     width: int = 256,
     **switches: bool,
 ) -> Callable[[], Any]:
     observations, actions = SIZES[task]
-    head = CholeskyHead(actions) if cholesky else NormalParamExtractor()
-    names = ["loc", "scale_tril" if cholesky else "scale"]
+    make_head, names, distribution = FAMILIES[family]
+    head = make_head(actions)
     body = Mlp([observations, width, width, getattr(head, "in_features", 2 * actions)], Relu)
     actor = ProbabilisticActor(
         TensorDictModule(nn.Sequential(body, head), ["observation"], names),
         in_keys=names,
-        distribution_class=TanhMultivariateNormal if cholesky else TanhNormal,
+        distribution_class=distribution,
     )
     critic = ValueOperator(
         Mlp([observations + actions, width, width, 1], Relu), ["observation", "action"]
@@ -66,7 +78,7 @@ def make_update(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("against", choices=["sac", "cholesky"])
+    parser.add_argument("against", choices=TASKS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
     tuned = {
@@ -78,9 +90,9 @@ def main() -> None:
     if args.against == "sac":
         rivals["SACLoss"] = partial(make_update, SACLoss)
     else:
-        rivals["WPOLoss, Cholesky"] = partial(make_update, WPOLoss, cholesky=True)
+        rivals[f"WPOLoss, {args.against}"] = partial(make_update, WPOLoss, family=args.against)
     results = {}
-    for task in SIZES if args.against == "sac" else ["Humanoid"]:
+    for task in TASKS[args.against]:
         calls = {
             f"{name}, {mode}": make(task, args.device, **switches)
             for mode, switches in {"eager": {}, "tuned": tuned}.items()

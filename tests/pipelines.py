@@ -128,7 +128,17 @@ def wpo_step(actor, function, batch=None, **options):
     return minus_gradient(loss.actor_loss(states() if batch is None else batch)[0], actor).numpy()
 
 
-FAMILIES = ["tanh", "normal", "cholesky", "tanh_cholesky", "mixture", "tanh_mixture", "beta", "own"]
+FAMILIES = [
+    "tanh",
+    "normal",
+    "cholesky",
+    "tanh_cholesky",
+    "low_rank",
+    "mixture",
+    "tanh_mixture",
+    "beta",
+    "own",
+]
 
 
 def family_actor(family, observation_dim=3, action_dim=2, hidden=8):
@@ -137,9 +147,14 @@ def family_actor(family, observation_dim=3, action_dim=2, hidden=8):
         "normal": (NormalParamExtractor(), ["loc", "scale"], IndependentNormal),
         "cholesky": (modules.CholeskyHead(action_dim), ["loc", "scale_tril"], D.MultivariateNormal),
         "tanh_cholesky": (
-            modules.CholeskyHead(action_dim),
+            modules.CholeskyHead(action_dim, limit="spectrum"),
             ["loc", "scale_tril"],
             modules.TanhMultivariateNormal,
+        ),
+        "low_rank": (
+            modules.LowRankHead(action_dim, min(action_dim, 2)),
+            ["loc", "scale", "factor"],
+            modules.TanhLowRankNormal,
         ),
         "mixture": (
             modules.MixtureHead(action_dim, num_components=2),

@@ -22,6 +22,7 @@ from torchrl_wpo import _private
 OVERRIDDEN = {
     "_alpha": SACLoss,
     "_alpha_loss": SACLoss,
+    "_set_in_keys": SACLoss,
     "_AcceptedKeys": PPOLoss,
     "_get_entropy": PPOLoss,
     "_step": EnvBase,
@@ -127,10 +128,14 @@ def test_scale_advantage():
     assert scaled[0] == 1 / norm.scale() < 1
 
 
-def test_sparse_choices():
-    logits, indices = torch.zeros(4), torch.tensor([3, 1])
-    assert _private.sparse_choices(MaskedCategorical(logits, indices=indices)) is indices
-    assert _private.sparse_choices(MaskedCategorical(logits, mask=logits == 0)) is None
+def test_choices_and_mask():
+    logits, indices = torch.zeros(4), torch.tensor([3, 1, -1])
+    listed = MaskedCategorical(logits, indices=indices, padding_value=-1)
+    choices, mask = _private.choices_and_mask(listed)
+    assert choices is indices
+    assert mask.tolist() == [True, True, False]
+    mask = logits == 0
+    assert _private.choices_and_mask(MaskedCategorical(logits, mask=mask)) == (None, mask)
 
 
 def test_tensors_inside_torch_func():

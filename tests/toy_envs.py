@@ -23,7 +23,6 @@ class Clock(gym.Env):
             "unbounded": spaces.Box(-np.inf, np.inf, (2,)),
             "discrete": spaces.Discrete(3),
             "several": spaces.MultiDiscrete([2, 3]),
-            "composite": spaces.Dict(a=spaces.Box(-1, 1), b=spaces.Box(-1, 1)),
         }[actions]
 
     def reset(self, *, seed=None, options=None):

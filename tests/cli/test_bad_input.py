@@ -58,7 +58,6 @@ from torchrl_wpo import _errors, train
         ("algo=q_npg env.name=Pendulum-v1", "discrete"),
         ("algo=q_npg env.name=CartPole-v1 algo.exact=true", "table"),
         ("algo=sac policy=mixture", "Gaussian"),
-        (f"{CLOCK} +env.kwargs.actions=composite", "Composite"),
         (f"algo=trpo {CLOCK} +env.kwargs.actions=several", "MultiDiscrete"),
         ("resume=nowhere", "no checkpoint"),
     ],

@@ -28,7 +28,7 @@ def test_a_captured_update_is_the_eager_one(family, options, machine):
     assert machine is None or machine.replays >= 2
 
 
-@pytest.mark.parametrize("family", ["tanh", "cholesky", "mixture"])
+@pytest.mark.parametrize("family", ["tanh", "tanh_cholesky", "low_rank", "mixture"])
 def test_a_compiled_and_captured_update_is_the_eager_one(family, real):
     assert_agree(family, {}, compile=True, cuda_graph=True)
 

@@ -48,7 +48,8 @@ def test_no_input_passes_the_condition_limit(size, limit, magnitude, half):
     raw = (torch.randn(16, head.in_features) * magnitude).requires_grad_()
     with torch.autocast("cpu", torch.bfloat16, half):
         factor = head(raw)[1]
-    assert torch.equal(factor, factor.tril()) and (factor.diagonal(0, -2, -1) > 0).all()
+    assert torch.equal(factor, factor.tril())
+    assert (factor.diagonal(0, -2, -1) > 0).all()
     assert torch.linalg.cond(factor.double()).max() <= limit
     assert torch.autograd.grad(factor.sum(), raw)[0].isfinite().all()
 

@@ -38,7 +38,8 @@ from torchrl_wpo import WPOLoss
             "aot_eager",
         ),
         ("beta", {}, "aot_eager"),
-        ("tanh", {"fisher": "parameters", "cg_iterations": 2}, "aot_eager"),
+        ("low_rank", {"reweight": 0.5}, "aot_eager"),
+        ("tanh", {"fisher": "parameters", "cg_iterations": 2, "metric": "w2"}, "aot_eager"),
         ("cholesky", {"fisher": "parameters", "cg_iterations": 2}, "aot_eager"),
     ],
 )

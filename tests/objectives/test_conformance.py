@@ -5,7 +5,8 @@ import contextlib
 import pytest
 import torch
 import zoo
-from pipelines import assert_near, backward_step, seeded
+from pipelines import Known, assert_near, backward_step, seeded
+from tensordict.nn import TensorDictModule
 from torch import distributions as D
 from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -139,6 +140,24 @@ def check_cross_term(case, batch):
     assert_near(1e8 * backward_step(seeded(loss.actor_loss, batch)[0], actor), expected, 1e-4)
 
 
+def check_reweighting(case, batch):
+    """Under a huge damping, the step over the weights is the gradient that REINFORCE estimates."""
+
+    def value(observation, action):
+        numbers = action.reshape(*observation.shape[:-1], -1).double()
+        return (observation[..., 0] + (numbers.cumsum(-1) ** 2).sum(-1)).sin()
+
+    many, key = torch.cat([batch] * 4000), case.key("action")
+    dist = case.actor.get_dist(many.copy())
+    action = dist.sample()
+    gain = value(many[case.key("observation")], action) - 0.2 * dist.log_prob(action).detach()
+    expected = backward_step(-((gain - gain.mean()) * dist.log_prob(action)).mean(), case.actor)
+    critic = TensorDictModule(Known(value), [case.key("observation"), key], ["state_action_value"])
+    options = {"fisher": "parameters", "damping": 1e8, "alpha_init": 0.2, "num_samples": 2000}
+    loss = WPOLoss(case.actor, [critic], num_qvalue_nets=1, **options, **SAC)
+    assert_near(1e8 * backward_step(loss(batch)["loss_actor"], case.actor), expected, 0.15)
+
+
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_both_losses_take_the_right_step(name):
     case = zoo.build(name)
@@ -151,8 +170,7 @@ def test_both_losses_take_the_right_step(name):
     elif batch[case.key("action")].is_floating_point() and name != "bernoulli":
         check_cross_term(case, batch)
     else:
-        with pytest.raises(TypeError, match="use NPGLoss"):
-            WPOLoss(case.actor, case.critic(action=True), **SAC)(batch)
+        check_reweighting(case, batch)
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)

@@ -11,10 +11,8 @@ from pipelines import (
     actor_of,
     family_actor,
     minus_gradient,
-    mlp_critic,
     on_policy_batch,
     total,
-    transitions,
     weights,
 )
 from tensordict import TensorDict
@@ -36,7 +34,7 @@ from torchrl.modules import (
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
-from torchrl_wpo import NPGLoss, WPOLoss
+from torchrl_wpo import NPGLoss
 from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.trainers import LineSearchStepper
 
@@ -316,8 +314,6 @@ def test_a_discrete_family_of_ones_own_has_the_categoricals_step():
         for actor in (known, own)
     )
     assert (sampled - exact).norm() < 0.05 * exact.norm()
-    with pytest.raises(TypeError, match="discrete actions: use NPGLoss"):
-        WPOLoss(own, mlp_critic(), entropy_bonus=False)(transitions(4))
 
 
 def test_errors_name_their_cause():

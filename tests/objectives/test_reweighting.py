@@ -125,6 +125,13 @@ def test_a_random_subset_of_many_choices_gives_the_same_step_on_average():
     assert_near(torch.tensor(np.mean(steps, 0)), values - values.mean(), 0.1)
 
 
+@pytest.mark.parametrize("alpha", [0.1, 1.0])
+def test_max_log_odds_moves_only_the_goal_of_a_hopeless_choice(alpha):
+    options = WARM | {"alpha_init": alpha, "max_log_odds": 25}
+    step = wpo_step(free_actor(D.Categorical, logits=np.zeros(3)), lambda a: Q[a], **options)
+    np.testing.assert_allclose(step - step[2], [max(-3, -25 * alpha), -2, 0], atol=1e-6)
+
+
 def masked(mask, count=1, **options):
     network = Free([*LOGITS, 5.0])
     actor = actor_of(network, ["logits"], MaskedCategorical, **options)

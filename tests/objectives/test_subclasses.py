@@ -4,14 +4,14 @@ import pytest
 import torch
 import zoo
 import zoo_parts as parts
-from pipelines import Logistic, bandit_loss, free_actor, on_policy_batch, states, wpo_step
+from pipelines import bandit_loss, free_actor, on_policy_batch, states, wpo_step
 from torch import distributions as D
 from torchrl.modules import TanhNormal
 
 from torchrl_wpo import NPGLoss
 from torchrl_wpo.modules import TanhMultivariateNormal
+from torchrl_wpo.objectives.actor_reader import ActorReader
 from torchrl_wpo.objectives.families.general import Estimation
-from torchrl_wpo.objectives.families.reader import FamilyReader
 
 
 def shifted(parent):
@@ -95,10 +95,6 @@ def test_a_velocity_stays_on_the_simplex():
     assert pair == pytest.approx([18.5247 / 2, 21.6698 / 2], rel=0.05)  # Beta's, shared by two
 
 
-class Coin(Logistic):
-    support = D.constraints.boolean
-
-
 def stretched(concentration1, concentration0):
     return D.TransformedDistribution(
         D.Beta(concentration1, concentration0), D.AffineTransform(-1, 2)
@@ -111,7 +107,6 @@ def stretched(concentration1, concentration0):
         (D.Beta, {"concentration1": [0.7], "concentration0": [3.0]}, "concentration1 is below 1"),
         (stretched, {"concentration1": [3.0], "concentration0": [0.7]}, "concentration0 is below"),
         (D.Gamma, {"concentration": [0.5], "rate": [1.0]}, "concentration is below 1"),
-        (Coin, {"centre": [0.0], "width": [1.0]}, "is discrete"),
     ],
 )
 def test_what_the_derivation_rules_out_is_refused(kind, params, message):
@@ -124,8 +119,8 @@ def test_what_the_derivation_rules_out_is_refused(kind, params, message):
 )
 def test_each_family_draws_as_its_distribution_does_and_gives_its_natural_score(name):
     case = zoo.build(name)
-    batch, reader = case.observations(torch.float64), FamilyReader(case.actor, transport=False)
-    family = reader.family(reader.run(batch.copy()), 1, Estimation(1, 0.0))
+    batch, reader = case.observations(torch.float64), ActorReader(case.actor, transport=False)
+    (family,) = reader.policy(reader.run(batch.copy()), "action", 1, Estimation(1, 0.0)).families
     dist, draw = case.actor.get_dist(batch.copy()), family.draw(4000)
     log_prob = family.action_log_prob(draw.latent, draw.log_prob, 1)
     action = family.action(draw.latent)[0].to(dist.sample().dtype)

@@ -16,7 +16,6 @@ from pipelines import (
     transitions,
 )
 from tensordict.nn import (
-    CompositeDistribution,
     NormalParamExtractor,
     TensorDictModule,
     TensorDictSequential,
@@ -231,7 +230,6 @@ def test_a_missing_key_or_a_wrong_shape_is_named():
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        (D.Categorical, "NPGLoss"),
         (D.Exponential, "edge of its support"),
         (D.Uniform, "edge of its support"),
         (TruncatedNormal, "edge of its support"),
@@ -240,17 +238,6 @@ def test_a_missing_key_or_a_wrong_shape_is_named():
 def test_families_that_wpo_cannot_move_are_refused(kind, message):
     with pytest.raises(TypeError, match=message):
         WPOLoss(free_actor(kind, logits=[0.0]), mlp_critic())
-
-
-def test_composite_actions_are_refused():
-    actor = ProbabilisticActor(
-        TensorDictModule(nn.Identity(), ["observation"], [("params", "a", "loc")]),
-        in_keys=["params"],
-        distribution_class=CompositeDistribution,
-        distribution_kwargs={"distribution_map": {"a": D.Normal, "b": D.Normal}},
-    )
-    with pytest.raises(TypeError, match="Composite"):
-        WPOLoss(actor, mlp_critic())
 
 
 def test_importing_the_losses_stays_light():

@@ -44,7 +44,8 @@ class Surrogate:
         parts = _stored_log_probs(batch, as_list(keys.sample_log_prob))
         # A sum over the parts, if that is what was stored, goes with the first part's action.
         pairs = zip(action_keys, parts, strict=False)
-        shape = min((acting_shape(batch, loss.actor_network, *x, signal) for x in pairs), key=len)
+        shapes = [acting_shape(batch, loss.actor_network, *pair, signal) for pair in pairs]
+        shape = shapes[0][: min([len(own) for own in shapes])]
         stored = self._stored = self.reference = total([sum_to(x, len(shape)) for x in parts])
         signal = _per_state(signal, signal_key, shape, batch.ndim)
         signal = signal.to(torch.promote_types(signal.dtype, torch.float32))
