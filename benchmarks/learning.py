@@ -49,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=suites)
     parser.add_argument("--arms", nargs="+", help="run only these")
+    parser.add_argument("--envs", nargs="+", help="run only on these")
     parser.add_argument("--seeds", nargs="+", type=int, help="in place of the suite's")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--threads", type=int, default=1, help="for each run")
@@ -82,6 +83,7 @@ def main() -> None:
         for seed in args.seeds or range(suite["seeds"])
         for label, arm in arms.items()
         for env in arm["envs"]
+        if env in (args.envs or arm["envs"])
     ]
     with ThreadPoolExecutor(args.jobs) as pool:
         runs = [pool.submit(run, job) for job in jobs]

@@ -4,4 +4,5 @@ algo:
   frames_per_batch: 8*envs
   warmup_frames: 16*envs
   updates_per_step: 2/envs
+  n_steps: 3 # there are few updates for each frame, so a reward must travel far in each
   batch_size: 2048

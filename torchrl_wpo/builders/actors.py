@@ -56,8 +56,7 @@ def neural_actor(
     encoder = make_encoder(cfg, observations)
     parts = _parts(cfg, actions, off_policy)
     sizes = [(encoder or observations).size, *algo.actor_hidden, parts.head.in_features]
-    layers = Layers(sizes, Relu, algo.actor_normalization) if off_policy else Layers(sizes, nn.Tanh)
-    body = make_network(cfg, layers)
+    body = make_network(cfg, Layers(sizes, Relu if off_policy else nn.Tanh))
     with torch.no_grad():
         if not off_policy:
             orthogonal_init(body)

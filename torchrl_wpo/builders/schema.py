@@ -105,7 +105,7 @@ class Policy(Schema):
 
     name: str
     max_condition: Ratio | None = None
-    limit: Literal["entries", "spectrum"] | None = None
+    limit: Literal["entries", "spectrum"] = "entries"  # a config saved by 0.2 lacks it
     rank: Count | Literal["auto"] | None = None
     num_components: Count | None = None
     max_odds: Ratio | None = None

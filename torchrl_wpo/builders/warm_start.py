@@ -22,8 +22,8 @@ _CRITICS = ("qvalue_network_params.", "critic_network_params.", "critic_objectiv
 _WITH_THE_CRITIC = ("critic_encoder", "rewards", "returns")
 # Settings that may explain a difference between two networks' weights.
 _POLICY_KEYS = (
-    "algo.actor_hidden algo.actor_normalization algo.normalize_observations network.channels "
-    "network.image_features network.memory_size network.encoder"
+    "algo.actor_hidden algo.normalize_observations network.channels network.image_features "
+    "network.memory_size network.encoder"
 )
 _CRITIC_KEYS = (
     "algo.critic_hidden algo.critic_normalization algo.critic_bins network.critic "

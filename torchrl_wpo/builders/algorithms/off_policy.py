@@ -40,6 +40,7 @@ from torchrl_wpo.trainers.learners.off_policy import OffPolicyLearner
 from torchrl_wpo.trainers.steppers.update import UpdateStepper, bfloat16_pays, compiling_pays
 
 _AUTO_TAU = 0.01
+_LEAST_WARM_UP, _MOST_WARM_UP = 1000, 5000
 _FIRST_ALPHA = 2e-3  # as a share of the largest return
 
 
@@ -60,7 +61,7 @@ class OffPolicy(Algo):
     critic_normalization: Literal["auto", "none", "layer", "batch"]
     batch_size: Count
     updates_per_step: Positive
-    warmup_frames: Natural
+    warmup_frames: Natural | Literal["auto"]
     replay_size: Count
     n_steps: Count
     tau: Annotated[Share, Field(gt=0)] | Literal["auto"]
@@ -72,7 +73,6 @@ class OffPolicy(Algo):
     replay_recency: NonNegative = 0
     # The same for a config saved by 0.2.
     robust_range: bool = False
-    actor_normalization: Literal["none", "layer"] = "none"
     entropy_per_action: float = -1
     search_frames: Natural = 0
 
@@ -97,6 +97,8 @@ def make_learner(
     assert isinstance(algo, OffPolicy)
     if algo.batch_size > algo.replay_size:
         raise RunError("algo.batch_size is larger than algo.replay_size: lower it.")
+    if algo.warmup_frames == "auto":  # the run saves the number, so a longer resume keeps it
+        algo.warmup_frames = min(max(cfg.total_frames // 10, _LEAST_WARM_UP), _MOST_WARM_UP)
     replay, images, sequences = make_replay(cfg, agent, device)
     encoding = _make_encoding(cfg, agent, sequences and sequences.trained, device)
     if encoding and search:
@@ -236,7 +238,7 @@ def _switches(
     cfg: Config, algo: OffPolicy, device: torch.device, own_critics: bool, encoded: bool
 ) -> dict[str, Any]:
     """``cfg.update``, with each ``auto`` decided."""
-    steps = (cfg.total_frames - algo.warmup_frames) / cfg.env.action_repeat
+    steps = (cfg.total_frames - int(algo.warmup_frames)) / cfg.env.action_repeat
     capturable = FAMILIES[cfg.policy.name].capturable and not own_critics
     automatic = {
         "compile": capturable and compiling_pays(device, steps * algo.updates_per_step),

@@ -1,0 +1,35 @@
+"""Reading the manual's pages."""
+
+import json
+import re
+from pathlib import Path
+
+from hydra import compose, initialize_config_dir
+
+from torchrl_wpo.builders.schema import value_at
+from torchrl_wpo.cli import command
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def text_of(name):
+    return PAGES[name].read_text(encoding="utf-8")
+
+
+def blocks(name):
+    """The language and the text of each block of code."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", text_of(name), re.DOTALL | re.MULTILINE)
+
+
+def defaults(overrides):
+    command.register_resolvers()
+    with initialize_config_dir(str(command.CONF), version_base="1.3"):
+        return command.plain(compose("config", overrides.split()))
+
+
+def shown(values, key):
+    """A key's value as the reference prints it."""
+    value = value_at(values, key.split("."))
+    value = round(value, 4) if isinstance(value, float) else value
+    return json.dumps(value).replace('"', "")
