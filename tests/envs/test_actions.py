@@ -77,12 +77,35 @@ def test_an_export_gives_each_array_of_the_action(suffix, tmp_path):
         names = ["action.0", "action.1.a.0", "action.1.a.1"]
         found = runtime.InferenceSession(path).run(names, {"observation": cues})
     else:
-        policy.export(path)
+        assert policy.export(path) == ["observation"]
         found = torch.export.load(path).module()(torch.from_numpy(cues))
         assert tree_structure(found) == tree_structure(expected)
     torch.testing.assert_close(
         *([torch.as_tensor(x) for x in tree_leaves(side)] for side in (found, expected))
     )
+
+
+def test_a_masked_policy_exports_to_onnx(tmp_path):
+    pytest.importorskip("onnxruntime")
+    policy = fit(MaskedSigns, *TINY, folder=tmp_path / "run").policy
+    assert policy.export(tmp_path / "policy.onnx") == ["action_mask", "cue"]
+
+
+def test_a_repeat_stops_when_its_choice_is_forbidden(tmp_path):
+    class UseEachOnce(gym.Env):
+        observation_space = spaces.Dict(action_mask=spaces.MultiBinary(3))
+        action_space = spaces.Discrete(3)
+
+        def reset(self, *, seed=None, options=None):
+            self.left = np.ones(3, np.int8)
+            return {"action_mask": self.left.copy()}, {}
+
+        def step(self, action):
+            assert self.left[action]
+            self.left[action] = 0
+            return {"action_mask": self.left.copy()}, 1.0, not self.left.any(), False, {}
+
+    assert fit(UseEachOnce, *TINY, "env.action_repeat=2", folder=tmp_path).eval_return == 3
 
 
 @pytest.mark.parametrize(

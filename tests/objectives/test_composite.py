@@ -157,18 +157,39 @@ def test_a_line_search_raises_a_hybrid_policys_objective():
 @pytest.mark.parametrize("aggregate", [False, True])
 @pytest.mark.parametrize("form", FORMS)
 def test_npg_with_heavy_damping_has_ppos_gradient(form, aggregate):
-    if aggregate and form == "two heads":
-        pytest.skip("TorchRL gives both heads' log-probabilities one key")
     with set_composite_lp_aggregate(aggregate), set_exploration_type(ExplorationType.RANDOM):
         actor, critic = hybrid_actor(Body(), form), ValueOperator(nn.Linear(3, 1))
         with torch.no_grad():
             batch = actor(TensorDict(observation=torch.randn(32, 3), batch_size=[32]))
         batch["advantage"] = batch["value_target"] = torch.randn(32, 1)
         ours = NPGLoss(actor, critic, max_kl=None, damping=1e5, entropy_bonus=False)
+        if aggregate and form == "two heads":
+            with pytest.raises(ValueError, match="its own log_prob_key"):
+                ours(batch)
+            return
         step = 1e5 * backward_step(ours(batch.copy())["loss_objective"], actor)
         theirs = ClipPPOLoss(actor, critic, entropy_bonus=False)
         theirs.set_keys(action=[KIND, PUSH])
         assert_near(step, backward_step(theirs(batch.copy())["loss_objective"], actor), 1e-3)
+
+
+def test_an_actor_inside_another_takes_the_step_that_it_takes_when_flat():
+    flat = hybrid_actor(Body(), "two heads")
+    body, kind, push = flat
+    same = TensorDictModule(nn.Identity(), ["observation"], ["unused"])
+    inner = (
+        ProbabilisticTensorDictSequential(body, kind),
+        ProbabilisticTensorDictSequential(body, push),
+    )
+    with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
+        batch = flat(TensorDict(observation=torch.randn(32, 3), batch_size=[32]))
+    batch["advantage"] = torch.randn(32, 1)
+
+    def step(actor):
+        return backward_step(NPGLoss(actor, entropy_bonus=False)(batch)["loss_objective"], body)
+
+    assert_near(step(ProbabilisticTensorDictSequential(*inner)), step(flat), 1e-3)
+    assert_near(step(ProbabilisticTensorDictSequential(same, inner[0])), step(inner[0]), 1e-3)
 
 
 def test_parts_that_depend_on_one_another_are_refused():
@@ -189,6 +210,7 @@ def test_the_swap_for_discrete_sac_keeps_every_loss_and_its_state_dict(one_hot, 
     theirs = DiscreteSACLoss(actor, critic, **options)
     ours = WPOLoss(copy.deepcopy(actor), critic, **options)
     torch.testing.assert_close(ours.target_entropy, theirs.target_entropy)
+    theirs.target_entropy.mul_(0.5)  # as a schedule would
     ours.load_state_dict(theirs.state_dict())
     batch = continuous_transitions(8, *agents)
     batch["action"] = kind(logits=torch.zeros(8, *agents, 4)).sample()

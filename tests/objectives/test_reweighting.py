@@ -118,10 +118,12 @@ def test_a_bernoullis_logit_takes_the_whole_difference():
     np.testing.assert_allclose(step, expected[:, 1] - expected[:, 0], atol=0.03)
 
 
-def test_a_random_subset_of_many_choices_gives_the_same_step_on_average():
+@pytest.mark.parametrize("max_log_odds", [None, 4.1])
+def test_a_random_subset_of_many_choices_gives_the_same_step_on_average(max_log_odds):
     values = torch.linspace(100, 102, 200, dtype=torch.float64)
     actor = free_actor(D.Categorical, logits=np.zeros(200))
-    steps = [wpo_step(actor, lambda a: values[a], states(20), num_samples=1) for _ in range(200)]
+    options = WARM | {"max_log_odds": max_log_odds}  # a limit that does not bind
+    steps = [wpo_step(actor, lambda a: values[a], states(20), **options) for _ in range(200)]
     assert_near(torch.tensor(np.mean(steps, 0)), values - values.mean(), 0.1)
 
 
@@ -162,6 +164,32 @@ def test_the_automatic_target_counts_only_the_allowed_choices():
     batch["next"] = batch.exclude("action").update(ending(False))
     loss(batch)["loss_alpha"].backward()
     assert loss.log_alpha.grad == pytest.approx(1.5 * math.log(2) - 0.98 * math.log(3), abs=1e-6)
+
+
+class OwnEntropy(D.Categorical):
+    def entropy(self):
+        return super().entropy()
+
+
+@pytest.mark.parametrize(
+    ("kind", "params"),
+    [
+        (D.Categorical, {"probs": [0.5, 0.5, 0]}),
+        (D.Categorical, {"logits": [0, 0, -math.inf]}),
+        (OwnEntropy, {"logits": [0, 0, -1e8]}),
+    ],
+)
+def test_each_way_to_mask_gives_a_target_that_can_be_reached(kind, params):
+    options = {"entropy_bonus": True, "target_entropy": "auto", "num_actions": 3}
+    loss = bandit_loss(free_actor(kind, **params), lambda a: 1.0 * a, **options)
+    loss.target_entropy_weight = 0.5
+    assert loss.actor_loss(states())[1]["target"].item() == pytest.approx(0.5 * math.log(2))
+
+
+def test_logits_that_forbid_everything_are_refused():
+    loss = bandit_loss(free_actor(D.Categorical, logits=[-math.inf] * 3), lambda a: Q[a])
+    with pytest.raises(ValueError, match="forbids every choice"):
+        loss.actor_loss(states())
 
 
 def ending(done):

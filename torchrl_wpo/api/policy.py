@@ -13,7 +13,7 @@ from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.cli.command import quiet_libraries
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.deployed import Deployed
-from torchrl_wpo.record.export import export_policy
+from torchrl_wpo.record.export import export_policy, signature
 
 
 class Policy(Deployed):
@@ -47,10 +47,15 @@ class Policy(Deployed):
         returns = evaluate_agent(self._on_the_cpu(), self._cfg, env, options, self._trust)
         return returns.numpy()
 
-    def export(self, path: str | PathLike[str]) -> None:
-        """Write a ``.pt2`` file, which needs only torch, or an ``.onnx`` file."""
+    def export(self, path: str | PathLike[str]) -> list[str]:
+        """Write a ``.pt2`` file, which needs only torch, or an ``.onnx`` file.
+
+        Returns:
+            The names of the file's inputs, in the order in which it takes them.
+        """
         with quiet_libraries():
             export_policy(self._on_the_cpu(), Path(path).expanduser())
+        return list(signature(self.module))
 
     def _on_the_cpu(self) -> Agent:
         return copy.deepcopy(self.module).cpu()

@@ -101,7 +101,7 @@ class Agent(View):
         """The mask by its key, shaped like the logits, if there is one."""
         mask = self.observations.mask(flat)
         if mask is not None and self._layout is not None:
-            mask = self._layout.padded(mask, False)
+            mask = self._layout.padded(mask)
         return dict.fromkeys(self._masks, mask)
 
     @property

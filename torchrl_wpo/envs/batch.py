@@ -120,6 +120,13 @@ class Copies(Batch):
         for array, leaf in zip(self._arrays, self.spaces.leaves, strict=True):
             array[index] = self._lanes[index].array(observation, leaf)
 
+    def _forbids_more(self, index: int, observation: Any) -> bool:
+        """Whether a choice has become forbidden, so that an action may not be repeated."""
+        if self._repeat == 1 or (mask := self.spaces.mask) is None:
+            return False
+        now = self._lanes[index].array(observation, self.spaces.leaves[mask])
+        return bool((self._arrays[mask][index] & (now == 0)).any())
+
     def _observations(self) -> list[Tensor]:
         return [torch.from_numpy(array.copy()) for array in self._arrays]
 
@@ -137,7 +144,7 @@ class Copies(Batch):
             for _ in range(self._repeat):
                 observation, reward, ended, cut = self._lanes[index].step(kind, values)
                 rewards[index] += reward
-                if ended or cut:
+                if ended or cut or self._forbids_more(index, observation):
                     break
             terminated[index], truncated[index] = ended, cut
             self._keep(index, observation)

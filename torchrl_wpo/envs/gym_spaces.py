@@ -63,7 +63,7 @@ def action(env: gym.Env) -> Action:
 
 def _array(space: Any, name: str) -> Action:
     if isinstance(space, spaces.Discrete):
-        return Action(("action",), (), "int64", int(space.n), int(space.start))
+        return Action(("action",), (), str(space.dtype), int(space.n), int(space.start))
     if isinstance(space, spaces.MultiBinary):
         space = spaces.MultiDiscrete(np.full(space.shape, 2), dtype=space.dtype)
     if isinstance(space, spaces.MultiDiscrete):

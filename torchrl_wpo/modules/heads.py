@@ -264,13 +264,15 @@ class ChoicesHead(Head):
         self.register_buffer("places", places, persistent=False)
         self.register_buffer("padding", column >= counts, persistent=False)
 
-    def padded(self, values: Tensor, fill: float) -> Tensor:
-        """``[..., choices, most classes]``, from one value for each class of each choice."""
+    def padded(self, values: Tensor) -> Tensor:
+        """``[..., choices, most classes]``, from a logit or flag for each class of each choice."""
         rows = values.index_select(-1, self.places.flatten()).unflatten(-1, self.places.shape)
-        return rows.masked_fill(self.padding, fill)
+        if rows.dtype == torch.bool:  # ONNX cannot fill booleans
+            return rows & ~self.padding
+        return rows.masked_fill(self.padding, FORBIDDEN)
 
     def forward(self, output: Tensor) -> tuple[Tensor]:
-        return (self.padded(self._split(output)[0], FORBIDDEN),)
+        return (self.padded(self._split(output)[0]),)
 
 
 class JoinedHead(Head):

@@ -80,6 +80,14 @@ def _is_head(module: Any) -> bool:
     return isinstance(module, ProbabilisticTensorDictModule)
 
 
+def _is_stock(module: Any) -> bool:
+    """Whether a head or an actor builds its distribution in tensordict's own way."""
+    if _is_head(module):
+        return _inherits(module, ProbabilisticTensorDictModule, "get_dist")
+    kind = ProbabilisticTensorDictSequential
+    return _inherits(module, kind, "get_dist", "build_dist_from_params")
+
+
 def _steps(module: Any) -> list[Any]:
     """The modules of a sequence in order, with each inner sequence that holds a head opened."""
     if isinstance(module, TensorDictSequential) and any(map(_is_head, module.modules())):
@@ -127,15 +135,17 @@ class ActorReader:
         self.sources: list[_Source] = []
         self._steps: list[Any] | None = None
         self._readers: dict[int, FamilyReader] = {}
-        stock = ProbabilisticTensorDictSequential
-        if _inherits(actor, stock, "get_dist", "build_dist_from_params"):
+        if _is_stock(actor):
             steps = _steps(actor)
-            heads = list(filter(_is_head, steps if actor.return_composite else actor.modules()))
-            heads = heads if actor.return_composite else heads[-1:]
-            if actor.return_composite:
+            heads = list(filter(_is_head, steps))
+            # TorchRL's own way to the parameters would skip the networks of an inner actor.
+            if actor.return_composite or not _is_head(list(actor.module.children())[-1]):
                 _check_independent(steps)
                 self._steps = [step for step in steps if not _is_head(step)]
-            if all(_inherits(head, ProbabilisticTensorDictModule, "get_dist") for head in heads):
+            else:
+                heads = heads[-1:]
+            inner = [x for x in actor.modules() if isinstance(x, ProbabilisticTensorDictSequential)]
+            if all(map(_is_stock, heads + inner * actor.return_composite)):
                 self.sources = [source for head in heads for source in _sources(head)]
             written = [key for step in steps if step not in heads for key in step.out_keys]
             self._data = [

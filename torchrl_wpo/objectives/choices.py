@@ -50,6 +50,11 @@ class Choices(NamedTuple):
     def is_few(self) -> bool:
         return self.is_free or self.size <= _MOST_VARIANTS
 
+    @property
+    def inflation(self) -> float:
+        """The number of variants, over the number that are tried."""
+        return 1.0 if self.is_few else self.size / _MOST_VARIANTS
+
     def actions(self, variants: Tensor | None = None) -> Actions:
         """Each sample with each of the numbered ``variants``, or all: ``[variants × S, ...]``."""
         latent = self.draws[self.part].latent
@@ -81,8 +86,9 @@ class Choices(NamedTuple):
     ) -> Tensor:
         """Q at each choice, averaged over the other parts, and shaped like the probabilities.
 
-        Where there are many, a random subset is tried. Each one's gain over the samples' own Q is
-        then scaled up, so the result is unbiased and, unlike a sampled score, holds no ``1/π``.
+        Where there are many, a random subset is tried. The result is then each one's gain over
+        the samples' own Q, and 0 for the others. Times :attr:`inflation`, that is unbiased and,
+        unlike a sampled score, holds no ``1/π``.
 
         Args:
             evaluate: gives Q, ``[samples, *states]``.
@@ -94,7 +100,7 @@ class Choices(NamedTuple):
             tried = torch.rand(self.size, device=base.device).topk(_MOST_VARIANTS).indices
         values = evaluate(self.actions(tried)).unflatten(0, (-1, len(base))).mean(1)
         if tried is not None:
-            gains = (values - base.mean(0)) * (self.size / len(tried))
+            gains = values - base.mean(0)
             values = gains.new_zeros(self.size, *gains.shape[1:]).index_copy(0, tried, gains)
         values, probs = credit(values).movedim(0, -1), self.family.probs
         if values.numel() == probs.numel():

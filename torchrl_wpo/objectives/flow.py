@@ -4,7 +4,6 @@ The flow has two terms. Transport moves continuous actions along a velocity. Rew
 probability where ``f = Q − α log π`` is high, and removes it where ``f`` is low.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from torchrl_wpo.geometry.shapes import Tensors, align, pack, total, unpack
 from torchrl_wpo.geometry.transport import transport_velocity
 from torchrl_wpo.geometry.velocity import VelocityMap
+from torchrl_wpo.objectives.choices import Choices
 from torchrl_wpo.objectives.critics import Actions
 from torchrl_wpo.objectives.families.base import Draw
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily
@@ -44,8 +44,7 @@ class Flow:
         draws: its samples.
         values: Q at those, ``[samples, *states]``.
         gradients: ``∇ₐQ`` at those, for each continuous part.
-        choice_values: Q at every choice of each categorical part, by the part's position.
-        exact: the positions at which those are Q itself, and no estimate or sum over agents.
+        choice_values: each categorical part and Q at its every choice, by the part's position.
         alphas: each part's temperature, or ``None`` if there is no entropy bonus.
         rates: each part's λ, the rate of its reweighting.
         velocity_map: turns a gradient into a velocity.
@@ -58,8 +57,7 @@ class Flow:
     draws: Draws
     values: Tensor
     gradients: Actions
-    choice_values: dict[int, Tensor]
-    exact: Collection[int]
+    choice_values: dict[int, tuple[Choices, Tensor]]
     alphas: list[Tensor] | None
     rates: list[Any]
     velocity_map: VelocityMap
@@ -68,9 +66,9 @@ class Flow:
 
     def mean_value(self) -> Tensor:
         """The mean of Q in each state. It is exact over a single choice."""
-        for index, values in self.choice_values.items():
-            probs = self.policy.families[index].probs
-            if index in self.exact and probs.shape[:-1] == self.states.shape:
+        for choices, values in self.choice_values.values():
+            probs = choices.family.probs
+            if choices.is_single and choices.is_few and probs.shape[:-1] == self.states.shape:
                 return torch.where(probs > 0, probs * values, 0.0).sum(-1)
         return self.values.mean(0)
 
@@ -88,14 +86,14 @@ class Flow:
         return tuple(x for index in sorted(means) for x in means[index]), total(energy)
 
     def _choose(self, index: int, solve: bool) -> tuple[Tensors, Tensor]:
-        family, values, rate = (
-            self.policy.families[index],
-            self.choice_values[index],
-            self.rates[index],
-        )
+        (choices, values), rate = self.choice_values[index], self.rates[index]
+        family = self.policy.families[index]
         alpha = 0.0 if self.alphas is None else self.alphas[index]
         if self.alphas is not None and self.max_log_odds is not None:
-            values = family.within(values, self.alphas[index] * self.max_log_odds)
+            floor = family.best(values) - alpha * self.max_log_odds
+            # Where only some were tried, the values are gains, and the others' must stay at 0.
+            values = values.maximum(floor) - (floor if choices.is_few else floor.clamp_min(0))
+        values = values * choices.inflation
         gradient = family.reweighting(values, alpha, solve=False)
         step = family.reweighting(values, alpha, solve=True) if solve else gradient
         # Under reweighting, E[f] rises at λ times the variance of f.

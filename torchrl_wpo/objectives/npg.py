@@ -290,6 +290,11 @@ class NPGLoss(Settings, Clipping, PPOLoss):
             self._follow_networks()
         keys, batch = self.tensor_keys, tensordict.copy()
         log_probs = as_list(keys.sample_log_prob)
+        if len(set(log_probs)) < len(log_probs):
+            raise ValueError(
+                f"Several parts of the action write their log-probability to {log_probs[0]!r}, so "
+                "all but one are lost. Give each probabilistic module its own log_prob_key."
+            )
         require_keys(batch, (*self._action_keys, *log_probs))
         if any(batch.get(key).requires_grad for key in log_probs):  # the rollout kept its graph
             batch = batch.detach()

@@ -131,7 +131,8 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
             return False
         if len(policy.parts) > 1 or not isinstance(policy.families[0], CategoricalFamily):
             raise ValueError(
-                "A critic that reads no action serves only one plain categorical choice. Add "
+                "A critic that reads no action serves only one categorical choice, whose class "
+                "overrides neither sample nor log_prob. Add "
                 f"{[part.key for part in policy.parts]} to its in_keys."
             )
         return True

@@ -58,7 +58,7 @@ class OptionalEntropyLoss(SACLoss):
     ) -> None:
         reader = ActorReader(actor_network, transport=True)
         super().__init__(actor_network, qvalue_network, **sac)
-        self._reader, self._entropy_weight = reader, target_entropy_weight
+        self._reader, self.target_entropy_weight = reader, target_entropy_weight
         self._entropy_goal = (sac.get("target_entropy", "auto"), sac.get("action_spec"))
         self._kinds = sorted(set(self._discrete().values()))
         first = _for_each_kind("alpha_init", alpha_init, len(self._kinds), alpha_init)
@@ -75,6 +75,8 @@ class OptionalEntropyLoss(SACLoss):
         super().__setattr__(name, value)
         if name == "entropy_bonus":
             self._restart_target_entropy()
+        if name == "target_entropy_weight" and "entropy_bonus" in vars(self):
+            self._settle_target_entropy()
 
     @property
     def _action_keys(self) -> list[NestedKey]:
@@ -103,10 +105,11 @@ class OptionalEntropyLoss(SACLoss):
     def _targets(self, sizes: Sequence[float], discrete: Sequence[bool]) -> Any:
         """The target entropies, with each ``"auto"`` worked out from the parts' sizes."""
         found = []
+        self._largest_entropy = sum(x for x, own in zip(sizes, discrete, strict=True) if own)
         for kind, goal in zip(sorted(set(discrete)), self._goals(), strict=False):
             size = sum(x for x, own in zip(sizes, discrete, strict=True) if own == kind)
             found.append(
-                size * (self._entropy_weight if kind else -1.0) if goal == "auto" else goal
+                size * (self.target_entropy_weight if kind else -1.0) if goal == "auto" else goal
             )
         return found if len(self._kinds) > 1 else found[0]
 
@@ -184,7 +187,7 @@ class OptionalEntropyLoss(SACLoss):
         target = self.target_entropy
         if self._goals()[-1] != "auto" or (allowed := targets.allowed_entropy(policy)) is None:
             return target
-        own = self._entropy_weight * allowed
+        own = target.view(-1)[-1] * allowed / (self._largest_entropy or 1.0)
         return torch.stack([target[0].expand_as(own), own], -1) if target.ndim else own
 
     def _alpha_loss(self, log_prob: Tensor, target: Tensor | None = None) -> Tensor:

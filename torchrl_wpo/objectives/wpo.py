@@ -137,6 +137,7 @@ class WPOLoss(SoftCriticLoss):
         "velocity_exponent": check_positive,
         "transport": one_of("latent", "action"),
         "fisher": one_of("distribution", "parameters"),
+        "target_entropy_weight": check_fraction,
         "metric": one_of("fisher", "w2"),
         "reweight": _check_reweight,
         "max_log_odds": optional(check_positive),
@@ -203,7 +204,6 @@ class WPOLoss(SoftCriticLoss):
         if value_network is not None:
             raise TypeError("WPOLoss bootstraps from Q, and has no value_network: leave it out.")
         check_count(num_qvalue_nets=num_qvalue_nets)
-        check_fraction(target_entropy_weight=target_entropy_weight)
         if action_spec is None and num_actions is not None:
             action_spec = Categorical(num_actions)
         if action_spec is None and isinstance(action_space, TensorSpec):
@@ -390,7 +390,7 @@ class WPOLoss(SoftCriticLoss):
             evaluate = partial(self._value, policy, written)
             credit = (lambda own: own) if self._gives_every_choice(policy) else states.credit
             choices = self._choices(policy, draws, batch)
-            choice_values = {x.part: x.values(evaluate, credit, values) for x in choices}
+            choice_values = {x.part: (x, x.values(evaluate, credit, values)) for x in choices}
         policy = policy.over(states.shape)
         return Flow(
             policy,
@@ -399,7 +399,6 @@ class WPOLoss(SoftCriticLoss):
             values,
             gradients,
             choice_values,
-            [x.part for x in choices if x.is_single and x.is_few],
             self._alphas(policy) if self.entropy_bonus else None,
             rates,
             self.velocity,

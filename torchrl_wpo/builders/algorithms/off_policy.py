@@ -152,11 +152,14 @@ def make_learner(
             }
         ),
     )
+    first_alpha: Any = algo.loss.alpha_init
+    if first_alpha == "auto":
+        first_alpha = f"{_FIRST_ALPHA} of the largest return so far"
     learner.chosen = {
         "critic_normalization": algo.critic_normalization,
         "tau": tau,
         "loss": {
-            "alpha_init": options["alpha_init"],
+            "alpha_init": first_alpha,
             "target_entropy": loss.target_entropy.tolist(),
         },
     }

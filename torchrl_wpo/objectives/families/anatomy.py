@@ -16,14 +16,17 @@ SAMPLERS = ("sample", "rsample", "sample_and_log_prob", "rsample_and_log_prob")
 _BEHAVIOUR = (*SAMPLERS, "log_prob", "entropy", "_call", "_inverse", "log_abs_det_jacobian")
 
 
-def behaves_as(instance: Any, *kinds: type) -> bool:
-    """Whether ``instance`` belongs to one of ``kinds``, and samples and scores as that one does."""
-    own = type(instance)
-    if any(name in vars(instance) for name in _BEHAVIOUR):
+def behaves_as(instance: Any, *kinds: type, but_for: str = "") -> bool:
+    """Whether ``instance`` belongs to one of ``kinds``, and samples and scores as that one does.
+
+    It may override the method that ``but_for`` names.
+    """
+    own, methods = type(instance), [name for name in _BEHAVIOUR if name != but_for]
+    if any(name in vars(instance) for name in methods):
         return False
     return own in kinds or any(
         issubclass(own, kind)
-        and all(getattr(own, name, None) is getattr(kind, name, None) for name in _BEHAVIOUR)
+        and all(getattr(own, name, None) is getattr(kind, name, None) for name in methods)
         for kind in kinds
     )
 

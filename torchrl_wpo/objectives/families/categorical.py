@@ -68,10 +68,14 @@ class CategoricalFamily(Family):
             return actions.float().argmax(-1)
         return actions.long().reshape(len(actions), *self.probs.shape[:-1])
 
-    def within(self, values: Tensor, gap: Tensor) -> Tensor:
-        """Q at every choice, raised to at most ``gap`` below the best that is allowed."""
-        best = torch.where(self.allowed(), values, -torch.inf).amax(-1, keepdim=True)
-        return (values - best).maximum(-gap)
+    def best(self, values: Tensor) -> Tensor:
+        """The highest of the allowed choices' ``values``."""
+        return torch.where(self.allowed(), values, -torch.inf).amax(-1, keepdim=True)
+
+    def note_empty(self, given: Tensor) -> None:
+        """Find the states in which the actor's own logits forbid every choice."""
+        if given.shape == self.probs.shape and self.empty is None:
+            self.empty = (given < _FORBIDDEN_BELOW).all(-1)
 
     def reweighting(self, values: Tensor, alpha: Tensor, *, solve: bool) -> Tensor:
         """The gradient of ``E[Q − α log π]`` in φ or, with ``solve``, the natural step.

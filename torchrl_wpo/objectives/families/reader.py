@@ -11,6 +11,7 @@ from torchrl.modules import TanhNormal
 from torchrl_wpo.geometry.autodiff import may_read
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.geometry.squash import Squash
+from torchrl_wpo.modules.distributions import FORBIDDEN
 from torchrl_wpo.objectives.families.anatomy import (
     behaves_as,
     core_of,
@@ -84,6 +85,10 @@ class FamilyReader:
             squash = squash_between(options.get("low", -1.0), options.get("high", 1.0), loc)
             return DiagonalGaussian((loc, scale), squash)
 
+        given = inputs.get("logits")
+        if given is not None and isinstance(kind, type) and is_discrete(kind):
+            # A last state may forbid every choice, and a row of −∞ would give NaN gradients.
+            inputs = inputs | {"logits": given.masked_fill(given == -torch.inf, FORBIDDEN)}
         dist = kind(**inputs, **options)
         params, data = {}, {}
         for name, value in inputs.items():
@@ -96,8 +101,11 @@ class FamilyReader:
         for name, value in options.items():
             if is_learned(value):  # a weight that all states share, such as a scale
                 params[name] = value.expand(*like.shape[: like.ndim - value.ndim], *value.shape)
-        recipe = Recipe(lambda given: kind(**{**options, **given}), params, data, ndim)
-        return self._family(dist, like, recipe, estimation)
+        recipe = Recipe(lambda own: kind(**{**options, **own}), params, data, ndim)
+        family = self._family(dist, like, recipe, estimation)
+        if given is not None and isinstance(family, CategoricalFamily):
+            family.note_empty(given)
+        return family
 
     def from_distribution(self, dist: Any, ndim: int, estimation: Estimation) -> Family:
         """For a ``get_dist`` of the user's own, whose inputs cannot be seen."""
@@ -152,7 +160,13 @@ class FamilyReader:
         same_parameters = type(core).__init__ is known.__init__ and all(  # type: ignore[misc]
             name in row.parameters for name in recipe.params
         )
-        if row.family and behaves_as(core, known) and (same_parameters or in_any_parameters):
+        # WPO's entropy is that of log_prob. Masking classes often override entropy alone.
+        unused = "entropy" * (row.discrete and self._transport)
+        if (
+            row.family
+            and behaves_as(core, known, but_for=unused)
+            and (same_parameters or in_any_parameters)
+        ):
             return row.family(reading)
 
         def make(given: dict[str, Tensor]) -> Any:

@@ -76,7 +76,11 @@ def _low_rank(read: Reading) -> Family:
 
 
 def _indices(read: Reading, one_hot: bool = False) -> Family:
-    (logits,), (choices, mask) = read.tensors("logits"), _private.choices_and_mask(read.core)
+    choices, mask = _private.choices_and_mask(read.core)
+    given = vars(read.core)
+    if mask is None and "probs" in given and "logits" not in given:
+        mask = given["probs"] > 0  # torch would give such a choice a small probability
+    (logits,) = read.tensors("logits")
     width = getattr(read.core, "num_samples", None)
     dtype = logits.dtype if isinstance(read.core, D.OneHotCategorical) else torch.int64
     return CategoricalFamily(logits, choices, width, mask, one_hot, dtype)
