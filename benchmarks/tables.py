@@ -1,9 +1,9 @@
 """Redraw the tables and curves of docs/benchmarks.md from the files in benchmarks/results.
 
-A table goes between `<!-- FILE -->` and `<!-- end -->`. Each linked SUITE_curves.png is drawn.
+A table goes between `<!-- suites: NAME ... -->` and `<!-- end -->`. Each SUITE_curves.png that
+the page or the README shows is drawn.
 """
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 from learning import HERE, read_results
+from scipy import stats
 
 from torchrl_wpo.record.curves import save_curves
 
@@ -35,96 +36,56 @@ def with_mean(values: list[float], digits: int = 0) -> str:
 
 def learning_rows(suite: str) -> Iterator[Row]:
     for (env, label), runs in arms(suite).items():
-        row = {"Task": env, "Arm": label}
-        if "optimality_gap" in runs[0]:
-            row["Optimality gap"] = ", ".join(f"{run['optimality_gap']:.2g}" for run in runs)
-        else:
-            row["Final return"] = with_mean([run["eval_return"] for run in runs])
-            row["Best evaluation"] = with_mean([max(run["curve"].values()) for run in runs])
-        seconds = [run["command_seconds"] or run["seconds"] for run in runs]
-        yield {**row, "Seconds": f"{min(seconds):.0f}" + f"–{max(seconds):.0f}" * (len(runs) > 1)}
+        yield {
+            "Task": env,
+            "Arm": label,
+            "Frames": f"{runs[0]['frames']:,}",
+            "Final return": with_mean([run["eval_return"] for run in runs]),
+            "Best evaluation": with_mean([max(run["curve"].values()) for run in runs]),
+        }
 
 
 def score_rows(suite: str) -> Iterator[Row]:
     """Final returns beside published ones. A score is the mean of the ratios to XQC's."""
-    published = yaml.safe_load((HERE / "published.yaml").read_bytes())
+    published = yaml.safe_load((HERE / "published.yaml").read_bytes())[suite]
     returns = {name: {env: [x] for env, x in row.items()} for name, row in published.items()}
     for (env, label), runs in arms(suite).items():
         returns.setdefault(f"`{label}`", {})[env] = [run["eval_return"] for run in runs]
     best = published["XQC"]
     for name, values in returns.items():
-        cells = {env: with_mean(values[env]) if env in values else "" for env in best}
+        cells = {
+            env.removeprefix("dm_control/"): with_mean(values[env]) if env in values else ""
+            for env in best
+        }
         ratios = ([x / best[env] for x in values.get(env, ())] for env in best)
         scores = [mean(seed) for seed in zip(*ratios, strict=False)]  # of the finished seeds
         yield {"": name, **cells, "Score": with_mean(scores, 2) if scores else ""}
 
 
-def ablation_rows(suite: str) -> Iterator[Row]:
-    """Each arm, after the mujoco suite's arms as they stood at the same frame."""
-    changed = arms(suite)
-    ((env, frames),) = {(run["env"], run["frames"]) for runs in changed.values() for run in runs}
-    for (task, label), runs in (arms("mujoco") | changed).items():
-        if task == env:
-            curves = [[y for x, y in run["curve"].items() if int(x) <= frames] for run in runs]
-            yield {
-                env: f"`{label}`",
-                f"Return at {frames:,}": with_mean([curve[-1] for curve in curves]),
-                "Mean of the evaluations so far": with_mean([mean(curve) for curve in curves]),
-            }
-
-
-def agent_rows(suite: str) -> Iterator[Row]:
-    """Each loss's gain over the untrained policy, and its share of the stock loss's gain."""
-    runs = sorted(read_results(HERE / "results" / f"{suite}.jsonl"), key=lambda run: run["seed"])
-    for pair in (("SACLoss", "WPOLoss"), ("ClipPPOLoss", "NPGLoss")):
-        gains = []
-        for label in pair:
-            own = [run for run in runs if run["label"] == label]
-            curves = [list(run["curve"].values()) for run in own]
-            gains.append(mean(curve[-1] - curve[0] for curve in curves))
-            yield {
-                "Loss": f"`{label}`",
-                "Frames": f"{int(list(own[0]['curve'])[-1]):,}",
-                "Untrained": with_mean([curve[0] for curve in curves], 2),
-                "Final return": with_mean([curve[-1] for curve in curves], 2),
-                "Share of the stock loss's gain": f"{gains[-1] / gains[0]:.0%}",
-                "CPU seconds": round(mean(run["seconds"] for run in own)),
-            }
-
-
-def plain_rows(suite: str) -> Iterator[Row]:
-    """For runs that keep only their final return."""
-    groups = defaultdict(list)
-    for run in read_results(HERE / "results" / f"{suite}.jsonl"):
-        groups[run["label"]].append(run)
-    for label, runs in groups.items():
-        returns = [run["return"] for run in runs]
+def area_rows(suite: str) -> Iterator[Row]:
+    """The mean of all of a run's evaluations, which rewards learning early."""
+    for (env, label), runs in arms(suite).items():
+        areas = [mean(run["curve"].values()) for run in runs]
+        interval = ""
+        if len(areas) > 2:
+            interval = "{:.0f} to {:.0f}".format(
+                *stats.t.interval(0.95, len(areas) - 1, mean(areas), stats.sem(areas))
+            )
         yield {
-            "Arm": label,
-            "Final return": with_mean(returns, 4 if max(map(abs, returns)) < 1 else 0),
-            "Seconds": round(mean(run["seconds"] for run in runs)),
+            "Task": env,
+            "Arm": f"`{label}`",
+            "Final return": with_mean([run["eval_return"] for run in runs]),
+            "Mean of the evaluations": with_mean(areas),
+            "Its 95% interval": interval,
         }
 
 
-def measured_rows(values: dict[str, Any], names: tuple[str, ...] = ()) -> Iterator[Row]:
-    """A row for each innermost mapping, named by the keys that lead to it."""
-    inner = {name: value for name, value in values.items() if isinstance(value, dict)}
-    if not inner:
-        yield {"": ": ".join(names), **values}
-    for name, value in inner.items():
-        yield from measured_rows(value, (*names, name))
-
-
-def table(name: str) -> str:
-    path = HERE / "results" / name
-    if not path.exists():
+def table(suites: list[str]) -> str:
+    special = {"mujoco": score_rows, "dm_control": score_rows}
+    special |= {"coupled": area_rows, "discrete": area_rows}
+    rows = [row for suite in suites for row in special.get(suite, learning_rows)(suite)]
+    if not rows:
         return "Not measured."
-    if path.suffix == ".jsonl":
-        special = {"mujoco": score_rows, "ablation": ablation_rows, "agents": agent_rows}
-        special |= {"cues": plain_rows, "many": plain_rows}
-        rows = list(special.get(path.stem.split("_")[0], learning_rows)(path.stem))
-    else:
-        rows = list(measured_rows(json.loads(path.read_text())))
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
@@ -138,11 +99,13 @@ def draw(suite: str) -> None:
 
 if __name__ == "__main__":
     text = re.sub(
-        r"<!-- (\w+\.jsonl?) -->\n.*?<!-- end -->",
-        lambda block: f"<!-- {block[1]} -->\n{table(block[1])}\n<!-- end -->",
+        r"<!-- suites: ([\w ]+) -->\n.*?<!-- end -->",
+        lambda block: f"<!-- suites: {block[1]} -->\n\n{table(block[1].split())}\n\n<!-- end -->",
         PAGE.read_text(encoding="utf-8"),
         flags=re.DOTALL,
     )
     PAGE.write_text(text, encoding="utf-8")
-    for suite in re.findall(r"images/(\w+)_curves\.png", text):
+    for suite in re.findall(
+        r"images/(\w+)_curves\.png", text + (HERE.parent / "README.md").read_text()
+    ):
         draw(suite)
