@@ -75,3 +75,14 @@ coupled:
     sac cholesky: {envs: *coupled, overrides: algo=sac policy=cholesky}
     wpo cholesky: {envs: *coupled, overrides: policy=cholesky}
     wpo low_rank: {envs: *coupled, overrides: policy=low_rank}
+
+# Can a mixture find the best of several peaks, where a Gaussian settles on a wide one?
+peaks:
+  seeds: 5
+  overrides: >-
+    total_frames=4000 eval.interval=500 eval.episodes=50 algo.actor_hidden=[64,64]
+    algo.critic_hidden=[64,64]
+  arms:
+    sac: {envs: &peaks ["benchmarks.peaks:Peaks-v0"], overrides: algo=sac}
+    wpo mixture: {envs: *peaks, overrides: policy=mixture}
+    wpo mixture reweight: {envs: *peaks, overrides: policy=mixture algo.loss.reweight=1}
