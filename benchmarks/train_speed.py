@@ -18,7 +18,7 @@ from timing import machine_kind, report
 
 LIKE_THE_PEER = (
     "algo.critic_normalization=none algo.loss.loss_function=l2 algo.batch_size=256 "
-    "algo.actor_interval=1 algo.replay_recency=0 algo.n_steps=1 algo.averaging_steps=0"
+    "algo.actor_interval=1 algo.averaging_steps=0"
 )
 WARM_FRAMES, ROUND = 1500, 100
 GoOn = Callable[[int], bool]
@@ -28,6 +28,7 @@ def ours(settings: str, env: str, device: str, go_on: GoOn) -> None:
     from torchrl_wpo import fit
 
     endless = "total_frames=1e7 eval.episodes=1 eval.max_steps=1 algo.replay_size=1e5"
+    endless += " algo.warmup_frames=1000"
     quiet = f"log_interval={5 * ROUND} progress=false summary=false update.compile=true"
     with tempfile.TemporaryDirectory() as folder:
         overrides = f"{settings} {endless} {quiet} device={device}".split()

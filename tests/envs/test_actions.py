@@ -18,7 +18,7 @@ from torchrl_wpo._errors import RunError
 
 TASKS = {kind: partial(Signs, kind) for kind in ACTIONS}
 TASKS |= {"masked": MaskedSigns, "torchrl": TorchSigns, "batched": partial(TorchSigns, 4)}
-SHORT = [*WPO, "total_frames=600"]
+SHORT = [*WPO, "total_frames=900"]
 
 
 @pytest.mark.parametrize("kind", TASKS)

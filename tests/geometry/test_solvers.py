@@ -8,8 +8,8 @@ from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
 from torchrl_wpo.geometry.jacobians import FuncJacobian
 from torchrl_wpo.geometry.velocity import velocity_map
 from torchrl_wpo.geometry.weight_space import WeightSpace
+from torchrl_wpo.objectives.actor_reader import ActorReader
 from torchrl_wpo.objectives.families.general import Estimation
-from torchrl_wpo.objectives.families.reader import FamilyReader
 
 seeds = st.integers(0, 2**16)
 
@@ -27,10 +27,12 @@ def test_conjugate_gradients_find_the_least_norm_solution_of_a_singular_system(s
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_fisher_product_is_symmetric_and_positive_semi_definite(family):
     actor, batch = family_actor(family, hidden=2).double(), transitions(3, dtype=torch.float64)
-    reader, weights = FamilyReader(actor, transport=False), tuple(actor.parameters())
+    reader, weights = ActorReader(actor, transport=False), tuple(actor.parameters())
 
     def read():
-        return reader.family(reader.run(batch.copy()), 1, Estimation(4, 0.0))
+        return (
+            reader.policy(reader.run(batch.copy()), "action", 1, Estimation(4, 0.0)).parts[0].family
+        )
 
     jacobian = FuncJacobian(lambda: read().params, weights)
     space = WeightSpace(jacobian, weights, read().fisher_product, torch.full((3,), 1 / 3))

@@ -45,10 +45,15 @@ def test_the_actor_moves_in_one_update_of_each_interval(tmp_path):
 
 @pytest.mark.parametrize(
     ("override", "rate"),
-    [("seed=0", None), ("algo.tau=0.5", 0.5), ("algo.critic_normalization=layer", 0.01)],
+    [
+        ("seed=0", 0.05),
+        ("algo.tau=auto", 0.01),
+        ("algo.tau=auto algo.critic_normalization=batch", None),
+        ("algo.tau=0.5 algo.critic_normalization=batch", 0.5),
+    ],
 )
 def test_which_critics_have_targets(override, rate, tmp_path):
-    learner, key = build(tmp_path, *TINY, override).learner, ("module", "output", "bias")
+    learner, key = build(tmp_path, *TINY, *override.split()).learner, ("module", "output", "bias")
     before = learner.loss.qvalue_network_params[key].clone()
     learner.update(transitions(16).set("action", torch.rand(16, 1)))
     expected = before.lerp(learner.loss.qvalue_network_params[key], rate or 1)

@@ -46,7 +46,7 @@ class Search(nn.Module):
     def update(self, reward: Tensor, vector: Tensor, terminated: Tensor, frames: range) -> None:
         """Take the batch that holds ``frames``. ``vector`` is the actions' continuous part."""
         if self.found_at < 0 and frames.start < self._end:
-            rows = torch.cat([reward, vector], -1).flatten(0, -2).double().cpu()
+            rows = torch.cat([reward, vector], -1).flatten(0, -2).double()
             rows = rows if self._recent is None else torch.cat([self._recent, rows])
             self._recent = rows[-_KEPT_ROWS:]
             if terminated.any() or not _is_a_cost(rows[:, 0], rows[:, 1:]):

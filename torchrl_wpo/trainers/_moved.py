@@ -20,7 +20,7 @@ MOVED = {
     "evaluation": "collectors.evaluation",
     "finite": "data.finite",
     "finite_mdp": "envs.finite_mdp",
-    "interface": "envs.interface",
+    "interface": "envs.interface envs.actions",
     "learner": "trainers.learners.base",
     "line_search": "trainers.steppers.line_search",
     "loggers": "record.loggers",
