@@ -5,6 +5,7 @@ import site
 import sysconfig
 import traceback
 from collections.abc import Iterator
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,22 @@ def require_extra(module: str, extra: str, need: str) -> None:
         )
 
 
+def _resolve(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except AttributeError as error:
+        # pkgutil takes a submodule whose import fails for a missing attribute of its package.
+        if hasattr(error.obj, "__path__"):
+            name = f"{getattr(error.obj, '__name__', '')}.{error.name}"
+            if find_spec(name):
+                import_module(name)
+        raise
+
+
 def locate(key: str, path: str) -> Any:
     """The object at the import path that the config gives for ``key``."""
     try:
-        return pkgutil.resolve_name(path)
+        return _resolve(path)
     except (ImportError, AttributeError, ValueError) as error:
         if raised_by_user(error):
             raise

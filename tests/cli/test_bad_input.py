@@ -150,3 +150,11 @@ def test_a_nan_stops_the_run_and_reaches_no_checkpoint(fault, base, message, tmp
 def test_a_misspelt_dm_control_task(tmp_path):
     pytest.importorskip("dm_control")
     assert "dm_control/cheetah-run?" in refusal(run, tmp_path, "env.name=dm_control/cheetah-runn")
+
+
+def test_a_submodule_that_fails_to_import_shows_its_own_error(tmp_path, monkeypatch):
+    (tmp_path / "my_lab").mkdir()
+    (tmp_path / "my_lab/robots.py").write_text("import a_missing_simulator")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ModuleNotFoundError, match="a_missing_simulator"):
+        run(tmp_path / "run", "env.factory=my_lab.robots.make")
