@@ -62,7 +62,7 @@ hybrid:
   arms:
     direction and strength:
       envs: [Pendulum-v1]
-      overrides: total_frames=10000 env.wrappers=[tests.action_envs.SplitAction]
+      overrides: total_frames=10000 env.wrappers=[benchmarks.split_action.SplitAction]
 
 # Where does WPO's step, or a covariance, beat SAC with a diagonal Gaussian? Only the named keys differ.
 coupled:

@@ -66,23 +66,22 @@ def area_rows(suite: str) -> Iterator[Row]:
     """The mean of all of a run's evaluations, which rewards learning early."""
     for (env, label), runs in arms(suite).items():
         areas = [mean(run["curve"].values()) for run in runs]
-        interval = ""
+        interval, digits = "", 2 if suite == "peaks" else 0
         if len(areas) > 2:
-            interval = "{:.0f} to {:.0f}".format(
-                *stats.t.interval(0.95, len(areas) - 1, mean(areas), stats.sem(areas))
-            )
+            ends = stats.t.interval(0.95, len(areas) - 1, mean(areas), stats.sem(areas))
+            interval = " to ".join(f"{end:.{digits}f}" for end in ends)
         yield {
-            "Task": env,
+            "Task": env.rpartition(":")[2],
             "Arm": f"`{label}`",
-            "Final return": with_mean([run["eval_return"] for run in runs]),
-            "Mean of the evaluations": with_mean(areas),
+            "Final return": with_mean([run["eval_return"] for run in runs], digits),
+            "Mean of the evaluations": with_mean(areas, digits),
             "Its 95% interval": interval,
         }
 
 
 def table(suites: list[str]) -> str:
     special = {"mujoco": score_rows, "dm_control": score_rows}
-    special |= {"coupled": area_rows, "discrete": area_rows}
+    special |= dict.fromkeys(["coupled", "discrete", "peaks"], area_rows)
     rows = [row for suite in suites for row in special.get(suite, learning_rows)(suite)]
     if not rows:
         return "Not measured."

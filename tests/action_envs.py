@@ -108,14 +108,3 @@ class TorchSigns(EnvBase):
         return TensorDict(
             cue=tensordict["cue"].clone(), reward=reward, done=done, batch_size=self.batch_size
         )
-
-
-class SplitAction(gym.ActionWrapper):
-    """Pendulum's torque, as a direction and a strength."""
-
-    def __init__(self, env):
-        super().__init__(env)
-        self.action_space = spaces.Dict(direction=spaces.Discrete(2), strength=box(0, 2))
-
-    def action(self, action):
-        return np.float32((2 * action["direction"] - 1) * action["strength"])
