@@ -1,5 +1,7 @@
+import gc
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -8,6 +10,8 @@ from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 torch.set_num_threads(1)
+# At the default threshold, walking torch's many objects takes a tenth of the suite's time.
+gc.set_threshold(50_000)
 # Gymnasium 1.1 has these tasks under older names.
 for new, old, options in (
     ("CliffWalking-v1", "CliffWalking-v0", {}),
@@ -23,6 +27,20 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def unrendered(request, monkeypatch):
+    """A tiny run spends a seventh of its time on its picture, so only some tests render it."""
+    if request.path.name not in (
+        "test_train.py",
+        "test_after_training.py",
+        "test_manual.py",
+        "test_examples.py",
+    ):
+        monkeypatch.setattr(
+            "matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).touch()
+        )
 
 
 @pytest.fixture

@@ -159,10 +159,11 @@ def test_the_occupancy_starts_from_uniform_pairs():
     assert_allclose(problem.mdp.occupancy(torch.tensor(policy)), expected)
 
 
-def test_the_geometric_schedule_stays_finite_for_ten_thousand_iterations():
+def test_the_geometric_schedule_stays_finite_long_after_float64_would_overflow():
+    """The step size grows by 1e457, as it does in 10,000 iterations at a growth of 1 / 0.9."""
     problem = random_problem(0)
-    stepper = problem.stepper("q_npg", growth=1 / 0.9)
-    for _ in range(10_000):
+    stepper = problem.stepper("q_npg", growth=1 / 0.9**5)
+    for _ in range(2_000):
         stepper(problem.batch())
     assert problem.policy.weight.isfinite().all()
     assert problem.mdp.gap(problem.table) < 1e-12
