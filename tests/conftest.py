@@ -30,17 +30,16 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def unrendered(request, monkeypatch):
+def unrendered(request):
     """A tiny run spends a seventh of its time on its picture, so only some tests render it."""
-    if request.path.name not in (
-        "test_train.py",
-        "test_after_training.py",
-        "test_manual.py",
-        "test_examples.py",
-    ):
-        monkeypatch.setattr(
-            "matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).touch()
-        )
+    rendered = ("test_train.py", "test_after_training.py", "test_manual.py", "test_examples.py")
+    # The shared monkeypatch fixture would outlive the GPU's stand-in, and then put it back.
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name not in rendered:
+            patch.setattr(
+                "matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).touch()
+            )
+        yield
 
 
 @pytest.fixture
