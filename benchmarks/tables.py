@@ -7,6 +7,7 @@ the page or the README shows is drawn.
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -62,11 +63,11 @@ def score_rows(suite: str) -> Iterator[Row]:
         yield {"": name, **cells, "Score": with_mean(scores, 2) if scores else ""}
 
 
-def area_rows(suite: str) -> Iterator[Row]:
+def area_rows(suite: str, digits: int = 0) -> Iterator[Row]:
     """The mean of all of a run's evaluations, which rewards learning early."""
     for (env, label), runs in arms(suite).items():
         areas = [mean(run["curve"].values()) for run in runs]
-        interval, digits = "", 2 if suite == "peaks" else 0
+        interval = ""
         if len(areas) > 2:
             ends = stats.t.interval(0.95, len(areas) - 1, mean(areas), stats.sem(areas))
             interval = " to ".join(f"{end:.{digits}f}" for end in ends)
@@ -80,8 +81,13 @@ def area_rows(suite: str) -> Iterator[Row]:
 
 
 def table(suites: list[str]) -> str:
-    special = {"mujoco": score_rows, "dm_control": score_rows}
-    special |= dict.fromkeys(["coupled", "discrete", "peaks"], area_rows)
+    special = {
+        "mujoco": score_rows,
+        "dm_control": score_rows,
+        "coupled": area_rows,
+        "discrete": area_rows,
+        "peaks": partial(area_rows, digits=2),
+    }
     rows = [row for suite in suites for row in special.get(suite, learning_rows)(suite)]
     if not rows:
         return "Not measured."

@@ -30,16 +30,13 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def unrendered(request):
+def unrendered(request, monkeypatch):
     """A tiny run spends a seventh of its time on its picture, so only some tests render it."""
     rendered = ("test_train.py", "test_after_training.py", "test_manual.py", "test_examples.py")
-    # The shared monkeypatch fixture would outlive the GPU's stand-in, and then put it back.
-    with pytest.MonkeyPatch.context() as patch:
-        if request.path.name not in rendered:
-            patch.setattr(
-                "matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).touch()
-            )
-        yield
+    if request.path.name not in rendered:
+        monkeypatch.setattr(
+            "matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).touch()
+        )
 
 
 @pytest.fixture

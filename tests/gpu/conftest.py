@@ -6,13 +6,14 @@ from stand_in import stand_in
 
 
 @pytest.fixture(autouse=True)
-def machine():
+def machine(monkeypatch):
     """The stand-in's record of what happened, or ``None`` on a real GPU."""
     if torch.cuda.is_available():
         yield None
         return
     with stand_in() as machine:
         yield machine
+        monkeypatch.undo()  # undone later, a patch over the stand-in would put the stand-in back
 
 
 @pytest.fixture
