@@ -5,7 +5,8 @@ defaults:
 
 algo:
   name: trpo
-  gae_lambda: 0.98
+  gae_lambda: 0.97
+  lr: 3.0e-3
   frames_per_batch: 2000
   actor_hidden: [64, 64]
   critic_steps: 20 # of Adam, on the whole batch, in each update
@@ -16,8 +17,8 @@ algo:
     shrink: 0.8 # each size that is tried, over the one before
     trials: 10 # if all fail, the actor stays as it was
   loss: # keywords of NPGLoss
-    max_kl: 0.01
-    damping: 0.01
+    max_kl: 0.025
+    damping: 0.1
     cg_iterations: 10
     fisher_fraction: 1
     fisher_samples: 16
