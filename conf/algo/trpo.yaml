@@ -17,7 +17,7 @@ algo:
     shrink: 0.8 # each size that is tried, over the one before
     trials: 10 # if all fail, the actor stays as it was
   loss: # keywords of NPGLoss
-    max_kl: 0.025
+    max_kl: auto # 0.01 for each entry of the action, up to 0.025
     damping: 0.1
     cg_iterations: 10
     fisher_fraction: 1

@@ -1,6 +1,6 @@
 """``algo=npg`` and ``algo=trpo``, which differ only in their line search."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -25,9 +25,12 @@ from torchrl_wpo.builders.schema import (
 from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.trainers.learners.base import Learner
 
+# A divergence is a sum over the action's entries, so one limit moves each of many entries less.
+_KL_PER_ENTRY, _MOST_KL = 0.01, 0.025
+
 
 class NpgLoss(Schema):
-    max_kl: Positive | None
+    max_kl: Positive | Literal["auto"] | None
     damping: NonNegative
     cg_iterations: Count
     fisher_fraction: Annotated[Share, Field(gt=0)]
@@ -47,8 +50,14 @@ def _make_learner(cfg: Config, agent: Agent, device: torch.device) -> Learner:
     assert isinstance(algo, Npg)
     search = algo.line_search.model_dump()
     search["backtrack"] = search.pop("enabled")
-    update = natural_stepper(algo, agent, critic, loss_options(algo.loss), **search)
-    return make_learner(cfg, agent, update, critic)
+    options = loss_options(algo.loss)
+    if options["max_kl"] == "auto":
+        entries = agent.actions.dimensions + len(agent.actions.classes)
+        options["max_kl"] = min(_KL_PER_ENTRY * entries, _MOST_KL)
+    update = natural_stepper(algo, agent, critic, options, **search)
+    learner = make_learner(cfg, agent, update, critic)
+    learner.chosen = {"loss": {"max_kl": options["max_kl"]}}
+    return learner
 
 
 NPG = Algorithm(Npg, _make_learner)
