@@ -234,6 +234,6 @@ def test_an_older_run_takes_the_newer_keys_that_describe_it(tmp_path):
 
 def test_overrides_on_resume_meet_the_runs_own_groups_and_values(tmp_path):
     run(tmp_path, "algo=trpo", *TINY_ON_POLICY, "+logger.project=mine")
-    resume(tmp_path, "algo.gae_lambda=0.98", "eval={episodes:3}", "logger=csv")
+    resume(tmp_path, "algo.gae_lambda=0.97", "eval={episodes:3}", "logger=csv")
     cfg = reopened(tmp_path).cfg
     assert (cfg.eval.episodes, cfg.eval.max_steps, cfg.logger.project) == (3, 10, "mine")
