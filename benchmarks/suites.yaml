@@ -39,6 +39,7 @@ mujoco:
       envs: [Humanoid-v4, Ant-v4, Hopper-v4, Walker2d-v4, HalfCheetah-v4]
       overrides: total_frames=100000
     sac: {envs: [HalfCheetah-v4, Walker2d-v4], overrides: total_frames=100000 algo=sac}
+    wpo n_steps=3: {envs: [Humanoid-v4], overrides: total_frames=100000 algo.n_steps=3}
 
 dm_control:
   seeds: 3
