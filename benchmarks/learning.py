@@ -39,6 +39,7 @@ def train(job: dict[str, Any], folder: Path, threads: int) -> dict[str, Any]:
     return {
         **job,
         **json.loads((folder / "result.json").read_text()),
+        "bfloat16": json.loads((folder / "chosen.json").read_text())["update"]["bfloat16"],
         "command_seconds": None if resumed else round(time.perf_counter() - start, 1),
         "curve": {row.split(",")[0]: round(float(row.split(",")[1]), 2) for row in rows},
     }

@@ -77,6 +77,19 @@ coupled:
     wpo cholesky: {envs: *coupled, overrides: policy=cholesky}
     wpo low_rank: {envs: *coupled, overrides: policy=low_rank}
 
+# A screen on short runs, to choose the arms of `coupled` and the Cholesky head's `max_condition`.
+condition:
+  seeds: 2
+  overrides: total_frames=20000 eval.interval=2000
+  arms:
+    sac:
+      envs: &screened [Humanoid-v4, "myosuite:myoHandPoseRandom-v0"]
+      overrides: algo=sac
+    wpo cholesky 3: {envs: *screened, overrides: policy=cholesky policy.max_condition=3}
+    wpo cholesky 10: {envs: *screened, overrides: policy=cholesky policy.max_condition=10}
+    wpo cholesky 30: {envs: *screened, overrides: policy=cholesky policy.max_condition=30}
+    wpo low_rank: {envs: *screened, overrides: policy=low_rank}
+
 # Can a mixture find the best of several peaks, where a Gaussian settles on a wide one?
 peaks:
   seeds: 5
