@@ -71,7 +71,7 @@ coupled:
   overrides: total_frames=60000 eval.interval=5000
   arms:
     sac:
-      envs: &coupled [Humanoid-v4, dm_control/humanoid-stand, "myosuite:myoHandPoseRandom-v0"]
+      envs: &coupled [Humanoid-v4, dm_control/dog-stand, "myosuite:myoHandReachRandom-v0"]
       overrides: algo=sac
     sac cholesky: {envs: *coupled, overrides: algo=sac policy=cholesky}
     wpo cholesky: {envs: *coupled, overrides: policy=cholesky}
@@ -83,7 +83,10 @@ condition:
   overrides: total_frames=20000 eval.interval=2000
   arms:
     sac:
-      envs: &screened [Humanoid-v4, "myosuite:myoHandPoseRandom-v0"]
+      envs: &screened
+        - Humanoid-v4
+        - myosuite:myoHandPoseRandom-v0
+        - myosuite:myoHandReachRandom-v0
       overrides: algo=sac
     wpo cholesky 3: {envs: *screened, overrides: policy=cholesky policy.max_condition=3}
     wpo cholesky 10: {envs: *screened, overrides: policy=cholesky policy.max_condition=10}
