@@ -75,11 +75,10 @@ coupled:
       overrides: algo=sac
     sac cholesky: {envs: *coupled, overrides: algo=sac policy=cholesky}
     wpo cholesky: {envs: *coupled, overrides: policy=cholesky}
-    wpo low_rank: {envs: *coupled, overrides: policy=low_rank}
 
 # A screen on short runs, to choose the arms of `coupled` and the Cholesky head's `max_condition`.
 condition:
-  seeds: 2
+  seeds: 1
   overrides: total_frames=20000 eval.interval=2000
   arms:
     sac:
