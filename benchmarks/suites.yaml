@@ -40,6 +40,12 @@ mujoco:
       overrides: total_frames=100000
     sac: {envs: [HalfCheetah-v4, Walker2d-v4], overrides: total_frames=100000 algo=sac}
     wpo n_steps=3: {envs: [Humanoid-v4], overrides: total_frames=100000 algo.n_steps=3}
+    wpo as in 0.2.0:
+      envs: [Humanoid-v4]
+      overrides: >-
+        total_frames=100000 algo.critic_normalization=auto algo.tau=auto algo.n_steps=3
+        algo.replay_recency=1 algo.actor_interval=2 algo.warmup_frames=1000 algo.search_frames=0
+        algo.robust_range=false
 
 dm_control:
   seeds: 3
