@@ -28,11 +28,7 @@ SIZES["400 actions"] = (200, 400)
 TASKS = {"sac": list(SIZES)[:2], "cholesky": ["Humanoid"], "low_rank": list(SIZES)[2:]}
 FAMILIES = {
     "diagonal": (lambda size: NormalParamExtractor(), ["loc", "scale"], TanhNormal),
-    "cholesky": (
-        partial(CholeskyHead, limit="spectrum"),
-        ["loc", "scale_tril"],
-        TanhMultivariateNormal,
-    ),
+    "cholesky": (CholeskyHead, ["loc", "scale_tril"], TanhMultivariateNormal),
     "low_rank": (partial(LowRankHead, rank=2), ["loc", "scale", "factor"], TanhLowRankNormal),
 }
 

@@ -65,11 +65,6 @@ class Logistic(D.Distribution):
         return self.centre
 
 
-class Concentrations(nn.Module):
-    def forward(self, output):
-        return tuple(2 + nn.functional.softplus(x) for x in output.chunk(2, -1))
-
-
 def actor_of(network, names, kind, spec=None, **options):
     return ProbabilisticActor(
         TensorDictModule(network, ["observation"], list(names)),
@@ -145,9 +140,13 @@ def family_actor(family, observation_dim=3, action_dim=2, hidden=8):
     head, names, kind = {
         "tanh": (NormalParamExtractor(), ["loc", "scale"], TanhNormal),
         "normal": (NormalParamExtractor(), ["loc", "scale"], IndependentNormal),
-        "cholesky": (modules.CholeskyHead(action_dim), ["loc", "scale_tril"], D.MultivariateNormal),
+        "cholesky": (
+            modules.CholeskyHead(action_dim, limit="entries"),
+            ["loc", "scale_tril"],
+            D.MultivariateNormal,
+        ),
         "tanh_cholesky": (
-            modules.CholeskyHead(action_dim, limit="spectrum"),
+            modules.CholeskyHead(action_dim),
             ["loc", "scale_tril"],
             modules.TanhMultivariateNormal,
         ),
@@ -166,7 +165,7 @@ def family_actor(family, observation_dim=3, action_dim=2, hidden=8):
             ["logits", "loc", "scale"],
             modules.TanhGaussianMixture,
         ),
-        "beta": (Concentrations(), ["concentration1", "concentration0"], D.Beta),
+        "beta": (modules.BetaHead(action_dim), ["concentration1", "concentration0"], D.Beta),
         "own": (NormalParamExtractor(), ["centre", "width"], Logistic),
     }[family]
     body = MLP(observation_dim, getattr(head, "in_features", 2 * action_dim), num_cells=[hidden])

@@ -1,3 +1,3 @@
 name: cholesky
 limit: spectrum # or entries, which keeps a large covariance almost diagonal
-max_condition: 10 # of the Cholesky factor
+max_condition: 30 # of the Cholesky factor

@@ -1,6 +1,7 @@
 """The best checkpoint, stopping at a goal, and starting from another run."""
 
 import shutil
+from pathlib import Path
 
 import cue
 import gymnasium as gym
@@ -154,3 +155,14 @@ def test_a_critic_that_does_not_fit_starts_afresh(source, tmp_path, monkeypatch)
     monkeypatch.setattr(warm_start._log, "warning", warnings.append)
     assert fit(*TINY, "algo.critic_hidden=[9]", init_from=source, folder=tmp_path).frames == 300
     assert "algo.critic_hidden is [8] there, and [9] here" in warnings[0]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_init_from_takes_a_heads_limits_with_its_weights(version, tmp_path):
+    stored = Path(__file__).parents[1] / f"fixtures/format_{version}/cholesky"
+    old = shutil.copytree(stored, tmp_path / "old")
+    overrides = "algo.actor_hidden=[4]", "policy=cholesky", "policy.limit=entries"
+    run = build(tmp_path / "new", *TINY, *overrides, f"init_from='{old}'")
+    states = torch.randn(5, 3)
+    before, after = (x.distribution(states).base_dist for x in (reopened(old).evaluated, run.agent))
+    assert torch.equal(after.scale_tril, before.scale_tril)

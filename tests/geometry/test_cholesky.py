@@ -46,10 +46,11 @@ def extreme_outputs(size, magnitude):
     st.sampled_from([1, 2, 3, 17, 64]),
     st.sampled_from([0.1, 3, 100, 1e6, 1e30]),
     st.sampled_from([4.0, 100.0]),
+    st.sampled_from(["entries", "spectrum"]),
 )
-def test_the_head_bounds_the_condition_number_and_so_the_step(seed, d, magnitude, limit):
+def test_the_head_bounds_the_condition_number_and_so_the_step(seed, d, magnitude, limit, kind):
     torch.manual_seed(seed)
-    head = CholeskyHead(d, max_condition=limit)
+    head = CholeskyHead(d, max_condition=limit, limit=kind)
     factor = head(extreme_outputs(head.in_features, magnitude))[1]
     assert torch.equal(factor, factor.tril())
     assert (factor.diagonal(dim1=-2, dim2=-1) > 0).all()

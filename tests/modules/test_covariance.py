@@ -33,7 +33,20 @@ def fitted_kl(head):
 
 
 def test_only_the_spectrum_limit_fits_a_rotated_gaussian():
-    assert fitted_kl(CholeskyHead(24, limit="spectrum")) < 0.1 < 1 < fitted_kl(CholeskyHead(24))
+    assert fitted_kl(CholeskyHead(24)) < 0.1 < 1 < fitted_kl(CholeskyHead(24, limit="entries"))
+
+
+def test_the_default_head_reaches_strong_correlations():
+    head, goal = CholeskyHead(17), D.MultivariateNormal(torch.zeros(17), 0.8 + 0.2 * torch.eye(17))
+    raw = torch.zeros(head.in_features, requires_grad=True)
+    optimizer = torch.optim.Adam([raw], 0.05)
+    for _ in range(300):
+        loc, factor = head(raw)
+        optimizer.zero_grad()
+        D.kl_divergence(goal, D.MultivariateNormal(loc, scale_tril=factor)).backward()
+        optimizer.step()
+    correlations = (factor.detach() @ torch.randn(17, 20_000)).corrcoef()
+    assert correlations[~torch.eye(17, dtype=torch.bool)].min() > 0.77
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

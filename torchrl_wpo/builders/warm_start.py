@@ -69,6 +69,10 @@ class WarmStart:
             )
         if FAMILIES[old.policy.name].make is not FAMILIES[new.policy.name].make:
             raise self._misfit(f"it has policy={old.policy.name}, not policy={new.policy.name}")
+        for key in ("limit", "max_condition"):  # the weights have their meaning only with these
+            if (before := getattr(old.policy, key)) != getattr(new.policy, key):
+                _log.warning(f"The weights from init_from come with policy.{key}={before}.")
+                setattr(new.policy, key, before)
         for key, value in new.policy.model_dump(exclude={"name", "block_fisher"}).items():
             if (before := getattr(old.policy, key, None)) != value:
                 raise self._misfit(f"policy.{key} is {before} there, and {value} here")
@@ -110,6 +114,8 @@ class WarmStart:
             {key: value for key, value in state.items() if not key.startswith(own)}
             for state in (self._agent.values, agent.state_dict())
         )
+        # Before format 3, a head's limits were only in the config, from which it now has them.
+        old = {key: value for key, value in new.items() if ".stored_" in key} | old
         if reason := _difference(old, new):
             raise self._misfit(f"the policy's {reason}{self._settings_apart(_POLICY_KEYS)}")
         agent.load_state_dict(old, strict=False)

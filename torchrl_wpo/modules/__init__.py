@@ -8,12 +8,13 @@ from torchrl_wpo.modules.distributions import (
     TanhLowRankNormal,
     TanhMultivariateNormal,
 )
-from torchrl_wpo.modules.heads import CholeskyHead, LowRankHead, MixtureHead
+from torchrl_wpo.modules.heads import BetaHead, CholeskyHead, LowRankHead, MixtureHead
 from torchrl_wpo.modules.log_linear import FourierFeatures, LogLinearPolicy, OneHotFeatures
 from torchrl_wpo.modules.normalizers import Normalizer, RewardScaler
 
 __all__ = [
     "BatchNormCritic",
+    "BetaHead",
     "CholeskyHead",
     "FourierFeatures",
     "GaussianMixture",

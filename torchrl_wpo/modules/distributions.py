@@ -212,6 +212,10 @@ class TanhDiagonalNormal(SquashedGaussian):
         super().__init__(base, loc, -1.0, 1.0)
 
 
+def _bounded(loc: Tensor, tanh_loc: bool, upscale: Tensor | float) -> Tensor:
+    return (loc / upscale).tanh() * upscale if tanh_loc else loc
+
+
 class TanhMultivariateNormal(SquashedGaussian):
     """A full-covariance Gaussian squashed onto ``[low, high]``, for :class:`CholeskyHead`.
 
@@ -220,6 +224,11 @@ class TanhMultivariateNormal(SquashedGaussian):
         scale_tril: ``[*batch, d, d]``, lower triangular with a positive diagonal.
         low: the lower bound, a number or ``[d]``.
         high: the upper bound.
+
+    Keyword Args:
+        tanh_loc: hold ``loc`` softly within ``±upscale``, as ``TanhNormal`` does.
+        upscale: that limit.
+        safe_tanh: taken so that ``TanhNormal``'s call works. The inverse is always safe.
     """
 
     def __init__(
@@ -228,13 +237,21 @@ class TanhMultivariateNormal(SquashedGaussian):
         scale_tril: Tensor,
         low: Tensor | float = -1.0,
         high: Tensor | float = 1.0,
+        *,
+        tanh_loc: bool = False,
+        upscale: Tensor | float = 5.0,
+        safe_tanh: bool = True,
     ) -> None:
+        loc = _bounded(loc, tanh_loc, upscale)
         base = MultivariateNormal(loc, scale_tril=scale_tril, validate_args=False)
         super().__init__(base, loc, low, high)
 
 
 class TanhLowRankNormal(SquashedGaussian):
-    """A :class:`LowRankNormal` squashed onto ``[low, high]``, for :class:`LowRankHead`."""
+    """A :class:`LowRankNormal` squashed onto ``[low, high]``, for :class:`LowRankHead`.
+
+    Its keywords are those of :class:`TanhMultivariateNormal`.
+    """
 
     def __init__(
         self,
@@ -243,12 +260,20 @@ class TanhLowRankNormal(SquashedGaussian):
         factor: Tensor,
         low: Tensor | float = -1.0,
         high: Tensor | float = 1.0,
+        *,
+        tanh_loc: bool = False,
+        upscale: Tensor | float = 5.0,
+        safe_tanh: bool = True,
     ) -> None:
+        loc = _bounded(loc, tanh_loc, upscale)
         super().__init__(LowRankNormal(loc, scale, factor), loc, low, high)
 
 
 class TanhGaussianMixture(Squashed):
-    """A :class:`GaussianMixture` squashed onto ``[low, high]``, for :class:`MixtureHead`."""
+    """A :class:`GaussianMixture` squashed onto ``[low, high]``, for :class:`MixtureHead`.
+
+    Its keywords are those of :class:`TanhMultivariateNormal`.
+    """
 
     def __init__(
         self,
@@ -257,7 +282,12 @@ class TanhGaussianMixture(Squashed):
         scale: Tensor,
         low: Tensor | float = -1.0,
         high: Tensor | float = 1.0,
+        *,
+        tanh_loc: bool = False,
+        upscale: Tensor | float = 5.0,
+        safe_tanh: bool = True,
     ) -> None:
+        loc = _bounded(loc, tanh_loc, upscale)
         super().__init__(GaussianMixture(logits, loc, scale), loc, low, high)
 
     @property

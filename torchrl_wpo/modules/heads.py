@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from torchrl_wpo._checks import check_choice, check_count, check_ratio
 from torchrl_wpo.modules.distributions import FORBIDDEN
+from torchrl_wpo.modules.stored_limits import LIMITS, StoresLimits
 
 _RAW_LIMIT = 1e4
 _MIN_SCALE = 1e-4
@@ -51,50 +52,55 @@ class Head(nn.Module):
         return output.to(torch.promote_types(output.dtype, torch.float32)).split(self._sizes, -1)
 
 
-class CholeskyHead(Head):
+class CholeskyHead(Head, StoresLimits):
     """Gives ``loc`` and ``scale_tril`` of a Gaussian with a state-dependent full covariance.
 
     WPO's step for the factor ``L`` holds ``L⁻¹``, so one ill-conditioned state would dominate
     a batch. This head holds the condition number of ``L`` below ``max_condition``, whatever its
     input. The network gives ``A = diag(σ)(I + N)``, where ``N`` is strictly lower triangular.
 
+    Both keywords decide what the network's weights mean, so they are part of the state dict, and
+    loading one replaces them. One that lacks them, as those of version 0.3 do, means ``"entries"``
+    and 100, except for a keyword that you give.
+
     Args:
         action_dim: the number of action dimensions, ``d``.
 
     Keyword Args:
-        max_condition: the limit κ on the condition number of ``L``.
-        limit: how that limit is kept. ``"spectrum"`` adds about ``‖A‖²/κ²`` to each eigenvalue
-            of ``AAᵀ``, and so reaches any covariance that is well within the limit. Choose it for
-            a new network. ``"entries"`` takes ``L = A`` and bounds σ's spread and ``N``'s norm,
-            which leaves a large covariance almost diagonal. It is the default so that stored
-            weights keep their meaning.
+        max_condition: the limit κ on the condition number of ``L``. It defaults to 30, or to 100
+            with ``limit="entries"``.
+        limit: how that limit is kept. The default, ``"spectrum"``, adds about ``‖A‖²/κ²`` to each
+            eigenvalue of ``AAᵀ``, and so reaches any covariance that is well within the limit.
+            ``"entries"`` takes ``L = A`` and bounds σ's spread and ``N``'s norm, which leaves a
+            large covariance almost diagonal.
 
     Examples:
-        >>> head = CholeskyHead(3, limit="spectrum")
+        >>> head = CholeskyHead(3)
         >>> loc, scale_tril = nn.Sequential(nn.Linear(5, head.in_features), head)(torch.ones(5))
         >>> loc.shape, scale_tril.shape
         (torch.Size([3]), torch.Size([3, 3]))
     """
 
-    limit = "entries"  # for a head that was pickled before it had the keyword
+    max_condition: float
+    limit: str
 
     def __init__(
         self,
         action_dim: int,
         *,
-        max_condition: float = 100.0,
-        limit: Literal["entries", "spectrum"] = "entries",
+        max_condition: float | None = None,
+        limit: Literal["entries", "spectrum"] | None = None,
     ) -> None:
         check_count(action_dim=action_dim)
-        check_ratio(max_condition=max_condition)
-        check_choice("limit", limit, "entries", "spectrum")
         super().__init__(action_dim, action_dim * (action_dim + 1) // 2)
         self.action_dim = action_dim
-        self.max_condition, self.limit = max_condition, limit
-        share = math.sqrt(max_condition)
-        # The singular values of I + N multiply to 1, and their squares sum to d + ‖N‖². By the
-        # AM-GM inequality, its condition number κ then obeys (κ + 1/κ)/2 ≤ (1 + ‖N‖²/d)^(d/2).
-        self._max_square_norm = action_dim * (((share + 1 / share) / 2) ** (2 / action_dim) - 1)
+        given = {"max_condition": max_condition, "limit": limit}
+        named = {name: value for name, value in given.items() if value is not None}
+        limits: dict[str, Any] = {"max_condition": 100.0 if limit == "entries" else 30.0}
+        limits |= {"limit": "spectrum"} | named
+        check_ratio(max_condition=limits["max_condition"])
+        check_choice("limit", limits["limit"], *LIMITS)
+        self._store_limits(named, **limits)
 
     def forward(self, output: Tensor) -> tuple[Tensor, Tensor]:
         loc, raw = self._split(output)
@@ -108,8 +114,12 @@ class CholeskyHead(Head):
         identity = torch.eye(d, dtype=raw.dtype, device=raw.device)
         if self.limit == "spectrum":
             return loc, self._floored(scale.unsqueeze(-1) * (lower + identity), identity)
-        scale = _within_ratio(scale.log(), math.sqrt(self.max_condition), -1).exp()
-        fullness = lower.square().sum((-2, -1), keepdim=True) / self._max_square_norm
+        share = math.sqrt(self.max_condition)
+        scale = _within_ratio(scale.log(), share, -1).exp()
+        # The singular values of I + N multiply to 1, and their squares sum to d + ‖N‖². By the
+        # AM-GM inequality, its condition number κ then obeys (κ + 1/κ)/2 ≤ (1 + ‖N‖²/d)^(d/2).
+        max_square_norm = d * (((share + 1 / share) / 2) ** (2 / d) - 1)
+        fullness = lower.square().sum((-2, -1), keepdim=True) / max_square_norm
         return loc, scale.unsqueeze(-1) * (lower * (1 + fullness).rsqrt() + identity)
 
     def _floored(self, factor: Tensor, identity: Tensor) -> Tensor:
@@ -129,7 +139,7 @@ class CholeskyHead(Head):
         return root.to(factor.dtype) * (norm / math.sqrt(1 + floor * self.action_dim))
 
 
-class LowRankHead(Head):
+class LowRankHead(Head, StoresLimits):
     """Gives ``loc``, ``scale`` and ``factor`` of a :class:`LowRankNormal`.
 
     Its covariance is a diagonal plus rank ``r``, so its cost grows only linearly with the number
@@ -141,13 +151,15 @@ class LowRankHead(Head):
 
     Keyword Args:
         max_condition: the limit on how much wider the policy is in such a direction than the
-            diagonal alone would make it.
+            diagonal alone would make it. It is part of the state dict, and loading one replaces it.
 
     Examples:
         >>> head = LowRankHead(5, rank=2)
         >>> [tuple(x.shape) for x in head(torch.zeros(head.in_features))]
         [(5,), (5,), (5, 2)]
     """
+
+    max_condition: float
 
     def __init__(self, action_dim: int, rank: int, *, max_condition: float = 100.0) -> None:
         check_count(action_dim=action_dim, rank=rank)
@@ -157,7 +169,8 @@ class LowRankHead(Head):
                 f"rank must be at most the number of actions, {action_dim}, got {rank}."
             )
         super().__init__(action_dim, action_dim, action_dim * rank)
-        self.action_dim, self.rank, self.max_condition = action_dim, rank, max_condition
+        self.action_dim, self.rank = action_dim, rank
+        self._store_limits(["max_condition"], max_condition=max_condition)
 
     def forward(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         loc, raw, entries = self._split(output)
@@ -234,9 +247,21 @@ class SharedScaleHead(Head):
 
 
 class BetaHead(Head):
-    """Gives a Beta's two concentrations. Above 2, the cross term has a finite variance."""
+    """Gives ``concentration1`` and ``concentration0`` of a ``Beta``.
+
+    Both stay above 2, where WPO's projected step has a finite variance.
+
+    Args:
+        action_dim: the number of action dimensions.
+
+    Examples:
+        >>> head = BetaHead(3)
+        >>> torch.distributions.Beta(*head(torch.zeros(head.in_features))).mean
+        tensor([0.5000, 0.5000, 0.5000])
+    """
 
     def __init__(self, action_dim: int) -> None:
+        check_count(action_dim=action_dim)
         super().__init__(action_dim, action_dim)
 
     def forward(self, output: Tensor) -> tuple[Tensor, Tensor]:

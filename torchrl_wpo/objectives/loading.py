@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchrl_wpo.modules.stored_limits import load_into_loss
+
 _SIDES = ("clip_epsilon_low", "clip_epsilon_high")
 
 
@@ -43,6 +45,7 @@ def accept_ppo_state(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> 
         _copy_entries(state, f"{prefix}{name}.", f"{prefix}{name}_params.")
         for key in [key for key in state if key.startswith(f"{prefix}{name}.")]:
             del state[key]
+    load_into_loss(loss, state, prefix)  # its own hook ran before the keys had these names
     _start_target_as_actor(loss, state, prefix)
     _keep_if_absent(loss, state, prefix, "value_estimator")
     if all(prefix + side in state for side in _SIDES):

@@ -21,7 +21,8 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.spaces import Spaces
 
 # Format 2 adds the run's spaces to the metadata. Format 1's follow from its environment.
-FORMAT_VERSION = 2
+# Format 3 adds a head's limits to the weights. Those of earlier formats come from the config.
+FORMAT_VERSION = 3
 _log = logging.getLogger(__name__)
 
 

@@ -1,0 +1,109 @@
+"""The limits of a head, stored beside the weights whose meaning they decide.
+
+A TorchRL loss saves copies of its networks' tensors, and never asks the networks themselves to
+save or to load. So each limit is a buffer, and any loss that holds such a buffer gets a hook that
+gives the loaded value back to the head.
+"""
+
+import struct
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from tensordict.nn import TensorDictParams
+from torch import Tensor, nn
+
+LIMITS = ("entries", "spectrum")
+_BEFORE_THEY_WERE_STORED: dict[str, Any] = {"limit": "entries", "max_condition": 100.0}
+
+
+def _encode(name: str, value: Any) -> int:
+    """An integer is not rounded when the network changes its floating-point type."""
+    if name == "limit":
+        return LIMITS.index(value)
+    return struct.unpack("q", struct.pack("d", value))[0]
+
+
+def _decode(name: str, stored: Tensor) -> Any:
+    number = int(stored.flatten()[0])
+    if name == "limit":
+        return LIMITS[number]
+    return struct.unpack("d", struct.pack("q", number))[0]
+
+
+class StoresLimits(nn.Module):
+    """A head that keeps its limits in its state dict, and takes them from one that it loads."""
+
+    _if_absent: dict[str, Any]
+
+    def _store_limits(self, named: Collection[str], **limits: Any) -> None:
+        """Set the ``limits``. Those that the user ``named`` also hold for a state that has none."""
+        self._if_absent = {}
+        for name, value in limits.items():
+            self._if_absent[name] = value if name in named else _BEFORE_THEY_WERE_STORED[name]
+            self.register_buffer(f"stored_{name}", torch.zeros((), dtype=torch.int64))
+            setattr(self, name, value)
+        self.register_load_state_dict_pre_hook(_load_into_head)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_if_absent", ()):
+            self.get_buffer(f"stored_{name}").fill_(_encode(name, value))
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_if_absent" not in state:  # pickled before the limits were stored
+            limits = {"max_condition": state["max_condition"]}
+            if "rank" not in state:
+                limits["limit"] = state.get("limit", "entries")
+            self._store_limits(limits, **limits)
+
+    def take_limits(self, state: dict[str, Any], prefix: str, buffers: dict[str, Tensor]) -> None:
+        """Take the limits from ``state``, and add any that it lacks, shaped as in ``buffers``."""
+        for name, value in self._if_absent.items():
+            key = f"{prefix}stored_{name}"
+            if key in state:
+                value = _decode(name, state[key])
+            else:
+                state[key] = torch.full_like(buffers[key], _encode(name, value))
+            setattr(self, name, value)
+
+
+def _load_into_head(
+    head: StoresLimits,
+    state: dict[str, Any],
+    prefix: str,
+    metadata: Any,
+    strict: bool,
+    missing: list[str],
+    *_: Any,
+) -> None:
+    # A partial load may leave out the layers before the head, whose limits must then stay.
+    path = prefix.split(".")[:-1]
+    while path and path.pop() == "module":
+        pass
+    parent = "".join(f"{name}." for name in path)
+    if state or not any(key.startswith(parent) for key in missing):
+        head.take_limits(state, prefix, head.state_dict(prefix=prefix))
+
+
+def load_into_loss(loss: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Give each head in a loss's networks the limits of the weights that ``state`` holds for it."""
+    for name, params in loss.named_children():
+        network = vars(loss).get(name.removeprefix("target_").removesuffix("_params"))
+        start = f"{prefix}{name}."
+        if isinstance(network, nn.Module) and any(key.startswith(start) for key in state):
+            for path, head in network.named_modules(remove_duplicate=False):
+                if isinstance(head, StoresLimits):
+                    head.take_limits(state, f"{start}{path}.", params.state_dict(prefix=start))
+
+
+def _hook_loss(owner: nn.Module, name: str, child: nn.Module | None) -> None:
+    if not isinstance(child, TensorDictParams) or "_loads_limits" in vars(owner):
+        return
+    if any(key.endswith(".stored_max_condition") for key, _ in child.named_buffers()):
+        vars(owner)["_loads_limits"] = True
+        owner.register_load_state_dict_pre_hook(load_into_loss)
+
+
+nn.modules.module.register_module_module_registration_hook(_hook_loss)
