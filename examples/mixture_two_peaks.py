@@ -28,7 +28,7 @@ figure, axes = plt.subplots(1, 3, figsize=(12, 3.8), sharey=True, layout="constr
 axes[0].plot(q(grid), grid, color="black")
 axes[0].set(title="Q = a² − a⁴/100", xlabel="Q", ylabel="action")
 for panel, name in zip(axes[1:], ["WPO", "Plain policy gradient"], strict=True):
-    bandit = Bandit(q, GaussianMixture, START, num_samples=SAMPLES)
+    bandit = Bandit(q, GaussianMixture, START, num_samples=SAMPLES, block_fisher=False)
     densities = []
     for _ in range(STEPS):
         steps = bandit.step() if name == "WPO" else policy_gradient(bandit.params)

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torchrl.checkpoint import Checkpoint
 from torchrl.envs import EnvBase, PendulumEnv
 from torchrl.modules import MaskedCategorical, PercentileValueNorm, ValueOperator
-from torchrl.objectives import PPOLoss, SACLoss
+from torchrl.objectives import PPOLoss, SACLoss, SoftUpdate
 
 import torchrl_wpo
 from torchrl_wpo import _private
@@ -237,3 +237,20 @@ def test_compile_graph():
 def test_onednn_product():
     left, right, bias = torch.randn(2, 3), torch.randn(3, 4), torch.randn(4)
     torch.testing.assert_close(_private.onednn_product(left, right, bias), left @ right + bias)
+
+
+def test_is_in_transform():
+    def double(x):
+        return x * (1 + _private.is_in_transform())
+
+    assert (double(torch.ones(())), torch.func.grad(double)(torch.ones(()))) == (1, 2)
+
+
+@pytest.mark.filterwarnings("error:No target network updater")
+def test_awaiting_an_updater():
+    loss = SACLoss(family_actor("tanh"), mlp_critic())
+    _private.await_updater(loss)
+    loss(transitions(2))
+    assert _private.awaits_updater(loss)
+    SoftUpdate(loss, tau=0.1)
+    assert not _private.awaits_updater(loss)

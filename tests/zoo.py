@@ -250,6 +250,7 @@ ZOO = {
     "kept_activation": lambda: layer(parts.Remembering(WIDTH, WIDTH)),
     "once_differentiable": lambda: layer(Call(parts.OnceCubed.apply)),
     "numpy_backward": lambda: layer(Call(lambda x: x + parts.NumpySine.apply(x))),
+    "sparse_product": lambda: layer(Call(lambda x: (torch.eye(WIDTH, dtype=x.dtype).to_sparse_csr() @ x.T).T)),
     "scripted": lambda: layer(torch.jit.script(square())),
     "compiled_layer": lambda: layer(torch.compile(square(), backend="aot_eager")),
     # tensordict.nn
@@ -281,6 +282,7 @@ ZOO = {
     "convolutional_agents": lambda: team(team_conv()),
     "discrete_agents": lambda: team(team_mlp(False), D.Categorical, ["logits"], gaussian=False),
     "laplace_agents": lambda: team(team_mlp(True), joint(D.Laplace), gaussian=False, exact=False),
+    "cauchy_agents": lambda: team(team_mlp(True), joint(D.Cauchy), gaussian=False, exact=False),
     # Continuous distributions
     "independent_normal": lambda: gaussian(rl.IndependentNormal),
     "bounded": lambda: gaussian(rl.TanhNormal, low=torch.tensor([0.0, -3]), high=torch.tensor([2.0, 1])),

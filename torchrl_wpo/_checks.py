@@ -15,6 +15,12 @@ def check_count(**values: object) -> None:
             raise ValueError(f"{name} must be a positive integer, got {value!r}.")
 
 
+def check_finite(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise ValueError(f"{name} must be a finite number, got {value!r}.")
+
+
 def check_non_negative(**values: object) -> None:
     for name, value in values.items():
         if not isinstance(value, Real) or not 0 <= float(value) < math.inf:

@@ -52,6 +52,18 @@ def reset_target_entropy(loss: Any, target: str | float) -> None:
     loss._target_entropy = target
 
 
+def await_updater(loss: Any) -> None:
+    """Note that the critics need no targets, until a target updater is made for the loss.
+
+    TorchRL then gives no warning that an updater is missing.
+    """
+    loss._has_update_associated["qvalue_network"] = "not needed"
+
+
+def awaits_updater(loss: Any) -> bool:
+    return loss._has_update_associated["qvalue_network"] == "not needed"
+
+
 def has_critic_loss(loss: Any) -> bool:
     """Whether ``PPOLoss`` trains a critic."""
     return loss._has_critic
@@ -93,6 +105,11 @@ def is_batched(tensor: Tensor) -> bool:
 def is_wrapped(tensor: Tensor) -> bool:
     """Whether ``tensor`` was made inside ``torch.func.grad`` or ``torch.func.vjp``."""
     return torch._C._functorch.is_gradtrackingtensor(tensor)
+
+
+def is_in_transform() -> bool:
+    """Whether a transform of ``torch.func`` is running, where plain autograd is refused."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def holds(network: nn.Module, params: nn.Module) -> bool:

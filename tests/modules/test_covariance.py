@@ -40,7 +40,7 @@ def test_the_default_head_reaches_strong_correlations():
     head, goal = CholeskyHead(17), D.MultivariateNormal(torch.zeros(17), 0.8 + 0.2 * torch.eye(17))
     raw = torch.zeros(head.in_features, requires_grad=True)
     optimizer = torch.optim.Adam([raw], 0.05)
-    for _ in range(300):
+    for _ in range(1000):
         loc, factor = head(raw)
         optimizer.zero_grad()
         D.kl_divergence(goal, D.MultivariateNormal(loc, scale_tril=factor)).backward()

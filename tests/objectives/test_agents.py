@@ -98,7 +98,7 @@ def test_wpo_is_sac_on_agents(centralized, weighted):
     assert_near(backward_step(total(outs[0]), ours), backward_step(total(outs[1]), theirs), 1e-6)
 
 
-@pytest.mark.parametrize("name", ["shared_agents", "laplace_agents"])
+@pytest.mark.parametrize("name", ["shared_agents", "cauchy_agents"])
 @pytest.mark.parametrize("fisher", ["distribution", "parameters"])
 def test_wpos_own_options_take_agents(name, fisher):
     case = zoo.build(name)

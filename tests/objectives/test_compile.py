@@ -29,12 +29,17 @@ from torchrl_wpo import WPOLoss
         ),
         (
             "tanh_mixture",
-            {"transport": "action", "velocity": "cube_root", "fisher_samples": 16},
+            {
+                "transport": "action",
+                "velocity": "cube_root",
+                "fisher_samples": 16,
+                "block_fisher": False,
+            },
             "aot_eager",
         ),
         (
             "mixture",
-            {"block_fisher": True, "bootstrap": "max", "bootstrap_samples": 2},
+            {"bootstrap": "max", "bootstrap_samples": 2},
             "aot_eager",
         ),
         ("beta", {}, "aot_eager"),

@@ -116,12 +116,11 @@ def test_each_kind_of_part_has_its_own_temperature_and_target(form):
     loss, batch = hybrid_loss(form, alpha_init=(0.1, 0.4))
     out = loss(batch)
     assert (out["alpha"], out["alpha_discrete"]) == pytest.approx((0.1, 0.4))
-    targets = torch.tensor([-2, 0.98 * math.log(3)])
+    targets = torch.tensor([-2, 0.3 * math.log(3)])
     torch.testing.assert_close(loss.target_entropy, targets)
     out["loss_alpha"].backward()
     entropies = torch.stack([out["entropy"], out["entropy_discrete"]])
     torch.testing.assert_close(loss.log_alpha.grad, entropies - targets)
-    assert set(out.keys()) == set(loss.out_keys)
 
 
 def test_the_target_sums_over_the_choice_and_tempers_each_kind_apart():

@@ -112,7 +112,7 @@ def test_the_step_solves_the_damped_system_with_stale_log_probabilities_and_entr
     batch["action_log_prob"] = batch["action_log_prob"] + 0.3 * torch.randn(32)
     gradient, fisher = dense(actor, build, batch, 0.25)
     expected = torch.linalg.solve(fisher + 0.1 * torch.eye(len(fisher)).double(), gradient)
-    loss = NPGLoss(actor, **{**EXACT, "entropy_bonus": True}, entropy_coeff=0.25)
+    loss = NPGLoss(actor, **{**EXACT, "entropy_bonus": True}, entropy_coeff=0.25, clip_epsilon=None)
     torch.testing.assert_close(
         minus_gradient(total(loss(batch)), actor), expected, atol=1e-6, rtol=1e-5
     )
@@ -325,7 +325,7 @@ def test_errors_name_their_cause():
     with pytest.raises(ValueError, match=r"advantage.*\(4, 2\)"):
         NPGLoss(actor)(batch.set("advantage", torch.zeros(4, 2)))
     for name, value in [
-        ("reduction", "none"),
+        ("reduction", "avg"),
         ("max_kl", 0),
         ("fisher_fraction", 2),
         ("regression", "q"),

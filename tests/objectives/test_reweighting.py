@@ -163,7 +163,7 @@ def test_the_automatic_target_counts_only_the_allowed_choices():
     batch["action"] = torch.zeros(1, dtype=torch.long)
     batch["next"] = batch.exclude("action").update(ending(False))
     loss(batch)["loss_alpha"].backward()
-    assert loss.log_alpha.grad == pytest.approx(1.5 * math.log(2) - 0.98 * math.log(3), abs=1e-6)
+    assert loss.log_alpha.grad == pytest.approx(1.5 * math.log(2) - 0.3 * math.log(3), abs=1e-6)
 
 
 class OwnEntropy(D.Categorical):

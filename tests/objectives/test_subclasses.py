@@ -95,25 +95,6 @@ def test_a_velocity_stays_on_the_simplex():
     assert pair == pytest.approx([18.5247 / 2, 21.6698 / 2], rel=0.05)  # Beta's, shared by two
 
 
-def stretched(concentration1, concentration0):
-    return D.TransformedDistribution(
-        D.Beta(concentration1, concentration0), D.AffineTransform(-1, 2)
-    )
-
-
-@pytest.mark.parametrize(
-    ("kind", "params", "message"),
-    [
-        (D.Beta, {"concentration1": [0.7], "concentration0": [3.0]}, "concentration1 is below 1"),
-        (stretched, {"concentration1": [3.0], "concentration0": [0.7]}, "concentration0 is below"),
-        (D.Gamma, {"concentration": [0.5], "rate": [1.0]}, "concentration is below 1"),
-    ],
-)
-def test_what_the_derivation_rules_out_is_refused(kind, params, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        wpo_step(free_actor(kind, **params), peak(0), num_samples=1)
-
-
 @pytest.mark.parametrize(
     "name", ["masked_one_hot", "padded_indices", "bernoulli", "cholesky", "beta"]
 )

@@ -63,10 +63,10 @@ def assert_alike(first, second, batch):
         ({}, "control_variate", True),
         ({}, "reduction", "none"),
         ({"family": "mixture"}, "damping", 0.5),
-        ({"family": "mixture"}, "fisher_samples", 7),
+        ({"family": "mixture", "block_fisher": False}, "fisher_samples", 7),
         ({"family": "mixture"}, "num_samples", 200),
-        ({"family": "mixture"}, "block_fisher", True),
-        ({"family": "mixture", "block_fisher": True}, "fisher", "parameters"),
+        ({"family": "mixture"}, "block_fisher", False),
+        ({"family": "mixture"}, "fisher", "parameters"),
         ({"kl_scale_weight": 1.0}, "kl_mean_weight", 5.0),
         ({"kl_scale_bound": 1.0}, "kl_scale_bound", 5.0),
     ],
@@ -103,7 +103,7 @@ def test_an_assignment_that_cannot_hold_is_refused_by_name():
         (wpo(kl_mean_weight=1.0), "kl_mean_bound", 0.1),
         (wpo(), "transport", "both"),
         (wpo(), "loss_function", "huber"),
-        (npg(), "reduction", "none"),
+        (npg(), "reduction", "avg"),
         (npg(), "damping", -1),
     ]:
         with pytest.raises((AttributeError, ValueError), match=name):
@@ -114,8 +114,6 @@ def test_an_assignment_that_cannot_hold_is_refused_by_name():
     loss.entropy_bonus = True
     with pytest.raises(RuntimeError, match="target_entropy"):
         loss(transitions(4))
-    with pytest.raises(TypeError, match="value_network: leave it out"):
-        WPOLoss(case.actor, mlp_critic(), ValueOperator(nn.Linear(3, 1)))
 
 
 def test_a_schedule_writes_to_the_clipping_range():

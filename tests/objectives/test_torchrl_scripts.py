@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,10 +22,10 @@ env:
   {name: Pendulum-v1, env_name: Pendulum-v1, library: gymnasium, backend: gym, seed: 0,
    max_episode_steps: 10, config_overrides: null, num_envs: 1, batch_mode: parallel,
    normalize_observation: true, scenario_name: navigation, scenario: {n_agents: 3}, max_steps: 10,
-   continuous_actions: true, categorical_actions: true}
+   task: '', continuous_actions: true, categorical_actions: true}
 collector:
   {total_frames: 60, frames_per_batch: 20, init_random_frames: 20, env_per_collector: 1,
-   device: cpu, n_iters: 2}
+   device: cpu, n_iters: 2, reset_at_each_iter: false}
 replay_buffer: {size: 100, prb: false, scratch_dir: null}
 buffer: {}
 network:
@@ -37,7 +36,7 @@ model: {shared_parameters: false, centralised_critic: true}
 optim:
   {device: cpu, lr: 1.0e-3, batch_size: 8, utd_ratio: 0.2, gamma: 0.99, loss_function: l2,
    alpha_init: 1.0, target_update_polyak: 0.99, weight_decay: 0, adam_eps: 1.0e-8, beta1: 0.5,
-   beta2: 0.999, policy_update_delay: 2, anneal_lr: true}
+   beta2: 0.999, policy_update_delay: 2, anneal_lr: true, target_entropy_weight: 0.2}
 loss:
   {gamma: 0.9, gae_lambda: 0.9, lmbda: 0.9, tau: 0.01, mini_batch_size: 10, ppo_epochs: 2,
    clip_epsilon: 0.2, anneal_clip_epsilon: true, loss_critic_type: l2, entropy_coeff: 0.01,
@@ -51,7 +50,8 @@ compile: {compile: false, compile_mode: null, cudagraphs: false}
 """
 SWAPS = {
     "sac/sac.py": ("SACLoss", WPOLoss),
-    "crossq/crossq.py": ("CrossQLoss", partial(WPOLoss, joint_batch=True, delay_qvalue=False)),
+    "discrete_sac/discrete_sac.py": ("DiscreteSACLoss", WPOLoss),
+    "crossq/crossq.py": ("CrossQLoss", WPOLoss),
     "ppo/ppo_mujoco.py": ("ClipPPOLoss", NPGLoss),
     "multiagent/sac.py": ("SACLoss", WPOLoss),
     "multiagent/mappo_ippo.py": ("ClipPPOLoss", NPGLoss),
@@ -89,7 +89,8 @@ def test_the_script_trains_both_networks_with_its_class_swapped(script, monkeypa
         monkeypatch.setattr(sys.modules[module], name, swapped)
     monkeypatch.syspath_prepend((SCRIPTS / script).parent)
     namespace = runpy.run_path(str(SCRIPTS / script))
-    namespace.get("main", namespace.get("train"))(OmegaConf.create(CONFIG))
+    config = CONFIG.replace("Pendulum", "CartPole") if name == "DiscreteSACLoss" else CONFIG
+    namespace.get("main", namespace.get("train"))(OmegaConf.create(config))
     assert len(built) == 2
     for part, before in built:
         assert weights(part).isfinite().all()

@@ -151,7 +151,7 @@ def test_the_stepper_follows_layers_that_are_frozen_and_unfrozen_later(resumed):
     critic.module[0].requires_grad_(False)
     stem.requires_grad_(False)
     loss = NPGLoss(case.actor, critic)
-    stepper = LineSearchStepper(loss)
+    stepper = LineSearchStepper(loss, critic_steps=1)
 
     def moved():
         before = [weights(part) for part in (stem, critic.module[0], critic.module[2])]
@@ -163,20 +163,15 @@ def test_the_stepper_follows_layers_that_are_frozen_and_unfrozen_later(resumed):
     loss.requires_grad_(True)
     assert moved() == [True, True, True]
     if resumed:
-        state, stepper = copy.deepcopy(stepper.state_dict()), LineSearchStepper(loss)
+        state, stepper = (
+            copy.deepcopy(stepper.state_dict()),
+            LineSearchStepper(loss, critic_steps=1),
+        )
         stepper.load_state_dict(state)
     stem.requires_grad_(False)
     critic.module[2].requires_grad_(False)
     assert moved() == [False, True, False]
     assert stepper.optimizer.state[critic.module[0].weight]["step"] == 2
-
-
-def test_weights_inside_a_distribution_are_refused_by_name():
-    width = nn.Parameter(torch.ones(2))
-    laplace = parts.joint(lambda loc: torch.distributions.Laplace(loc, width.exp()))
-    case = zoo.family(laplace, ["loc"], size=2)
-    with pytest.raises(TypeError, match=r"weights of its own.*in_keys"):
-        NPGLoss(case.actor)(case.rollout(torch.float32))
 
 
 def test_complex_weights_take_the_step():
@@ -224,7 +219,7 @@ def test_the_stepper_trains_a_value_head_that_sits_inside_the_actor():
         stepper(batch)
     torch.testing.assert_close(weights(trunk), expected)
     assert (weights(value) != before).all()
-    resumed = LineSearchStepper(loss)
+    resumed = LineSearchStepper(loss, critic_steps=1)
     resumed.load_state_dict(stepper.state_dict())
     resumed(batch)
     assert resumed.optimizer.state[value.weight]["step"] == 3

@@ -9,7 +9,6 @@ from pipelines import (
     FAMILIES,
     actor_of,
     family_actor,
-    free_actor,
     minus_gradient,
     mlp_critic,
     total,
@@ -20,10 +19,9 @@ from tensordict.nn import (
     TensorDictModule,
     TensorDictSequential,
 )
-from torch import distributions as D
 from torch import nn
 from torchrl.data import Bounded, Composite
-from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, TruncatedNormal, ValueOperator
+from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import SACLoss, SoftUpdate
 
 from torchrl_wpo import WPOLoss
@@ -47,7 +45,7 @@ def test_every_family_with_any_batch_shape(family, shape, fisher):
     loss = make(family, fisher=fisher, num_samples=2, antithetic=True, control_variate=True)
     batch = transitions(*shape)
     out = loss(batch)
-    assert set(out.keys()) == set(loss.out_keys)
+    assert set(out.keys()) == {*loss.out_keys, "energy_rate"}
     assert batch["td_error"].shape == shape
     step = minus_gradient(out["loss_actor"], loss.actor_network)
     assert step.isfinite().all()
@@ -157,7 +155,7 @@ def test_float64(family):
 
 @pytest.mark.parametrize("family", ["tanh", "tanh_cholesky", "tanh_mixture"])
 def test_autocast_leaves_the_geometry_in_float32(family):
-    loss, batch = make(family, block_fisher=True), transitions(64)
+    loss, batch = make(family), transitions(64)
     plain = seeded_gradient(loss, batch)
     torch.manual_seed(1)
     with torch.autocast("cpu", torch.bfloat16):
@@ -223,21 +221,6 @@ def test_a_missing_key_or_a_wrong_shape_is_named():
         loss(transitions(4).set(("next", "reward"), torch.zeros(4)))
     with pytest.raises(ValueError, match=r"action.*\(4, 3\).*\(4, 2\)"):
         loss(transitions(4).set("action", torch.zeros(4, 3)))
-    with pytest.raises(ValueError, match="reduction"):
-        make(fisher="parameters", reduction="none")
-
-
-@pytest.mark.parametrize(
-    ("kind", "message"),
-    [
-        (D.Exponential, "edge of its support"),
-        (D.Uniform, "edge of its support"),
-        (TruncatedNormal, "edge of its support"),
-    ],
-)
-def test_families_that_wpo_cannot_move_are_refused(kind, message):
-    with pytest.raises(TypeError, match=message):
-        WPOLoss(free_actor(kind, logits=[0.0]), mlp_critic())
 
 
 def test_importing_the_losses_stays_light():

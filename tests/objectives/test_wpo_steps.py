@@ -58,7 +58,8 @@ def test_case_a(fisher):
     ("transport", "expected"), [("latent", [0.65792, -0.58053]), ("action", [0.72304, -1.3247])]
 )
 def test_case_b(kind, params, transport, expected):
-    step = wpo_step(free_actor(kind, **params), near, transport=transport, num_samples=1_000_000)
+    options = {"transport": transport, "num_samples": 1_000_000, "damping": 1e-3}
+    step = wpo_step(free_actor(kind, **params), near, **options)
     assert_allclose(step[-2:], expected, atol=0.02)
 
 
@@ -77,7 +78,8 @@ def test_the_oracle_gives_the_published_values():
 
 @pytest.mark.parametrize("options", [{}, {"antithetic": True}, {"fisher": "parameters"}])
 def test_case_c(options):
-    step = wpo_step(free_actor(GaussianMixture, **CASE_C), two_peaks, damping=1e-6, **options)
+    actor = free_actor(GaussianMixture, **CASE_C)
+    step = wpo_step(actor, two_peaks, damping=1e-6, block_fisher=False, **options)
     step = [step[0] - step[1], *step[2:]]  # only the logits' difference matters
     assert_allclose(step, [-0.10909, -3.34666, 4.54174, 1.60914, 0.71064], atol=0.06)
 

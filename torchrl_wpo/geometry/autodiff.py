@@ -1,4 +1,4 @@
-"""Derivatives by ``torch.func`` where it serves, and by plain autograd where it does not.
+"""Derivatives by ``torch.func`` where they must compile, and by plain autograd elsewhere.
 
 ``torch.func`` compiles as one graph. It fails on operations that have no rule for it, on code that
 reads a tensor's memory, and under saved-tensor hooks such as ``save_on_cpu``.
@@ -6,32 +6,16 @@ reads a tensor's memory, and under saved-tensor hooks such as ``save_on_cpu``.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from torchrl_wpo import _private
 from torchrl_wpo.geometry.shapes import Tensors
 
 T = TypeVar("T")
-
-
-def first_that_works(*ways: Callable[[], T]) -> T:
-    """The result of the first way that raises nothing.
-
-    Layers report a missing rule with many kinds of error, so every kind leads on to the next way.
-    A fault in the user's own code fails them all, and the last way raises it.
-    """
-    for way in ways[:-1]:
-        try:
-            return way()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
-            pass
-    return ways[-1]()
 
 
 def may_read(tensor: Tensor) -> bool:
@@ -51,11 +35,11 @@ def gradient(
         inputs: where to evaluate it.
         nested: this gradient is differentiated again, by an enclosing call.
     """
-    by_func = partial(torch.func.grad(function, has_aux=True), inputs)
-    return first_that_works(by_func, partial(_by_autograd, function, inputs, nested))
+    if torch.compiler.is_compiling() or _private.is_in_transform():
+        return torch.func.grad(function, has_aux=True)(inputs)
+    return _by_autograd(function, inputs, nested)
 
 
-@torch.compiler.disable
 @torch.enable_grad()
 def _by_autograd(function: Any, inputs: Tensors, nested: bool) -> tuple[Tensors, Any]:
     leaves = tuple(x.detach().requires_grad_() for x in inputs)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchrl_wpo.geometry.shapes import Tensors
+from torchrl_wpo.geometry.shapes import Tensors, align
 
 
 def sampled_solve(scores: Tensor, vectors: Tensor, damping: float) -> Tensor:
@@ -69,14 +69,14 @@ def mixture_block_solve(params: Tensors, vectors: Tensors, damping: float) -> Te
     close to the mixture's when the components are far apart. ``damping`` joins the weights.
 
     Args:
-        params: logits ``[*states, K]``, then means and scales ``[*states, K, d]``.
+        params: logits ``[*states, K]``, then means and scales ``[*states, K, ...]``.
         vectors: the same shapes, after a leading dimension of samples.
         damping: keeps the step of a component with almost no weight finite.
     """
     logits, _, scale = params
     weight = logits.softmax(-1) + damping
     logit_step = vectors[0] / weight
-    variance = scale.square() / weight.unsqueeze(-1)
+    variance = scale.square() / align(weight, scale)
     return (
         logit_step - logit_step.mean(-1, keepdim=True),
         variance * vectors[1],

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchrl_wpo.geometry.autodiff import Graph, dense, may_read, pull_back
+from torchrl_wpo.geometry.fallbacks import UnfitError
 from torchrl_wpo.geometry.shapes import Tensors, at_least_float32, dot
 from torchrl_wpo.geometry.tensor_modes import Substitute
 
@@ -24,10 +25,6 @@ class Jacobian(Protocol):
 
     def push(self, vectors: Tensors) -> Tensors:
         """``Jx``, for ``x`` shaped like the weights."""
-
-
-class UnfitError(RuntimeError):
-    """This kind of Jacobian would be wrong for this network."""
 
 
 class FuncJacobian:

@@ -5,7 +5,7 @@ Outside :func:`together`, or with one process, every function here leaves its ar
 
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import lru_cache
@@ -119,9 +119,14 @@ def gathered(rows: Tensor) -> Tensor:
     return total(whole)
 
 
-def take_the_first_ranks(tensors: Iterable[Tensor]) -> None:
-    """Overwrite each tensor with the first rank's."""
-    for tensor in tensors if _scope.group is not None else ():
-        value = tensor.detach().clone(memory_format=torch.contiguous_format)
+def take_the_first_ranks(tensors: Sequence[Tensor]) -> None:
+    """Overwrite each tensor with the first rank's.
+
+    All travel on the first one's device, since NCCL cannot send a tensor that is on the host.
+    """
+    if _scope.group is None:
+        return
+    for tensor in tensors:
+        value = tensor.detach().to(tensors[0].device, copy=True).contiguous()
         dist.broadcast(value, dist.get_global_rank(_scope.group, 0), _scope.group)
         tensor.detach().copy_(value)

@@ -19,6 +19,12 @@ from torchrl_wpo.geometry.shapes import (
 )
 
 
+def unflatten(vector: Tensor, weights: Tensors) -> Tensors:
+    """A flat real vector, as tensors that are shaped like ``weights``, which may be complex."""
+    pairs = zip(unpack(vector, [as_real(weight) for weight in weights], 0), weights, strict=True)
+    return tuple(torch.complex(*x.unbind(-1)) if w.is_complex() else x for x, w in pairs)
+
+
 class WeightSpace:
     """``F = Jᵀ M J``, averaged over states, where ``J = ∂φ/∂θ`` and ``M`` is each state's metric.
 
@@ -42,7 +48,7 @@ class WeightSpace:
         masked: bool = False,
     ) -> None:
         self._jacobian, self._weights, self._metric = jacobian, weights, metric
-        self._real_weights, self._shares = [as_real(weight) for weight in weights], shares
+        self._shares = shares
         self._counted = shares > 0 if masked else None
 
     def pull(self, vectors: Tensors) -> Tensor:
@@ -55,16 +61,14 @@ class WeightSpace:
 
     def product(self, vector: Tensor) -> Tensor:
         """``F x``."""
-        pairs = zip(unpack(vector, self._real_weights, 0), self._weights, strict=True)
-        parts = tuple(torch.complex(*x.unbind(-1)) if w.is_complex() else x for x, w in pairs)
-        return self.pull(self._metric(self._jacobian.push(parts)))
+        return self.pull(self._metric(self._jacobian.push(unflatten(vector, self._weights))))
 
     def solve(self, gradient: Tensor, damping: float, iterations: int) -> tuple[Tensor, Tensor]:
         """``x = (F + damping·I)⁻¹ g``, by conjugate gradients, and ``F x``."""
         return damped_solve(self.product, gradient, damping, iterations)
 
 
-def size_to_kl(direction: Tensor, product: Tensor, max_kl: float) -> Tensor:
+def size_to_kl(direction: Tensor, product: Tensor, max_kl: Tensor | float) -> Tensor:
     """Scale ``x`` so that ``½ xᵀF x = max_kl``, given ``x`` and ``F x``. Zero stays zero."""
     scale = peak(direction)
     unit = direction / scale

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torchrl_wpo._checks import check_positive
 from torchrl_wpo.geometry import ranks
 
+LEAST_SCALE = 1e-8
+
 
 class Normalizer(nn.Module):
     """Standardises features by the moments of all that :meth:`update` has been given.
@@ -58,15 +60,18 @@ class Normalizer(nn.Module):
         if x.shape[-1:] != self.mean.shape:
             raise ValueError(f"It has {len(self.mean)} features, and got shape {list(x.shape)}.")
         x = x.reshape(-1, len(self.mean)).to(self.mean.dtype)
-        variance, mean = torch.var_mean(x, 0, correction=0)
         rows: Any = len(x)
         with ranks.together():
-            if ranks.count() > 1:
+            if ranks.count() > 1:  # some ranks may have no rows
                 rows = ranks.total(self.count.new_full((), len(x)))
-                mean = ranks.total(x.sum(0)) / rows
-                variance = ranks.total((x - mean).square().sum(0)) / rows
+                mean = ranks.total(x.sum(0)) / rows.clamp_min(1)
+                variance = ranks.total((x - mean).square().sum(0)) / rows.clamp_min(1)
+            elif rows:
+                variance, mean = torch.var_mean(x, 0, correction=0)
+            else:
+                return
         self.count += rows
-        share, shift = rows / self.count, mean - self.mean
+        share, shift = rows / self.count.clamp_min(1), mean - self.mean
         self.variance.lerp_(variance + (1 - share) * shift.square(), share)
         self.mean.lerp_(mean, share)
 
@@ -79,8 +84,8 @@ class RewardScaler(nn.Module):
 
     Args:
         gamma: the discount.
-        min_scale: the scale until a return exceeds it. For a categorical critic's support, it
-            must cover the entropy bonus, which is up to about ``α · action_dim / (1 − γ)``.
+        min_scale: the scale until a return exceeds it. Without it, a ``CategoricalObjective`` adds
+            room for the entropy bonus to the scale. With it, the scale alone sets the range.
 
     Examples:
         >>> scaler = RewardScaler(gamma=0.5)
@@ -90,13 +95,15 @@ class RewardScaler(nn.Module):
     """
 
     scale: Tensor
+    has_min_scale = True
 
-    def __init__(self, gamma: float = 0.99, *, min_scale: float = 1e-8) -> None:
+    def __init__(self, gamma: float = 0.99, *, min_scale: float | None = None) -> None:
         super().__init__()
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be between 0 and 1, got {gamma}.")
+        self.gamma, self.has_min_scale = gamma, min_scale is not None
+        min_scale = LEAST_SCALE if min_scale is None else min_scale
         check_positive(min_scale=min_scale)
-        self.gamma = gamma
         self.register_buffer("scale", torch.tensor(float(min_scale)))
         self._running = torch.zeros(())  # not saved, as the episodes are not
 
@@ -115,13 +122,15 @@ class RewardScaler(nn.Module):
                 f"{list(reward.shape)} and {list(terminated.shape)}."
             )
         reward = self._counted(reward)
-        if self._running.shape != reward[..., 0, :].shape:  # other environments than before
-            self._running = torch.zeros_like(reward[..., 0, :])
-        returns = []
-        for earned, ended in zip(reward.unbind(-2), terminated.unbind(-2), strict=True):
-            returns.append(self.gamma * self._running + earned)
-            self._running = returns[-1].masked_fill(ended, 0)
-        reach = (torch.stack(returns) - self.origin()).abs().max().to(self.scale)
+        shape = (*reward.shape[:-2], 1)
+        if reward.numel() and self._running.shape != shape:  # other environments than before
+            self._running = reward.new_zeros(shape)
+        reach, returns = torch.zeros_like(self.scale), []
+        if reward.numel():  # with no rows, it still takes part in the ranks' exchange
+            for earned, ended in zip(reward.unbind(-2), terminated.unbind(-2), strict=True):
+                returns.append(self.gamma * self._running + earned)
+                self._running = returns[-1].masked_fill(ended, 0)
+            reach = (torch.stack(returns) - self.origin()).abs().max().to(self.scale)
         with ranks.together():
             self.scale.clamp_(min=ranks.largest(reach))
 
@@ -151,7 +160,7 @@ class ReturnRange(RewardScaler):
     center: Tensor
     extremes: Tensor
 
-    def __init__(self, gamma: float = 0.99, *, min_scale: float = 1e-8) -> None:
+    def __init__(self, gamma: float = 0.99, *, min_scale: float | None = None) -> None:
         super().__init__(gamma, min_scale=min_scale)
         self.register_buffer("center", torch.zeros(()))
         # The two highest of the rewards' negatives, and the two highest of the rewards.

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -25,7 +25,8 @@ from torchrl_wpo.objectives.contexts import (
     without_autocast,
 )
 from torchrl_wpo.objectives.families.general import Estimation
-from torchrl_wpo.objectives.policy import Policy
+from torchrl_wpo.objectives.families.log_densities import LogDensities
+from torchrl_wpo.objectives.policy import Part, Policy
 from torchrl_wpo.objectives.steady import Steady
 
 
@@ -59,7 +60,13 @@ class Actor:
         self.network, self.batch, self.written = reader.actor, batch, batch
         self._reader, self._params, self._key = reader, params, key
         self._estimation, self._exploration = estimation, exploration
-        self._chunk_size = chunk_size
+        self._chunk_size, self.fallbacks = chunk_size, reader.fallbacks
+
+    def holding_weights(self) -> Any:
+        """Use the policy inside it, since a distribution may read the network's weights itself."""
+        if self._reader.may_hide_weights:
+            return bound_unless_there(self.network, self._params)
+        return nullcontext()
 
     def _rows(self) -> list[slice]:
         rows = chunks.cut(self.batch, self._chunk_size, self.network)
@@ -84,7 +91,7 @@ class Actor:
             with set_recurrent_mode(True):  # a chunk runs again after the loss has returned
                 return self._run(rows)
 
-    def _read(self, outputs: Any) -> Policy:
+    def _read(self, outputs: Any, rows: slice = chunks.WHOLE) -> Policy:
         return self._reader.policy(outputs, self._key, self.batch.ndim, self._estimation)
 
     def _join(self, runs: list[Callable[[], Any]]) -> Policy:
@@ -115,10 +122,11 @@ class SteadyActor(Actor):
             and may_meet_half(self.network, self.batch)
         )
         self._runs: list[tuple[slice, Callable[[], Any]]] = []
-        own = self._reader.own_layers
+        self._fresh: dict[NestedKey, Tensor] = {}
+        own, read = self._reader.own_layers, super()._read
         if may_read(self._like) and own.untried():
             with self._conditions():
-                own.try_out(lambda: self._read(self._widened_run(self._rows()[0])).params)
+                own.try_out(lambda: read(self._widened_run(self._rows()[0])).params)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -153,8 +161,22 @@ class SteadyActor(Actor):
     def on(self, batch: TensorDictBase) -> Self:
         """The same actor on other states."""
         twin = copy.copy(self)
-        twin.batch, twin._runs = batch, []
+        twin.batch, twin._runs, twin._fresh = batch, [], {}
         return twin
+
+    def _read(self, outputs: Any, rows: slice = chunks.WHOLE) -> Policy:
+        """For the natural gradient, a part that hides its weights is read at fixed actions."""
+        policy, parts = super()._read(outputs), []
+        for key, family in policy.parts:
+            if family.hides_weights and not self._reader.transport:
+                if key not in self._fresh:  # the first call is on the whole batch
+                    self._fresh[key] = family.draw(self._estimation.samples).latent
+                action, fresh = self.batch.get(key), self._fresh[key]
+                if rows is not chunks.WHOLE:
+                    action, fresh = action[rows], fresh[:, rows]
+                family = LogDensities(family, action, fresh)
+            parts.append(Part(key, family))
+        return Policy(parts, policy.ndim)
 
     def _widened_run(self, rows: slice) -> Any:
         with widened(self.needs_widening):
@@ -182,6 +204,6 @@ class SteadyActor(Actor):
 
         def params(rows: slice, run: Callable[[], Any]) -> Tensors:
             own = shape if rows is chunks.WHOLE else (len(range(shape[0])[rows]), *shape[1:])
-            return self._read(run()).over(torch.Size(own)).params
+            return self._read(run(), rows).over(torch.Size(own)).params
 
         return [(rows, partial(params, rows, run)) for rows, run in self._chunk_runs()]

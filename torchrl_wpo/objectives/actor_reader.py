@@ -1,6 +1,7 @@
 """Running an actor, and finding the independent parts of its policy."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from tensordict.nn import (
 from torch import Tensor
 from torch.nn.utils import parametrize
 
+from torchrl_wpo.geometry.fallbacks import Fallbacks
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.objectives.contexts import without_autocast
 from torchrl_wpo.objectives.families.general import Estimation
@@ -21,7 +23,7 @@ from torchrl_wpo.objectives.families.reader import BOUNDS, FamilyReader, is_disc
 from torchrl_wpo.objectives.families.table import find_row
 from torchrl_wpo.objectives.policy import Part, Policy
 from torchrl_wpo.objectives.steady import OwnLayers
-from torchrl_wpo.objectives.utils import is_shipped, overlap
+from torchrl_wpo.objectives.utils import as_path, is_shipped, overlap
 
 
 class _Source(NamedTuple):
@@ -39,16 +41,15 @@ class _Source(NamedTuple):
 
     @property
     def kind(self) -> Any:
-        if self.name is None:
-            return self.head.distribution_class
-        return self.head.distribution_kwargs["distribution_map"][self.name]
+        kind, keywords = _class_and_keywords(self.head)
+        return kind if self.name is None else keywords["distribution_map"][self.name]
 
     @property
     def options(self) -> dict[str, Any]:
-        keywords = self.head.distribution_kwargs
-        if self.name is not None:
-            keywords = (keywords.get("extra_kwargs") or {}).get(self.name, {})
-        return dict(keywords.items())
+        keywords = _class_and_keywords(self.head)[1]
+        if self.name is None:
+            return keywords
+        return dict((keywords.get("extra_kwargs") or {}).get(self.name, {}).items())
 
     @property
     def keys(self) -> dict[str, NestedKey]:
@@ -62,6 +63,14 @@ class _Source(NamedTuple):
             group = unravel_key((keys["params"], self.name))
             keys = {name: (group, name) for name in _entry(outputs, group).keys()}  # noqa: SIM118
         return {name: at_least_float32(_entry(outputs, key)) for name, key in keys.items()}
+
+
+def _class_and_keywords(head: Any) -> tuple[Any, dict[str, Any]]:
+    """What makes a head's distribution, and its fixed keywords, with a ``partial`` opened."""
+    kind, keywords = head.distribution_class, dict(head.distribution_kwargs.items())
+    if isinstance(kind, partial) and not kind.args:
+        return kind.func, kind.keywords | keywords
+    return kind, keywords
 
 
 def _entry(outputs: TensorDictBase, key: NestedKey) -> Any:
@@ -95,15 +104,28 @@ def _steps(module: Any) -> list[Any]:
     return [module]
 
 
+def _part_key(name: NestedKey, sample_keys: list[NestedKey]) -> NestedKey:
+    """Where a composite distribution's part is stored. One other key is the group of all parts."""
+    if len(sample_keys) == 1 and not overlap([name], sample_keys):
+        return unravel_key((sample_keys[0], name))
+    return unravel_key(name)
+
+
 def _sources(head: Any) -> list[_Source]:
-    if head.distribution_class is not CompositeDistribution:
+    kind, keywords = _class_and_keywords(head)
+    if kind is not CompositeDistribution:
         return [_Source(head.dist_sample_keys[0], head)]
-    keywords = head.distribution_kwargs
     renamed = {unravel_key(old): new for old, new in (keywords.get("name_map") or {}).items()}
     return [
-        _Source(unravel_key(renamed.get(unravel_key(name), name)), head, name)
+        _Source(_part_key(renamed.get(unravel_key(name), name), head.dist_sample_keys), head, name)
         for name in keywords["distribution_map"]
     ]
+
+
+def _reads_a_group(source: _Source, written: list[NestedKey]) -> bool:
+    """Whether a function or a class of the user's takes a whole group of parameters."""
+    groups = {unravel_key(key[:n]) for key in map(as_path, written) for n in range(1, len(key))}
+    return source.name is None and not groups.isdisjoint(map(unravel_key, source.keys.values()))
 
 
 def _check_independent(steps: list[Any]) -> None:
@@ -122,20 +144,23 @@ class ActorReader:
 
     Args:
         actor: a ``ProbabilisticActor``, or any module with a ``get_dist``.
-        transport: the policy is for WPO, which refuses the distributions that it cannot move.
+        transport: the policy is for WPO, and not for the natural policy gradient.
 
     Attributes:
         sources: where each part comes from. It is empty if a ``get_dist`` is the user's own.
+        fallbacks: those of the loss that owns this reader.
+        may_hide_weights: whether a distribution may depend on weights that it is not given.
     """
 
     def __init__(self, actor: Any, *, transport: bool) -> None:
         if not hasattr(actor, "get_dist"):
             raise TypeError(f"actor_network must be a ProbabilisticActor, got {type(actor)}.")
-        self.actor, self._transport, self.own_layers = actor, transport, OwnLayers(actor)
+        self.actor, self.transport, self.own_layers = actor, transport, OwnLayers(actor)
         self.sources: list[_Source] = []
+        self.fallbacks = Fallbacks()
         self._steps: list[Any] | None = None
         self._readers: dict[int, FamilyReader] = {}
-        if _is_stock(actor):
+        if not _is_head(actor) and _is_stock(actor):
             steps = _steps(actor)
             heads = list(filter(_is_head, steps))
             # TorchRL's own way to the parameters would skip the networks of an inner actor.
@@ -148,14 +173,16 @@ class ActorReader:
             if all(map(_is_stock, heads + inner * actor.return_composite)):
                 self.sources = [source for head in heads for source in _sources(head)]
             written = [key for step in steps if step not in heads for key in step.out_keys]
+            if any(_reads_a_group(source, written) for source in self.sources):
+                self.sources = []
             self._data = [
                 [name for name, key in source.keys.items() if not overlap([key], written)]
                 for source in self.sources
             ]
         for source in self.sources:
             if isinstance(source.kind, type):
-                find_row(source.kind, transport=transport)
-        self._needs_graph = self._may_hide_weights()
+                find_row(source.kind)
+        self.may_hide_weights = self._may_hide_weights()
 
     def _may_hide_weights(self) -> bool:
         """Whether autograd's graph must be recorded even where no gradient is wanted.
@@ -170,6 +197,7 @@ class ActorReader:
                 not (isinstance(source.kind, type) and is_shipped(source.kind))
                 or source.name is not None
                 or any(name in source.keys for name in BOUNDS)
+                or source.kind is torch.distributions.TransformedDistribution
                 for source in self.sources
             )
         )
@@ -178,6 +206,12 @@ class ActorReader:
     def keys(self) -> list[NestedKey] | None:
         """The keys of :meth:`run`'s output that the policy reads, if that is a TensorDict."""
         return [key for source in self.sources for key in source.keys.values()] or None
+
+    @property
+    def is_composite(self) -> bool:
+        """Whether the action is known to have parts."""
+        has_names = any(source.name is not None for source in self.sources)
+        return has_names or len(getattr(self.actor, "dist_sample_keys", ())) > 1
 
     def discrete(self, key: NestedKey) -> dict[NestedKey, bool]:
         """For each action's key, whether its class shows it to be discrete.
@@ -196,7 +230,7 @@ class ActorReader:
         return key if len(self.sources) == 1 and source.name is None else source.key
 
     def _recording(self) -> Any:
-        return torch.enable_grad() if self._needs_graph else nullcontext()
+        return torch.enable_grad() if self.may_hide_weights else nullcontext()
 
     def run(self, tensordict: TensorDictBase) -> Any:
         """Run the actor's network, which writes to ``tensordict``."""
@@ -211,14 +245,17 @@ class ActorReader:
 
     def _reader(self, index: int) -> FamilyReader:
         if index not in self._readers:
-            self._readers[index] = FamilyReader(transport=self._transport)
+            self._readers[index] = FamilyReader(transport=self.transport, fallbacks=self.fallbacks)
         return self._readers[index]
 
     def policy(self, outputs: Any, key: NestedKey, ndim: int, estimation: Estimation) -> Policy:
         """The policy in what :meth:`run` returned, on a batch with ``ndim`` dimensions."""
         parts = []
         if not self.sources:
-            dists = outputs.dists if isinstance(outputs, CompositeDistribution) else {key: outputs}
+            dists = {key: outputs}
+            if isinstance(outputs, CompositeDistribution):
+                keys = getattr(self.actor, "dist_sample_keys", [])
+                dists = {_part_key(name, keys): dist for name, dist in outputs.dists.items()}
             for index, (own, dist) in enumerate(dists.items()):
                 parts.append(
                     Part(own, self._reader(index).from_distribution(dist, ndim, estimation))

@@ -10,21 +10,22 @@ from torch import Tensor
 
 from torchrl_wpo import _private
 from torchrl_wpo.geometry import ranks
-from torchrl_wpo.geometry.autodiff import Graph, first_that_works
+from torchrl_wpo.geometry.autodiff import Graph
+from torchrl_wpo.geometry.fallbacks import UnfitError
 from torchrl_wpo.geometry.jacobians import (
     AutogradJacobian,
     ChunkedJacobian,
     DifferenceJacobian,
     FuncJacobian,
-    UnfitError,
 )
 from torchrl_wpo.geometry.shapes import Tensors, as_real, pack, peak
-from torchrl_wpo.geometry.weight_space import WeightSpace, size_to_kl
+from torchrl_wpo.geometry.weight_space import WeightSpace, size_to_kl, unflatten
 from torchrl_wpo.objectives import chunks
 from torchrl_wpo.objectives.actor import SteadyActor
 from torchrl_wpo.objectives.contexts import unfused
 from torchrl_wpo.objectives.policy import Policy
 from torchrl_wpo.objectives.states import States, normalized
+from torchrl_wpo.objectives.utils import with_gradient_of
 
 Metric = Callable[[Policy, Tensors], Tensors]
 """Applies each state's metric to tensors that are shaped like the policy's parameters φ."""
@@ -42,6 +43,41 @@ class Step(NamedTuple):
             return self.change.sum()
         part = self.change.detach() / ranks.count()
         return -(part * pack([as_real(weight) for weight in self.weights], 0)).sum()
+
+
+def loss_of_step(
+    values: Tensor, states: States, step: Step, solve: Callable[[States], Step]
+) -> Tensor:
+    """A loss that reads as ``values``, under the reduction, and whose gradient is minus the step.
+
+    The solve couples the states. So with no reduction, it waits for the backward pass, which shows
+    how the user has weighted them.
+
+    Args:
+        values: one number in each state.
+        states: the batch's states.
+        step: the step for those.
+        solve: gives the step for the same states under other weights.
+    """
+    if states.is_reduced or not step.weights:
+        return with_gradient_of(states.reduce(values), step.surrogate())
+    return _SolvedInBackward.apply(states.reduce(values).detach(), states, solve, *step.weights)
+
+
+class _SolvedInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, states: States, solve: Any, *weights: Tensor) -> Tensor:
+        ctx.states, ctx.solve = states, solve
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *factors: Tensor) -> Any:
+        if (factors[0] < 0).any():
+            raise ValueError("With reduction='none', no state's loss may get a negative weight.")
+        states = ctx.states.reweighted(factors[0])
+        step = ctx.solve(states)
+        gradients = unflatten(-step.change * states.weights().sum(), step.weights)
+        return None, None, None, *gradients
 
 
 class ActorStep:
@@ -64,7 +100,7 @@ class ActorStep:
         policy: Policy,
         states: States,
         metric: Metric,
-        max_kl: float | None = None,
+        max_kl: Tensor | float | None = None,
     ) -> None:
         self._actor, self._policy, self._states = actor, policy, states
         self._metric, self._max_kl = metric, max_kl
@@ -121,12 +157,17 @@ class ActorStep:
         return WeightSpace(jacobian, weights, metric, shares, masked=self._states.is_weighted)
 
     def _by_any_jacobian(self, step: Callable[[Any, Tensors], Tensor]) -> Step:
-        return first_that_works(partial(self._by_func, step), partial(self._by_autograd, step))
+        methods: dict[str, Callable[[], Step]] = {
+            "torch.func": partial(self._by_func, step),
+            "plain autograd": partial(self._outside_func, step, AutogradJacobian),
+            "central differences": partial(self._outside_func, step, DifferenceJacobian),
+        }
+        if not self._actor.weights():  # only autograd's graph can show what else is trainable
+            del methods["torch.func"]
+        return self._actor.fallbacks.first_that_works("The step over the actor's weights", methods)
 
     def _by_func(self, step: Callable[[Any, Tensors], Tensor]) -> Step:
         weights = self._actor.weights()
-        if not weights:
-            raise UnfitError("Only autograd's graph can show whether anything is trainable.")
         if torch.compiler.is_compiling():  # it cannot trace every method under a tensor mode
             kind = partial(FuncJacobian, substitute=self._actor.substituted)
             return Step(weights, step(kind, weights))
@@ -141,18 +182,14 @@ class ActorStep:
         return Step(weights, change)
 
     @torch.compiler.disable
-    def _by_autograd(self, step: Callable[[Any, Tensors], Tensor]) -> Step:
-        def twice(weights: Tensors) -> Tensor:
-            with torch.compiler.set_stance("force_eager"):  # compiled code has no second derivative
-                return step(AutogradJacobian, weights)
-
-        with unfused(self._actor.network):
+    def _outside_func(self, step: Callable[[Any, Tensors], Tensor], kind: Any) -> Step:
+        # Compiled code has no second derivative.
+        with unfused(self._actor.network), torch.compiler.set_stance("force_eager"):
             weights = self._every_weight()
             if not weights:
                 return Step((), self._shares.new_zeros(0))
             with _private.without_gradient_hooks(weights):  # they may clip, or step an optimiser
-                ways = (partial(twice, weights), partial(step, DifferenceJacobian, weights))
-                return Step(weights, first_that_works(*ways))
+                return Step(weights, step(kind, weights))
 
     def _every_weight(self) -> Tensors:
         """The actor's weights, then any other that the policy depends on, such as an encoder's."""

@@ -1,6 +1,7 @@
 """What a critic's output means, and how it is fitted."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,8 @@ from torchrl_wpo._checks import check_choice, check_count
 from torchrl_wpo.modules.normalizers import RewardScaler
 
 _LABEL_WIDTH = 0.75  # in bins: narrower, and the label's mean would stray from the target
-_REACH = 1.25  # a better policy, or the entropy bonus, takes Q past the returns seen so far
+_REACH = 1.25  # a better policy takes Q past the returns seen so far
+_LONGEST_HORIZON = 1000
 
 
 class CriticObjective(nn.Module):
@@ -49,6 +51,7 @@ class CategoricalObjective(CriticObjective):
         support: the least and greatest value, or a :class:`~torchrl_wpo.modules.RewardScaler`
             that you update. The values then span 1.25 times its scale on either side of 0, which
             fits the critic as scaled rewards would, and leaves Q and α in the rewards' own units.
+            Unless the scaler has a ``min_scale``, the loss adds room for its entropy bonus.
             A target beyond the support counts as its end.
         bins: the number of logits.
 
@@ -57,6 +60,8 @@ class CategoricalObjective(CriticObjective):
         >>> objective.value(torch.tensor([0.0, 0.0, 0.5, 0.0, 0.5]).log())
         tensor(3.)
     """
+
+    bonus: Tensor | None
 
     def __init__(self, support: tuple[float, float] | RewardScaler, bins: int = 51) -> None:
         super().__init__()
@@ -68,6 +73,23 @@ class CategoricalObjective(CriticObjective):
         self.low, self.high = (-_REACH, _REACH) if isinstance(support, RewardScaler) else support
         if not -math.inf < self.low < self.high < math.inf:
             raise ValueError(f"support must be a finite (low, high), low first: got {support}.")
+        # The temperature, and the largest size of the entropy so far.
+        follows = self.scaler is not None and not self.scaler.has_min_scale
+        self.register_buffer("bonus", torch.zeros(2) if follows else None)
+        self.register_load_state_dict_pre_hook(_keep_stored_range)
+
+    def make_room(self, alpha: Tensor, entropy: Tensor) -> None:
+        """Widen the range by the discounted sum of the entropy bonus, which Q includes.
+
+        The room follows α as it falls too, since a range that stayed wide would be too coarse.
+
+        Args:
+            alpha: each temperature.
+            entropy: the mean entropy that each one multiplies.
+        """
+        if self.bonus is not None:
+            size = ((alpha * entropy.abs()).sum() / alpha.sum()).nan_to_num(0.0, 0.0)
+            self.bonus.copy_(torch.stack([alpha.sum(), size.maximum(self.bonus[1])]))
 
     def _origin(self) -> Tensor | float:
         return 0.0 if self.scaler is None else self.scaler.origin()
@@ -82,7 +104,12 @@ class CategoricalObjective(CriticObjective):
         values = torch.linspace(
             self.low, self.high, self.bins, dtype=prediction.dtype, device=prediction.device
         )
-        return values if self.scaler is None else values * self.scaler.scale
+        if self.scaler is None:
+            return values
+        if self.bonus is None:
+            return values * self.scaler.scale
+        horizon = 1 / max(1 - self.scaler.gamma, 1 / _LONGEST_HORIZON)
+        return values * (self.scaler.scale + horizon * self.bonus.prod())
 
     def value(self, prediction: Tensor) -> Tensor:
         return (prediction.softmax(-1) * self._values(prediction)).sum(-1) + self._origin()
@@ -94,3 +121,12 @@ class CategoricalObjective(CriticObjective):
         # Without a floor under the tails, their logits would fall for ever.
         label = (-0.5 * (distance / _LABEL_WIDTH).square()).clamp_min(-15).softmax(-1)
         return -(label * prediction.log_softmax(-1)).sum(-1)
+
+
+def _keep_stored_range(objective: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Stored critics keep the values of their bins, with room for the bonus or without it."""
+    if objective.scaler is not None and f"{prefix}scaler.scale" in state:
+        if f"{prefix}bonus" not in state:
+            objective.bonus = None
+        elif objective.bonus is None:
+            objective.bonus = objective.scaler.scale.new_zeros(2)

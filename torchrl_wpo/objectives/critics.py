@@ -163,17 +163,21 @@ class ChoiceCritics(Critics):
         return super().pair(states, {})
 
     def pick(self, prediction: Tensor, actions: Actions) -> Tensor:
-        index = self._family.index(*actions.values())
-        states, given = index.shape[1:], prediction.shape[2:]
-        if given[: len(states)] != states or given[len(states) :][:1] != (self._family.width,):
+        """The outputs for ``actions`` or, if there are none, for each of the policy's choices."""
+        family = self._family
+        states, given = family.probs.shape[:-1], prediction.shape[2:]
+        if given[: len(states) + 1] != (*states, family.width):
             raise ValueError(
                 "The critic reads no action, so it must give one value for each choice, with "
-                f"shape {(*states, self._family.width)}. It gave {tuple(given)}."
+                f"shape {(*states, family.width)}. It gave {tuple(given)}."
             )
-        table = prediction.reshape(*prediction.shape[: index.ndim + 2], -1)
-        table = table.expand(-1, len(index), *table.shape[2:])
-        index = index[None, ..., None, None].expand(*table.shape[:-2], 1, table.shape[-1])
-        return table.gather(-2, index).squeeze(-2)
+        table = prediction.reshape(len(prediction), *states, family.width, -1).movedim(-2, 1)
+        if not actions and not family.is_sparse:
+            return table
+        index = family.index(*actions.values() or [family.every_action()])
+        return table.gather(
+            1, index[None, ..., None].expand(len(table), *index.shape, table.shape[-1])
+        )
 
 
 @torch.compiler.disable

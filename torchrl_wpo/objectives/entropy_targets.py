@@ -11,16 +11,18 @@ from torchrl.data import Binary, Categorical, Composite, MultiCategorical, Multi
 from torchrl_wpo.geometry.shapes import sum_to, total
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily
 from torchrl_wpo.objectives.policy import Draws, Policy
+from torchrl_wpo.objectives.utils import as_path
 
 
 def leaf_spec(spec: Any, key: NestedKey) -> tuple[Any, int]:
     """The spec of the action under ``key``, if any, and its dimensions that index states."""
     if not isinstance(spec, Composite):
         return spec, 0
-    leaf, group = spec.get(key, None), spec
-    if leaf is not None and isinstance(key, tuple) and len(key) > 1:
-        group = spec[key[:-1]]
-    return leaf, group.ndim
+    for name in as_path(key):
+        if not isinstance(spec, Composite):
+            return None, 0
+        spec, ndim = spec.get(name, None), spec.ndim
+    return spec, ndim
 
 
 def is_discrete_spec(spec: Any) -> bool:
@@ -39,6 +41,8 @@ def class_counts(spec: Any) -> tuple[int, ...]:
 
 def size_of_spec(spec: Any, ndim: int) -> float:
     """An action's number of dimensions or, if it is discrete, its largest possible entropy."""
+    if isinstance(spec, Composite):  # a group of parts
+        return sum(size_of_spec(part, ndim) for part in spec.values(True, True) if part is not None)
     if not is_discrete_spec(spec):
         return spec.shape[ndim:].numel()
     return sum(map(math.log, class_counts(spec))) / spec.shape[:ndim].numel()

@@ -4,19 +4,20 @@ The flow has two terms. Transport moves continuous actions along a velocity. Rew
 probability where ``f = Q − α log π`` is high, and removes it where ``f`` is low.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchrl_wpo.geometry.shapes import Tensors, align, pack, total, unpack
+from torchrl_wpo.geometry.shapes import Tensors, align, pack, sum_to, total, unpack
 from torchrl_wpo.geometry.transport import transport_velocity
 from torchrl_wpo.geometry.velocity import VelocityMap
 from torchrl_wpo.objectives.choices import Choices
 from torchrl_wpo.objectives.critics import Actions
 from torchrl_wpo.objectives.families.base import Draw
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily
+from torchrl_wpo.objectives.families.pathwise import PathwiseFamily
 from torchrl_wpo.objectives.policy import Draws, Policy
 from torchrl_wpo.objectives.states import States
 
@@ -63,6 +64,7 @@ class Flow:
     velocity_map: VelocityMap
     move_action: bool
     max_log_odds: float | None
+    _motions: dict[int, Tensor] = field(default_factory=dict)
 
     def mean_value(self) -> Tensor:
         """The mean of Q in each state. It is exact over a single choice."""
@@ -79,11 +81,25 @@ class Flow:
             if isinstance(family, CategoricalFamily):
                 exact[index], rate = self._choose(index, solve)
                 energy.append(rate)
+            elif isinstance(family, PathwiseFamily) and not needs_baseline(
+                family, self.rates[index]
+            ):
+                exact[index] = tuple(map(torch.zeros_like, family.frozen))
+                energy.append(self._move_samples(index).mean(0))
             else:
                 samples[index], rate = self._sample(index, solve)
                 energy.append(rate.mean(0))
         means = exact | self._means(samples, control_variate, solve)
         return tuple(x for index in sorted(means) for x in means[index]), total(energy)
+
+    def gain(self, step: Tensors) -> Tensor:
+        """A number in each state, whose gradient in the weights is the step of :meth:`project`."""
+        ndim = self.states.ndim
+        gains = [sum_to(x * p, ndim) for x, p in zip(step, self.policy.params, strict=True)]
+        for index, motion in self._motions.items():
+            alpha = 0.0 if self.alphas is None else self.alphas[index]
+            gains.append(self.policy.families[index].gain(self.draws[index], motion, alpha, ndim))
+        return total(gains)
 
     def _choose(self, index: int, solve: bool) -> tuple[Tensors, Tensor]:
         (choices, values), rate = self.choice_values[index], self.rates[index]
@@ -100,24 +116,43 @@ class Flow:
         variance = torch.where(family.probs > 0, gradient.square() / family.probs, 0.0)
         return (rate * step,), rate * variance.flatten(self.policy.ndim).sum(-1)
 
+    def _velocity(self, index: int) -> tuple[Tensor, Tensor, Tensor | float]:
+        """A continuous part's velocity, its energy rate, and the entropy's gradient within it."""
+        (key, family), draw = self.policy.parts[index], self.draws[index]
+        entropy_gradient: Tensor | float = 0.0
+        if self.alphas is not None:
+            entropy_gradient = -self.alphas[index] * family.action_log_prob_gradient(draw)
+        velocity, energy = transport_velocity(
+            self.gradients[key],
+            entropy_gradient,
+            draw.latent,
+            family.squash,
+            velocity_map=self.velocity_map,
+            move_action=self.move_action,
+            ndim=self.policy.ndim + 1,
+            simplex=family.simplex,
+        )
+        return velocity, energy, entropy_gradient
+
+    def _move_samples(self, index: int) -> Tensor:
+        """Keep a pathwise part's motion for :meth:`gain`, and return its energy rate."""
+        velocity, energy, entropy_gradient = self._velocity(index)
+        self._motions[index] = velocity - entropy_gradient
+        return energy
+
     def _sample(self, index: int, solve: bool) -> tuple[Tensors, Tensor]:
         """Each sample's estimate for a part whose actions cannot all be tried."""
         (key, family), draw, rate = self.policy.parts[index], self.draws[index], self.rates[index]
         terms, energy = [], torch.zeros_like(self.values)
-        if not family.discrete:
-            entropy_gradient: Any = 0.0
-            if self.alphas is not None:
-                entropy_gradient = -self.alphas[index] * family.action_log_prob_gradient(draw)
-            velocity, energy = transport_velocity(
-                self.gradients[key],
-                entropy_gradient,
-                draw.latent,
-                family.squash,
-                velocity_map=self.velocity_map,
-                move_action=self.move_action,
-                ndim=self.policy.ndim + 1,
-                simplex=family.simplex,
+        if family.hides_weights:
+            raise ValueError(
+                f"The distribution of {key!r} has no parameters of its own in each state, and so "
+                "no Fisher matrix with which to reweight it. Use reweight='auto'."
             )
+        if isinstance(family, PathwiseFamily):
+            energy = self._move_samples(index)
+        elif not family.discrete:
+            velocity, energy, _ = self._velocity(index)
             terms.append(
                 family.step(draw, velocity) if solve else family.cross_term(draw, velocity)
             )

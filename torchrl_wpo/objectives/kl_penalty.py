@@ -1,25 +1,32 @@
 """Penalties on the KL divergence from a target policy (Pfau et al., 2025)."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchrl_wpo._checks import check_non_negative, check_positive
+from torchrl_wpo.geometry.shapes import total
 from torchrl_wpo.objectives.policy import Policy
+
+# A dual's own step in its logarithm is this rate times the KL's relative excess, up to a limit.
+_DUAL_RATE, _MOST_EXCESS, _MOST_LOG_WEIGHT = 0.01, 4.0, 20.0
 
 
 class KLWeight(nn.Module):
     """A fixed weight or, given a bound, a dual variable that starts from ``weight`` (or 1)."""
 
     log_weight: Tensor
+    _last: Tensor
 
     def __init__(self, weight: float, bound: float | None) -> None:
         super().__init__()
         self.weight, self.bound = weight, bound
         if bound is not None:
             self.log_weight = nn.Parameter(torch.tensor(math.log(weight or 1.0)))
+            self.register_buffer("_last", torch.tensor(math.nan), persistent=False)
 
     def forward(self, kl: Tensor) -> tuple[Tensor, Tensor]:
         """The actor's penalty, and the dual variable's loss."""
@@ -28,13 +35,45 @@ class KLWeight(nn.Module):
         weight = self.log_weight.exp()
         return weight.detach() * kl, weight * (self.bound - kl.detach())
 
+    def keep_up(self, kl: Tensor, actor_moved: Tensor) -> None:
+        """Take a step of dual ascent, if an optimiser has moved the actor and not this weight."""
+        if self.bound is None or not self.log_weight.requires_grad:
+            return
+        log_weight = self.log_weight.detach()
+        neglected = actor_moved & (log_weight == self._last)
+        excess = (kl / self.bound - 1).nan_to_num(0.0).clamp_max(_MOST_EXCESS)
+        moved = (log_weight + _DUAL_RATE * excess).clamp(-_MOST_LOG_WEIGHT, _MOST_LOG_WEIGHT)
+        self._last.copy_(log_weight.copy_(torch.where(neglected, moved, log_weight)))
+        if not torch.compiler.is_compiling() and self.log_weight.grad is not None:
+            self.log_weight.grad.masked_fill_(neglected, 0.0)  # no optimiser clears it either
+
 
 class KLPenalty(nn.Module):
     """Weighs a Gaussian's change of mean and its change of scale apart."""
 
+    _actor_sum: Tensor
+
     def __init__(self, mean: KLWeight, scale: KLWeight) -> None:
         super().__init__()
         self.mean, self.scale = mean, scale
+        self.register_buffer("_actor_sum", torch.tensor(math.nan), persistent=False)
+
+    def keep_up(self, kl_mean: Tensor, kl_scale: Tensor, actor: Iterable[Tensor]) -> None:
+        """Move the duals that no optimiser holds, as none of a SAC script's three does.
+
+        Args:
+            kl_mean: the batch's mean divergence from the change of mean.
+            kl_scale: that from the change of scale.
+            actor: the actor's weights, whose sum shows whether they have moved since the last call.
+        """
+        now = total([weight.detach().sum() for weight in actor]).real.to(self._actor_sum)
+        for dual, kl in ((self.mean, kl_mean), (self.scale, kl_scale)):
+            dual.keep_up(kl, now != self._actor_sum)
+        self._actor_sum.copy_(now)
+
+    @property
+    def has_duals(self) -> bool:
+        return self.mean.bound is not None or self.scale.bound is not None
 
     def forward(self, policy: Policy, target: Policy) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The actor's penalty, the duals' loss and both divergences, in each state."""

@@ -50,12 +50,12 @@ def accept_ppo_state(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> 
     _keep_if_absent(loss, state, prefix, "value_estimator")
     if all(prefix + side in state for side in _SIDES):
         state[prefix + "clip_epsilon"] = torch.stack([state.pop(prefix + side) for side in _SIDES])
-    loss.clip_epsilon = state.setdefault(
-        prefix + "clip_epsilon", loss.clip_epsilon.clone()
-    ).tolist()
+    if prefix + "clip_epsilon" in state:  # the stored range may have another shape
+        loss.clip_epsilon = state[prefix + "clip_epsilon"].tolist()
+    state.setdefault(prefix + "clip_epsilon", loss.clip_epsilon.clone())
 
 
 def omit_unused_clip(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A loss that does not clip stores no range."""
-    if (loss.clip_epsilon == math.inf).all():
+    """A loss stores only a range that was chosen for it."""
+    if (loss.chosen_clip() == math.inf).all():
         del state[prefix + "clip_epsilon"]

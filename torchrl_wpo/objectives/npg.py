@@ -1,41 +1,42 @@
 """The natural policy gradient."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModuleBase, dispatch
+from tensordict.nn import TensorDictModuleBase, composite_lp_aggregate, dispatch
 from torch import Tensor
 from torchrl.modules import ValueNorm, set_recurrent_mode
 from torchrl.objectives import PPOLoss
 
 from torchrl_wpo import _private
-from torchrl_wpo._checks import check_count, check_fraction, check_non_negative, check_positive
+from torchrl_wpo._checks import (
+    check_count,
+    check_finite,
+    check_fraction,
+    check_non_negative,
+    check_positive,
+)
 from torchrl_wpo.geometry import ranks
 from torchrl_wpo.geometry.autodiff import gradient
 from torchrl_wpo.geometry.shapes import Tensors
 from torchrl_wpo.objectives import loading
 from torchrl_wpo.objectives.actor import SteadyActor
 from torchrl_wpo.objectives.actor_reader import ActorReader
-from torchrl_wpo.objectives.actor_step import ActorStep, Step
-from torchrl_wpo.objectives.clipping import Clipping, clip_range
+from torchrl_wpo.objectives.actor_step import ActorStep, Step, loss_of_step
+from torchrl_wpo.objectives.clipping import AUTO_CLIP, Clipping, clip_range
 from torchrl_wpo.objectives.compatible import CompatibleRegression
-from torchrl_wpo.objectives.contexts import Objective, one_at_a_time
+from torchrl_wpo.objectives.contexts import Objective, exclusive, one_at_a_time
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.policy import Policy
 from torchrl_wpo.objectives.settings import Check, Settings, one_of, optional
-from torchrl_wpo.objectives.states import COUPLED
+from torchrl_wpo.objectives.states import States
 from torchrl_wpo.objectives.surrogate import MAX_LOG_RATIO, Surrogate, Terms
-from torchrl_wpo.objectives.utils import as_list, require_keys, with_gradient_of
+from torchrl_wpo.objectives.utils import as_list, as_path, require_keys
 from torchrl_wpo.objectives.value_terms import value_terms
-
-
-def _check_reduction(reduction: object) -> None:
-    if reduction == "none":
-        raise ValueError(COUPLED)
-    one_of(None, "mean", "sum")(reduction=reduction)
 
 
 class NPGLoss(Settings, Clipping, PPOLoss):
@@ -54,15 +55,17 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         critic_network: the value network, if any. It may share a trunk with the actor.
 
     Keyword Args:
-        max_kl: sizes the step so that ``½ ΔθᵀFΔθ`` equals it. ``None`` leaves it unsized.
+        max_kl: sizes the step so that ``½ ΔθᵀFΔθ`` equals it. ``None`` leaves it unsized. Where
+            clipping has stopped every state, the sized step is 0.
         damping: added to the diagonal of ``F`` in the solve.
         cg_iterations: iterations of the solve.
         fisher_fraction: the share of the batch's first dimension, drawn at random, that ``F`` is
             averaged over. A recurrent actor on a batch with one dimension uses all of it.
         fisher_samples: draws in each state, for a family whose ``F`` has no closed form.
-        clip_epsilon: if given (one number, or one for each side), ``g`` is the gradient of PPO's
-            clipped objective. Give it if you take several steps on one batch. Without it the
-            attribute is infinite, and a schedule can still write to it.
+        clip_epsilon: ``g`` is the gradient of PPO's objective, clipped to this range (one number,
+            or one for each side). ``"auto"`` is 0.2, except under ``LineSearchStepper``, whose
+            one step needs no clipping. ``None`` never clips. A schedule may write to the attribute.
+        entropy_coeff: one number or, for a composite action, a mapping from each part's key.
         regression: for a :class:`~torchrl_wpo.modules.LogLinearPolicy`, replaces the solve with
             a least-squares fit: ``"npg"`` fits the advantage on centred features, and ``"q_npg"``
             fits Q, read from ``value_target``, on raw ones. Adds ``regression_error``.
@@ -103,13 +106,15 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         "fisher_samples": check_count,
         "regression": one_of(None, "npg", "q_npg"),
         "ridge": check_non_negative,
-        "entropy_coeff": optional(check_non_negative),
+        "entropy_coeff": optional(check_finite),
         "samples_mc_entropy": check_count,
         "loss_critic_type": one_of("l1", "l2", "smooth_l1"),
-        "reduction": _check_reduction,
+        "reduction": one_of("mean", "sum", "none"),
     }
     chunk_size: int | None = None
     """The most rows that a network sees at once. ``LineSearchStepper`` sets it."""
+    in_stepper = False
+    """Whether ``LineSearchStepper`` is calling it."""
 
     def __init__(
         self,
@@ -121,11 +126,11 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         cg_iterations: int = 10,
         fisher_fraction: float = 1.0,
         fisher_samples: int = 16,
-        clip_epsilon: float | tuple[float, float] | None = None,
+        clip_epsilon: float | tuple[float, float] | Literal["auto"] | None = "auto",
         regression: Literal["npg", "q_npg"] | None = None,
         ridge: float = 0.0,
         entropy_bonus: bool = True,
-        entropy_coeff: float | None = None,
+        entropy_coeff: float | Mapping[NestedKey, float] | None = None,
         samples_mc_entropy: int = 1,
         normalize_advantage: bool = False,
         normalize_advantage_exclude_dims: tuple[int, ...] = (),
@@ -142,24 +147,25 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         critic: TensorDictModuleBase | None = None,
         reduction: str | None = None,
         device: torch.device | None = None,
+        gamma: None = None,
+        advantage_key: None = None,
+        value_target_key: None = None,
+        value_key: None = None,
     ) -> None:
         optional(check_positive)(max_kl=max_kl)
-        if not isinstance(entropy_coeff, Tensor | None):
-            check_non_negative(entropy_coeff=entropy_coeff)
         clip = clip_range(clip_epsilon)
         if not (clip > 0).all():
             raise ValueError(f"clip_epsilon must be above 0, got {clip_epsilon!r}.")
         if isinstance(clip_value, bool):
-            clip_value = (
-                (0.2 if clip_epsilon is None else float(clip.max())) if clip_value else None
-            )
+            widest = AUTO_CLIP if clip_epsilon is None else float(clip.max())
+            clip_value = widest if clip_value else None
         actor_network = actor_network if actor is None else actor
         reader = ActorReader(actor_network, transport=False)
         super().__init__(
             actor_network,
             critic_network if critic is None else critic,
             entropy_bonus=entropy_bonus,
-            entropy_coeff=entropy_coeff,
+            entropy_coeff=entropy_coeff if isinstance(entropy_coeff, Tensor) else None,
             samples_mc_entropy=samples_mc_entropy,
             normalize_advantage=normalize_advantage,
             normalize_advantage_exclude_dims=normalize_advantage_exclude_dims,
@@ -173,7 +179,14 @@ class NPGLoss(Settings, Clipping, PPOLoss):
             max_importance_ratio=max_importance_ratio,
             reduction=reduction,
             device=device,
+            gamma=gamma,
+            advantage_key=advantage_key,
+            value_target_key=value_target_key,
+            value_key=value_key,
         )
+        self._entropy_coeffs: dict[tuple[str, ...], float] | None = None
+        if not isinstance(entropy_coeff, Tensor | None):
+            self.entropy_coeff: Any = entropy_coeff
         self._reader, self._follows_networks = reader, not functional
         self.use_prioritized_weights = "auto"
         self.max_kl = max_kl
@@ -185,58 +198,96 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         self.regression = regression
         # A buffer, as in ClipPPOLoss, whose users anneal it in place.
         self.register_buffer("clip_epsilon", clip.to(self.entropy_coeff.device))
+        self.register_buffer(
+            "auto_clip", self.entropy_coeff.new_zeros(()).float(), persistent=False
+        )
+        self.clip_epsilon = clip_epsilon  # type: ignore[assignment]
         self.register_load_state_dict_pre_hook(loading.accept_ppo_state)
         self.register_state_dict_post_hook(loading.omit_unused_clip)
         self._list_outputs()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "entropy_coeff":
+            self._entropy_coeffs = None
+            if isinstance(value, Mapping):
+                for number in value.values():
+                    check_finite(entropy_coeff=number)
+                self._entropy_coeffs, value = {as_path(k): x for k, x in value.items()}, 0.0
         super().__setattr__(name, value)
         if name == "regression":
             self._fit = None if value is None else CompatibleRegression(self.actor_network, value)
-        if name in ("entropy_bonus", "critic_coeff") and "_listed" in vars(self):
+        if name in ("entropy_bonus", "critic_coeff", "clip_value") and "_listed" in vars(self):
             if self.critic_network is not None and self.critic_coeff:
                 _private.enable_critic_loss(self)
             self._list_outputs()
 
     def _list_outputs(self) -> None:
-        keys = (
-            ["loss_objective", "kl_approx", "clip_fraction", "ESS"]
-            + ["entropy", "loss_entropy"] * bool(self.entropy_bonus)
-            + ["loss_critic"] * _private.has_critic_loss(self)
-        )
+        """They are ``ClipPPOLoss``'s, in its order, which a call with keywords returns."""
+        keys = ["loss_objective", "clip_fraction"]
+        if self.entropy_bonus:
+            keys += ["entropy", "loss_entropy"]
+        if _private.has_critic_loss(self):
+            keys += ["loss_critic", "value_clip_fraction"] if self.clip_value else ["loss_critic"]
+        keys += ["ESS", "kl_approx", "max_ratio", "mean_ratio"]
         if keys != vars(self).get("_listed"):  # or it would undo select_out_keys()
             self.out_keys, self._listed = keys, list(keys)
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Any:
+        made = super().make_value_estimator(value_type, **hyperparams)
+        self.value_estimator.to(self.clip_epsilon.device)  # TorchRL leaves its discount on the host
+        return made
+
+    def entropy_coeff_of(self, key: NestedKey) -> Tensor | float:
+        """The weight of the entropy of the action under ``key``.
+
+        A mapping names it by that key or its last name, with either suffix that TorchRL adds.
+        """
+        if self._entropy_coeffs is None:
+            return self.entropy_coeff
+        *group, name = as_path(key)
+        for above in (group, []):
+            for suffix in ("", "_entropy", "_log_prob"):
+                if (path := (*above, name + suffix)) in self._entropy_coeffs:
+                    return self._entropy_coeffs[path]
+        raise KeyError(f"entropy_coeff has no entry for the action's part {key!r}.")
 
     @dispatch
     @one_at_a_time
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        batch, surrogate = self._prepare(tensordict, update_norm=True)
+        clip = self.chosen_clip() if self.in_stepper else self.clip_epsilon
+        batch, surrogate = self._prepare(tensordict, clip, update_norm=True)
         states, actor, wants_step = surrogate.states, self._actor(batch), torch.is_grad_enabled()
         with actor.held(), torch.no_grad():
             policy = actor.policy().over(states.shape)
             fault = policy.check_masks(lambda: surrogate.shares > 0)
-            step, terms = self._natural_step(actor, policy, surrogate, wants_step)
-        report = surrogate.diagnostics(terms)
+            step, terms = self._natural_step(actor, policy, surrogate, states, wants_step)
+
+        def solve(reweighted: States) -> Step:
+            with exclusive(self.actor_network), actor.held(), torch.no_grad():
+                return self._natural_step(actor, policy, surrogate, reweighted, True)[0]
+
+        report: dict[str, Any] = {
+            "loss_objective": fault + loss_of_step(-terms["objective"], states, step, solve),
+            **surrogate.diagnostics(terms),
+        }
         if "regression_error" in terms:
             report["regression_error"] = terms["regression_error"]
-        self._warn_if_far(report["kl_approx"])
-
-        objective = fault - states.reduce(terms["objective"])
-        report["loss_objective"] = with_gradient_of(objective, step.surrogate())
+        self._warn_if_far(report["kl_approx"], clip)
         if self.entropy_bonus:
-            value = -self.entropy_coeff * states.reduce(terms["entropy"])
+            value = -states.reduce(terms["bonus"])
             # It has no gradient of its own, and a backward() on it must still work.
             report["loss_entropy"] = value + 0 * step.weights[0].sum() if step.weights else value
+            if self._reader.is_composite and not composite_lp_aggregate():
+                report["composite_entropy"] = _by_part(policy, terms["entropies"])
         if _private.has_critic_loss(self):
             report.update(self._critic_terms(batch))
-        return TensorDict({"loss_objective": report.pop("loss_objective"), **report})
+        return TensorDict(report)
 
     def _natural_step(
-        self, actor: SteadyActor, policy: Policy, surrogate: Surrogate, wanted: bool
+        self, actor: SteadyActor, policy: Policy, surrogate: Surrogate, states: States, wanted: bool
     ) -> tuple[Step, Terms]:
-        """The step if it is ``wanted``, and the surrogate's terms."""
+        """The step over ``states`` if it is ``wanted``, and the surrogate's terms."""
         draws = surrogate.entropy_draws(policy)
-        solver = ActorStep(actor, policy, surrogate.states, Policy.fisher_product, self.max_kl)
 
         def total_gain(params: Tensors) -> Any:
             gains, terms = surrogate(policy.at(params), draws)
@@ -244,6 +295,11 @@ class NPGLoss(Settings, Clipping, PPOLoss):
 
         if wanted and self._fit is None:
             direction, terms = gradient(total_gain, policy.frozen)
+            max_kl: Any = self.max_kl
+            if max_kl is not None:  # or sizing would make a whole step of the entropy bonus alone
+                free = states.reduce((~terms["is_stopped"]).to(terms["ratio"]), "mean")
+                max_kl = (free > 0).to(free) * max_kl
+            solver = ActorStep(actor, policy, states, Policy.fisher_product, max_kl)
             options = (self.damping, self.cg_iterations, self.fisher_fraction)
             return solver.solve(direction, *options), terms
         terms = total_gain(policy.frozen)[1]
@@ -251,11 +307,12 @@ class NPGLoss(Settings, Clipping, PPOLoss):
             target = surrogate.signal
             if self.entropy_bonus:
                 log_prob = policy.stored_log_prob(actor.batch).clamp_min(-MAX_LOG_RATIO)
-                target = target - self.entropy_coeff * log_prob
+                target = target - self.entropy_coeff_of(policy.parts[0].key) * log_prob
             fitted, terms["regression_error"] = self._fit(
-                actor.written, policy, target, surrogate.shares, self.ridge
+                actor.written, policy, target, states.shares(), self.ridge
             )
             if wanted:
+                solver = ActorStep(actor, policy, states, Policy.fisher_product, self.max_kl)
                 return solver.size(fitted), terms
         return Step((), surrogate.shares.new_zeros(0)), terms
 
@@ -311,13 +368,13 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         return batch
 
     def _prepare(
-        self, tensordict: TensorDictBase, *, update_norm: bool
+        self, tensordict: TensorDictBase, clip: Tensor, *, update_norm: bool
     ) -> tuple[TensorDictBase, Surrogate]:
         batch, key = self._with_targets(tensordict), self._signal_key
         if self.advantage_norm is not None:
             update = update_norm and tensordict.get(key, None) is None
             batch.set(key, _private.scale_advantage(self, batch.get(key), batch, update=update))
-        surrogate = Surrogate(self, batch, key, self._action_keys)
+        surrogate = Surrogate(self, batch, key, self._action_keys, clip)
         if self.delay_actor:
             target = self._actor(batch, self.target_actor_network_params)
             with target.held(), torch.no_grad():
@@ -347,7 +404,7 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         A line search calls it. It is −∞ where the mean KL from the policy of the first call
         passes ``max_kl``.
         """
-        batch, surrogate = self._prepare(tensordict, update_norm=False)
+        batch, surrogate = self._prepare(tensordict, self.chosen_clip(), update_norm=False)
         actor, shares = self._actor(batch), surrogate.shares
         origin: list[Any] = []
 
@@ -369,3 +426,12 @@ class NPGLoss(Settings, Clipping, PPOLoss):
 
         frozen = Objective(objective, actor.held)
         return frozen
+
+
+def _by_part(policy: Policy, entropies: Tensor) -> TensorDictBase:
+    """Each part's entropy in each state, as ``ClipPPOLoss`` names and shapes it."""
+    named = TensorDict(batch_size=(*entropies.shape[1:], 1))
+    for part, entropy in zip(policy.parts, entropies.unbind(), strict=True):
+        *group, name = as_path(part.key)
+        named.set((*group, f"{name}_entropy"), entropy.unsqueeze(-1))
+    return named

@@ -14,6 +14,8 @@ from torchrl_wpo.objectives.families.categorical import CategoricalFamily
 
 Draws = tuple[Draw, ...]
 """One draw for each part."""
+NO_DRAWS: Any = (None,)
+"""The draws of one categorical choice whose every value is known, so that nothing is sampled."""
 
 
 class Part(NamedTuple):
@@ -88,8 +90,8 @@ class Policy:
         return [
             -family.entropy(None, self.ndim).detach()
             if isinstance(family, CategoricalFamily)
-            else log_prob.mean(0)
-            for family, log_prob in zip(self.families, self.log_probs(draws), strict=True)
+            else family.action_log_prob(draw.latent, draw.log_prob, self.ndim).mean(0)
+            for family, draw in self._with_draws(draws)
         ]
 
     def check_masks(self, counted: Callable[[], Tensor]) -> Tensor | float:
@@ -100,11 +102,18 @@ class Policy:
         fault: Any = 0.0
         for key, family in self.parts:
             if getattr(family, "empty", None) is not None:
+                if may_read(family.empty) and not family.empty.any():
+                    continue
                 found = ((sum_to(family.empty, self.ndim) > 0) & counted()).any()
                 if may_read(found) and found:
                     raise ValueError(f"The mask of {key!r} forbids every choice in some state.")
                 fault = fault + torch.where(found, torch.nan, 0.0)
         return fault
+
+    def check_edges(self) -> Tensor | float:
+        """NaN, to add to a loss, if a graph that cannot branch met too low a concentration."""
+        flags = [family.at_edge for family in self.families if family.at_edge is not None]
+        return torch.where(torch.stack(flags).any(), torch.nan, 0.0) if flags else 0.0
 
     def stored_log_prob(self, batch: TensorDictBase) -> Tensor:
         """The log-probability of the batch's actions."""
@@ -121,5 +130,6 @@ class Policy:
     def entropy_draws(self, count: int) -> tuple[Draw | None, ...]:
         return tuple(family.entropy_draw(count) for family in self.families)
 
-    def entropy(self, draws: Sequence[Draw | None]) -> Tensor:
-        return total([family.entropy(draw, self.ndim) for family, draw in self._with_draws(draws)])
+    def entropies(self, draws: Sequence[Draw | None]) -> list[Tensor]:
+        """Each part's entropy."""
+        return [family.entropy(draw, self.ndim) for family, draw in self._with_draws(draws)]

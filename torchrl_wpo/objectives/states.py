@@ -1,6 +1,7 @@
 """The states of a batch: their shape, and how much each one counts."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -96,11 +97,16 @@ class States:
         team = torch.where(weights > 0, weights * values, 0.0).sum(agents, keepdim=True)
         return torch.where(weights > 0, team / weights, 0.0)
 
+    @property
+    def is_reduced(self) -> bool:
+        return self._loss.reduction != "none"
+
+    def reweighted(self, factors: Tensor) -> Self:
+        """The same states, each with its weight times its one of ``factors``."""
+        twin = copy.copy(self)
+        twin._priority = factors * self.weights()
+        return twin
+
     def from_mean(self, mean: Tensor) -> Tensor:
-        """A weighted mean over the states, under the loss's reduction."""
-        if self._loss.reduction == "none":
-            raise ValueError(COUPLED)
+        """A weighted mean over the states, which becomes their sum if the loss reduces so."""
         return mean * ranks.total(self.weights().sum()) if self._loss.reduction == "sum" else mean
-
-
-COUPLED = "A solve over the weights couples the states, so reduction cannot be 'none'."

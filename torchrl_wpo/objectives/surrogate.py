@@ -27,6 +27,7 @@ class Surrogate:
         batch: the batch.
         signal_key: the key of the advantage, or of what stands in for it.
         action_keys: the keys of the action's parts.
+        clip: the clipping range, as one number or one for each side.
 
     Attributes:
         states: the batch's states, agents included.
@@ -36,7 +37,12 @@ class Surrogate:
     """
 
     def __init__(
-        self, loss: Any, batch: TensorDictBase, signal_key: NestedKey, action_keys: list[NestedKey]
+        self,
+        loss: Any,
+        batch: TensorDictBase,
+        signal_key: NestedKey,
+        action_keys: list[NestedKey],
+        clip: Tensor,
     ) -> None:
         keys = loss.tensor_keys
         self._loss, self._batch = loss, batch
@@ -55,7 +61,7 @@ class Surrogate:
         if loss.normalize_advantage and signal.numel() * ranks.count() > 1:
             shares = self.shares.sum_to_size(signal.shape)
             signal = _standardized(signal, shares, loss.normalize_advantage_exclude_dims)
-        below, above = loss.clip_epsilon.to(stored).expand(2)
+        below, above = clip.to(stored).expand(2)
         self._clip = (1 - below, 1 + above)
         self.signal = torch.where(self._counted, signal, 0.0)
 
@@ -73,15 +79,17 @@ class Surrogate:
         clipped = ratio.clamp(*self._clip)
         gain = torch.minimum(ratio * self.signal, clipped * self.signal)
         terms = {"log_ratio": log_ratio.detach(), "is_clipped": clipped != ratio}
-        terms["ratio"] = ratio.detach()
+        terms["ratio"], terms["is_stopped"] = ratio.detach(), gain < ratio * self.signal
         if loss.delay_actor or loss.max_importance_ratio is not None:
             correction = self._correction(terms["log_ratio"])
             gain, terms["ratio"] = gain * correction, terms["ratio"] * correction
         terms["objective"] = gain.detach()
         if loss.entropy_bonus:
-            entropy = policy.entropy(draws)
-            gain = gain + loss.entropy_coeff * entropy
-            terms["entropy"] = entropy.detach()
+            entropies = policy.entropies(draws)
+            pairs = zip(policy.parts, entropies, strict=True)
+            bonus = total([loss.entropy_coeff_of(part.key) * entropy for part, entropy in pairs])
+            gain = gain + bonus
+            terms["bonus"], terms["entropies"] = bonus.detach(), torch.stack(entropies).detach()
         return gain, terms
 
     def diagnostics(self, terms: Terms) -> dict[str, Tensor]:
@@ -96,8 +104,8 @@ class Surrogate:
             "max_ratio": ranks.largest((ratio * self._counted).max()),
             "mean_ratio": mean_ratio,
         }
-        if "entropy" in terms:
-            report["entropy"] = self.states.reduce(terms["entropy"], "mean")
+        if "entropies" in terms:
+            report["entropy"] = self.states.reduce(terms["entropies"].sum(0), "mean")
         return report
 
     def _correction(self, log_ratio: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
+from torchrl.data import Composite
 from torchrl.objectives import SACLoss
 
 from torchrl_wpo import _private
@@ -53,7 +54,7 @@ class OptionalEntropyLoss(SACLoss):
         *,
         entropy_bonus: bool,
         alpha_init: float | Sequence[float] = 1.0,
-        target_entropy_weight: float = 0.98,
+        target_entropy_weight: float = 0.3,
         **sac: Any,
     ) -> None:
         reader = ActorReader(actor_network, transport=True)
@@ -87,11 +88,15 @@ class OptionalEntropyLoss(SACLoss):
         """``SACLoss``'s own takes one key for the action."""
         keys, read = self.tensor_keys, self.actor_network.in_keys
         after = [("next", key) for key in (keys.reward, keys.done, keys.terminated, *read)]
-        self.in_keys = list({*self._action_keys, *after, *read, *self.qvalue_network.in_keys})
+        values = self.value_network.in_keys if "value_network" in vars(self) else ()
+        critics = (*self.qvalue_network.in_keys, *values)
+        self.in_keys = list({*self._action_keys, *after, *read, *critics})
 
     def _specs(self) -> list[tuple[Any, int]]:
         spec = self._entropy_goal[1]
         spec = getattr(self.actor_network, "spec", None) if spec is None else spec
+        if len(self._action_keys) > 1 and not isinstance(spec, Composite):
+            spec = None  # it cannot say how large each part is
         return [targets.leaf_spec(spec, key) for key in self._action_keys]
 
     def _discrete(self) -> dict[NestedKey, bool]:
@@ -129,7 +134,8 @@ class OptionalEntropyLoss(SACLoss):
         sizes = [targets.size_of_spec(*spec) if known else 0.0 for spec in specs]
         self._awaits_policy = not known and "auto" in self._goals()
         # As SACLoss does, this refuses to guess the dimensions of one continuous action.
-        refuses = self._awaits_policy and self.entropy_bonus and discrete == [False]
+        is_plain = discrete == [False] and not self._reader.is_composite
+        refuses = self._awaits_policy and self.entropy_bonus and is_plain
         _private.reset_target_entropy(self, "auto" if refuses else self._targets(sizes, discrete))
         self._lacks_target = refuses
         if not refuses:
@@ -147,7 +153,7 @@ class OptionalEntropyLoss(SACLoss):
             return
         if len(set(discrete)) > len(self._kinds) and not self.fixed_alpha:
             raise ValueError(_HIDDEN_KIND)
-        if self._awaits_policy and discrete != [False]:
+        if self._awaits_policy and (discrete != [False] or not self._lacks_target):
             found = self._targets(targets.sizes_of_policy(policy, draws), discrete)
             if self._lacks_target:
                 _private.reset_target_entropy(self, found)

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
-from torchrl_wpo.geometry.shapes import align
+from torchrl_wpo.geometry.shapes import align, sum_to
 
 
 def next_states(loss: Any, batch: TensorDictBase) -> TensorDictBase:
@@ -16,26 +17,36 @@ def next_states(loss: Any, batch: TensorDictBase) -> TensorDictBase:
     if loss.skip_done_states or has_starts:
         states = states.copy()
     if loss.skip_done_states:
-        keys = loss.tensor_keys
-        _replace_ended(batch, states, read, states.get(keys.terminated, states.get(keys.done)))
+        _replace_ended(batch, states, read, loss.tensor_keys)
     if has_starts:
         _mark_episode_starts(batch, states)
     return states
 
 
-def _replace_ended(batch: TensorDictBase, states: TensorDictBase, keys: Any, ended: Any) -> None:
-    """What follows a termination may be invalid.
+def _replace_ended(batch: TensorDictBase, states: TensorDictBase, read: Any, keys: Any) -> None:
+    """Let the state before stand in for one that follows a termination, which may be invalid.
 
-    Its value is multiplied by zero, so any valid state can stand in. That spares the host sync of
-    indexing by a mask.
+    Its value is multiplied by zero, so any valid state serves. That spares the host sync of
+    indexing by a mask. The same stands in where a time limit left values that are not finite, and
+    the target then bootstraps from the episode's latest state.
     """
-    for key in keys:
+    done = states.get(keys.done)
+    terminated = states.get(keys.terminated, done)
+    for key in read:
         before, after = batch.get(key, None), states.get(key, None)
         if before is not None and after is not None and key != "is_init":
-            mask = ended.squeeze(-1)
-            if after.ndim < ended.ndim or after.shape[: mask.ndim] != mask.shape:
-                mask = ended.reshape(*batch.shape, -1).all(-1)  # all agents read this one
-            states.set(key, torch.where(align(mask, after), before, after))
+            lost = _rows(done, after, batch)
+            lost = lost & (sum_to(~after.isfinite(), lost.ndim) > 0)
+            replaced = align(_rows(terminated, after, batch) | lost, after)
+            states.set(key, torch.where(replaced, before, after))
+
+
+def _rows(flag: Tensor, entry: Tensor, batch: TensorDictBase) -> Tensor:
+    """A flag for each row of ``entry``. One that all agents read ends when they all have."""
+    mask = flag.squeeze(-1)
+    if entry.ndim < flag.ndim or entry.shape[: mask.ndim] != mask.shape:
+        return flag.reshape(*batch.shape, -1).all(-1)
+    return mask
 
 
 def _mark_episode_starts(batch: TensorDictBase, states: TensorDictBase) -> None:

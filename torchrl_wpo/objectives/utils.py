@@ -10,14 +10,14 @@ def as_list(keys: NestedKey | list[NestedKey]) -> list[NestedKey]:
     return keys if isinstance(keys, list) else [keys]
 
 
+def as_path(key: NestedKey) -> tuple[str, ...]:
+    return unravel_key((key, ""))[:-1]
+
+
 def overlap(keys: Iterable[NestedKey], others: Iterable[NestedKey]) -> list[NestedKey]:
     """Those of ``keys`` that are one of ``others``, or lie above or below one."""
-    paths = [unravel_key((other, ""))[:-1] for other in others]
-    return [
-        key
-        for key in keys
-        if any(all(map(str.__eq__, unravel_key((key, ""))[:-1], path)) for path in paths)
-    ]
+    paths = [as_path(other) for other in others]
+    return [key for key in keys if any(all(map(str.__eq__, as_path(key), x)) for x in paths)]
 
 
 def require_keys(tensordict: TensorDictBase, keys: Iterable[NestedKey]) -> None:

@@ -17,21 +17,28 @@ from torchrl_wpo.geometry.control_variate import ScoreControlVariate
 from torchrl_wpo.geometry.shapes import sum_to, total
 from torchrl_wpo.geometry.velocity import VelocityMap, velocity_map
 from torchrl_wpo.objectives.actor import Actor, SteadyActor
-from torchrl_wpo.objectives.actor_step import ActorStep, Metric
-from torchrl_wpo.objectives.contexts import Objective, one_at_a_time, widened, without_autocast
+from torchrl_wpo.objectives.actor_step import ActorStep, Metric, Step, loss_of_step
+from torchrl_wpo.objectives.contexts import (
+    Objective,
+    exclusive,
+    one_at_a_time,
+    widened,
+    without_autocast,
+)
 from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.flow import Flow, needs_baseline
 from torchrl_wpo.objectives.kl_penalty import KLPenalty, KLSetting, KLWeight
-from torchrl_wpo.objectives.policy import Draws, Policy
+from torchrl_wpo.objectives.policy import NO_DRAWS, Draws, Policy
 from torchrl_wpo.objectives.settings import Check, one_of, optional
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
-from torchrl_wpo.objectives.states import COUPLED, States
+from torchrl_wpo.objectives.states import States
 from torchrl_wpo.objectives.steady import Steady
 from torchrl_wpo.objectives.utils import with_gradient_of
 
 _MIN_IMPORTANCE_SAMPLES = 16
+_DAMPING, _BLOCK_DAMPING = 1e-3, 0.1
 
 
 def _check_reweight(reweight: object) -> None:
@@ -47,8 +54,12 @@ class WPOLoss(SoftCriticLoss):
     natural policy gradient's step. After ``loss_actor.backward()``, minus the actor's gradient is
     the step, averaged over states and samples. The value of ``loss_actor`` is ``α log π − Q``.
 
+    A normalising flow, and a density with a kink or a hard edge such as ``TruncatedNormal``'s,
+    have no such projection. Their reparameterised samples follow the motion themselves.
+
     The output holds ``SACLoss``'s keys and ``energy_rate``, then ``kl_mean`` and ``kl_scale``
-    if a KL penalty is on. Keywords not listed here mean what they mean to ``SACLoss``.
+    if a KL penalty is on. ``out_keys``, which a call with keywords returns, are ``SACLoss``'s
+    alone. Keywords not listed here mean what they mean to ``SACLoss``.
 
     A policy with both continuous and discrete parts has two temperatures. ``log_alpha`` holds
     both, and ``alpha_init`` and ``target_entropy`` may be pairs, with the continuous one first.
@@ -61,7 +72,8 @@ class WPOLoss(SoftCriticLoss):
             ``SACLoss`` does, or a list of critics, which keep their weights. It reads the
             action and gives Q. For one categorical choice it may instead give every choice's
             value, as ``DiscreteSACLoss``'s critic does.
-        value_network: must be ``None``. WPO bootstraps from Q, as ``SACLoss`` does without one.
+        value_network: if given, the critics bootstrap from it and ``loss_value`` fits it, as in
+            the first version of SAC. The keywords on bootstrapping from Q then have no effect.
 
     Keyword Args:
         num_samples: actions drawn in each state. Each costs a critic call.
@@ -70,9 +82,9 @@ class WPOLoss(SoftCriticLoss):
         reweight: the rate λ at which probability grows where ``Q − α log π`` is high. ``"auto"``
             is 1 for discrete parts and 0 for continuous ones. A number applies to all parts. A
             part that is reweighted by its samples draws at least two, or two pairs.
-        max_log_odds: a categorical part's logits are drawn towards ``Q/α``. If this is set, no
-            choice's goal lies further than this below the best one's, so the network spends no
-            effort on how bad a hopeless choice is. About 10 suits a neural policy.
+        max_log_odds: a categorical part's logits are drawn towards ``Q/α``, but no choice's goal
+            lies further than this below the best one's. So the network spends no effort on how bad
+            a hopeless choice is. ``None`` gives the exact step.
         velocity: ``"identity"``, ``"cube_root"``, ``"power"`` (elementwise), ``"radial"``, or a
             function of the gradient, ``[..., action_dim]``.
         velocity_exponent: the exponent of ``"power"`` and ``"radial"``.
@@ -84,23 +96,25 @@ class WPOLoss(SoftCriticLoss):
             ``"w2"``, whose step with the identity velocity always points uphill.
         fisher_samples: an estimated Fisher matrix uses this many draws, or ``num_samples`` if
             that is larger.
-        block_fisher: give our Gaussian mixtures the cheap Fisher matrix of the pair (component,
-            action) in the per-state solve.
+        block_fisher: give a Gaussian mixture the cheap Fisher matrix of the pair (component,
+            action) in the per-state solve. An estimate of the whole matrix is far noisier.
         damping: added to an estimated Fisher matrix, and to the one over the weights. It defaults
-            to 0.001. With ``block_fisher`` it joins the components' weights, and defaults to 0.1:
+            to 0.001. In a mixture's block matrix it joins the weights, and defaults to 0.1:
             the noise in a component's step grows as its weight shrinks.
         cg_iterations: iterations of the solve over the weights.
         kl_mean_weight: penalises a Gaussian's change of mean from a target actor, which the
             loss's target updater moves.
         kl_scale_weight: the same for its change of scale.
         kl_mean_bound: makes the mean's weight a dual variable that holds its KL to this bound.
-            The duals are ``kl_penalty.parameters()``, and ``loss_alpha`` trains them.
+            ``loss_alpha`` trains the duals, ``kl_penalty.parameters()``, if an optimiser holds
+            them. Otherwise the loss moves them itself, once after each step of the actor.
         kl_scale_bound: the same for the scale.
         ensemble: Q is the critics' ``"min"`` or ``"mean"``.
         bootstrap: the target takes the ``"mean"`` or the ``"max"`` of Q over next actions.
         bootstrap_samples: the number of those actions.
         joint_batch: pass current and next pairs through the critics as one batch, so that batch
-            normalisation sees both.
+            normalisation sees both. ``"auto"`` does so if the critics have such a layer, and then
+            uses their targets only if the loss has a target updater, which CrossQ's has not.
         critic_objective: replaces the regression that ``loss_function`` names. See
             ``CategoricalObjective``.
         target_entropy_weight: the automatic target of the discrete parts, as a share of the
@@ -154,13 +168,13 @@ class WPOLoss(SoftCriticLoss):
         self,
         actor_network: TensorDictModuleBase,
         qvalue_network: TensorDictModuleBase | list[TensorDictModuleBase],
-        value_network: None = None,
+        value_network: TensorDictModuleBase | None = None,
         *,
         num_samples: int = 1,
         antithetic: bool = False,
         entropy_bonus: bool = True,
         reweight: float | Literal["auto"] = "auto",
-        max_log_odds: float | None = None,
+        max_log_odds: float | None = 10.0,
         velocity: str | VelocityMap = "identity",
         velocity_exponent: float = 1 / 3,
         transport: Literal["latent", "action"] = "latent",
@@ -168,7 +182,7 @@ class WPOLoss(SoftCriticLoss):
         fisher: Literal["distribution", "parameters"] = "distribution",
         metric: Literal["fisher", "w2"] = "fisher",
         fisher_samples: int = 128,
-        block_fisher: bool = False,
+        block_fisher: bool = True,
         damping: float | None = None,
         cg_iterations: int = 10,
         kl_mean_weight: float = 0.0,
@@ -178,7 +192,7 @@ class WPOLoss(SoftCriticLoss):
         ensemble: Literal["min", "mean"] = "min",
         bootstrap: Literal["mean", "max"] = "mean",
         bootstrap_samples: int = 1,
-        joint_batch: bool = False,
+        joint_batch: bool | Literal["auto"] = "auto",
         critic_objective: CriticObjective | None = None,
         num_qvalue_nets: int = 2,
         loss_function: str = "smooth_l1",
@@ -188,7 +202,7 @@ class WPOLoss(SoftCriticLoss):
         action_spec: TensorSpec | None = None,
         fixed_alpha: bool = False,
         target_entropy: str | float | Sequence[str | float] = "auto",
-        target_entropy_weight: float = 0.98,
+        target_entropy_weight: float = 0.3,
         action_space: str | TensorSpec | None = None,
         num_actions: int | None = None,
         delay_actor: bool = False,
@@ -200,9 +214,9 @@ class WPOLoss(SoftCriticLoss):
         deactivate_vmap: bool = False,
         use_prioritized_weights: str | bool = "auto",
         scalar_output_mode: str | None = None,
+        gamma: None = None,
+        priority_key: None = None,
     ) -> None:
-        if value_network is not None:
-            raise TypeError("WPOLoss bootstraps from Q, and has no value_network: leave it out.")
         check_count(num_qvalue_nets=num_qvalue_nets)
         if action_spec is None and num_actions is not None:
             action_spec = Categorical(num_actions)
@@ -231,6 +245,10 @@ class WPOLoss(SoftCriticLoss):
             target_entropy_weight=target_entropy_weight,
             delay_actor=delay_actor or penalised,
             delay_qvalue=delay_qvalue,
+            value_network=value_network,
+            delay_value=delay_value,
+            gamma=gamma,
+            priority_key=priority_key,
             separate_losses=separate_losses,
             reduction=reduction,
             skip_done_states=skip_done_states,
@@ -275,39 +293,33 @@ class WPOLoss(SoftCriticLoss):
     def _list_outputs(self) -> None:
         keys: list[NestedKey] = ["loss_actor", "loss_qvalue", "loss_alpha"]
         if self.reduction != "none" or self.scalar_output_mode == "non_tensor":
-            keys += ["alpha", "entropy", "energy_rate"]
-            keys += ["alpha_discrete", "entropy_discrete"] * self.log_alpha.ndim
-            keys += ["kl_mean", "kl_scale"] * (self.kl_penalty is not None)
+            keys += ["alpha", "entropy"]
+        if self._has_value_network:
+            keys.append("loss_value")
         self.out_keys = keys
 
     def _check_combination(self) -> None:
         if self.antithetic and self.num_samples % 2:
             raise ValueError(f"antithetic pairs need an even num_samples, got {self.num_samples}.")
-        if self.fisher == "parameters" and self.reduction == "none":
-            raise ValueError(COUPLED)
         if self.metric == "w2" and self.fisher != "parameters":
             raise ValueError(
                 "metric='w2' is that of the step over the weights, so it needs fisher='parameters'."
             )
 
-    @property
-    def damping(self) -> float:
-        if self._damping is not None:
-            return self._damping
-        return 0.1 if self.block_fisher and self.fisher == "distribution" else 1e-3
-
-    @damping.setter
-    def damping(self, value: float | None) -> None:
-        self._damping = value
-
     def _estimation(self) -> Estimation:
-        samples = max(self.fisher_samples, self.num_samples)
-        return Estimation(samples, self.damping, self.block_fisher)
+        given, over_weights = self.damping, self.fisher == "parameters"
+        block_damping = _BLOCK_DAMPING if given is None else given
+        return Estimation(
+            samples=max(self.fisher_samples, self.num_samples),
+            damping=_DAMPING if given is None else given,
+            block_damping=block_damping if self.block_fisher and not over_weights else None,
+            over_weights=over_weights,
+        )
 
     @dispatch
     @one_at_a_time
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        loss_qvalue, critic = self.qvalue_v2_loss(tensordict)
+        loss_qvalue, critic = self.qvalue_loss(tensordict)
         loss_actor, actor = self.actor_loss(tensordict)
         tensordict.set(self.tensor_keys.priority, critic["td_error"])
         log_prob = actor.pop("log_prob")
@@ -318,6 +330,8 @@ class WPOLoss(SoftCriticLoss):
             "loss_qvalue": loss_qvalue,
             "loss_alpha": states.reduce(loss_alpha),
         }
+        if self._has_value_network:
+            losses["loss_value"] = self.value_loss(tensordict)[0]
         report, entropies = {"alpha": self._alpha}, {"entropy": -log_prob}
         if self.log_alpha.ndim:
             report = dict(zip(("alpha", "alpha_discrete"), self._alpha.unbind(), strict=True))
@@ -351,46 +365,77 @@ class WPOLoss(SoftCriticLoss):
         self._check_combination()
         per_state = self.fisher == "distribution"
         actor, policy = self._present_policy(tensordict)
-        flow = self._flow(policy, actor.written, tensordict)
-        policy, states, draws = flow.policy, flow.states, flow.draws
-        metric = self._metric(policy)
-        with torch.no_grad(), without_autocast(flow.values.device):
-            self._meet(policy, draws)
-            log_prob = self._by_kind(policy, policy.mean_log_probs(draws))
-            solve = per_state or self.metric == "w2"
-            direction, energy_rate = flow.project(self.control_variate, solve=solve)
+        with actor.holding_weights():
+            flow = self._flow(policy, actor.written, tensordict)
+            policy, states, draws = flow.policy, flow.states, flow.draws
+            metric = self._metric(policy)
+            with torch.no_grad(), without_autocast(flow.values.device):
+                self._meet(policy, draws)
+                log_prob = self._by_kind(policy, policy.mean_log_probs(draws))
+                solve = per_state or self.metric == "w2"
+                direction, energy_rate = flow.project(self.control_variate, solve=solve)
 
         loss = self._tempered(log_prob) - flow.mean_value()
         report = {"log_prob": log_prob, "energy_rate": energy_rate}
         if any(family.discrete for family in policy.families):
             loss = loss + policy.check_masks(lambda: states.weights() > 0)
             report |= {"target": self._target_in(policy)} if self.entropy_bonus else {}
+        if any(family.at_edge is not None for family in policy.families):
+            loss = loss + policy.check_edges()
         if per_state:
-            pairs = zip(direction, policy.params, strict=True)
-            loss = with_gradient_of(loss, -total([sum_to(x * p, states.ndim) for x, p in pairs]))
+            loss = with_gradient_of(loss, -flow.gain(direction))
         if self.kl_penalty is not None:
-            target = self._target_policy(tensordict).over(states.shape)
-            penalty, report["dual"], divergences = self.kl_penalty(policy, target)
-            loss = loss + penalty
-            report.update(divergences)
-        loss = states.reduce(loss)
-        if isinstance(actor, SteadyActor) and torch.is_grad_enabled():
-            with actor.held(), torch.no_grad():
-                solver = ActorStep(actor, policy, states, metric)
-                natural = solver.solve(direction, self.damping, self.cg_iterations)
-            loss = loss + with_gradient_of(torch.zeros_like(loss), natural.surrogate())
-        return loss, report
+            loss = loss + self._penalty(self.kl_penalty, policy, states, tensordict, report)
+        if not (isinstance(actor, SteadyActor) and torch.is_grad_enabled()):
+            return states.reduce(loss), report
+
+        def natural(weighted: States) -> Step:
+            with exclusive(self.actor_network), actor.held(), torch.no_grad():
+                solver = ActorStep(actor, policy, weighted, metric)
+                return solver.solve(direction, self._estimation().damping, self.cg_iterations)
+
+        step = loss_of_step(torch.zeros_like(loss), states, natural(states), natural)
+        return states.reduce(loss) + step, report
+
+    def _penalty(
+        self,
+        kl_penalty: KLPenalty,
+        policy: Policy,
+        states: States,
+        batch: TensorDictBase,
+        report: dict[str, Tensor],
+    ) -> Tensor:
+        """The KL penalty in each state. Its duals' loss and its divergences join ``report``."""
+        target = self._target_policy(batch).over(states.shape)
+        penalty, report["dual"], divergences = kl_penalty(policy, target)
+        report.update(divergences)
+        if kl_penalty.has_duals and self.training and torch.is_grad_enabled():
+            kl_mean, kl_scale = map(states.mean, divergences.values())
+            kl_penalty.keep_up(kl_mean, kl_scale, self.actor_network_params.parameters())
+        return penalty
 
     def _flow(self, policy: Policy, written: TensorDictBase, batch: TensorDictBase) -> Flow:
         """Draw actions, and ask the critics all that the flow needs to know of them."""
         with torch.no_grad():
-            draws, rates = self._samples(policy)
-            gradients, values = self._value_gradient(policy, written, policy.actions(draws))
-            states = States(self, batch, values[0])
-            evaluate = partial(self._value, policy, written)
-            credit = (lambda own: own) if self._gives_every_choice(policy) else states.credit
-            choices = self._choices(policy, draws, batch)
-            choice_values = {x.part: (x, x.values(evaluate, credit, values)) for x in choices}
+            if self._gives_every_choice(policy):  # then one call is enough, and nothing is drawn
+                draws, gradients, table = NO_DRAWS, {}, self._value(policy, written, {})
+                (choices,) = self._choices(policy, draws, batch)
+                values, choice_values = (
+                    choices.expectation(table),
+                    {0: (choices, table.movedim(0, -1))},
+                )
+                states = States(self, batch, values[0])
+            else:
+                draws = self._samples(policy)
+                gradients, values = self._value_gradient(policy, written, policy.actions(draws))
+                states, evaluate = (
+                    States(self, batch, values[0]),
+                    partial(self._value, policy, written),
+                )
+                choice_values = {
+                    x.part: (x, x.values(evaluate, states.credit, values))
+                    for x in self._choices(policy, draws, batch)
+                }
         policy = policy.over(states.shape)
         return Flow(
             policy,
@@ -400,22 +445,24 @@ class WPOLoss(SoftCriticLoss):
             gradients,
             choice_values,
             self._alphas(policy) if self.entropy_bonus else None,
-            rates,
+            self._rates(policy),
             self.velocity,
             move_action=self.transport == "action",
             max_log_odds=self.max_log_odds,
         )
 
-    def _samples(self, policy: Policy) -> tuple[Draws, list[Any]]:
-        """The draws, and each part's rate of reweighting."""
+    def _rates(self, policy: Policy) -> list[Any]:
+        """Each part's rate of reweighting."""
+        automatic = isinstance(self.reweight, str)
+        return [float(x.discrete) if automatic else self.reweight for x in policy.families]
+
+    def _samples(self, policy: Policy) -> Draws:
         # Only its samples may show that a class of the user's own is discrete.
         draws = self._draw(policy, self.num_samples, self.antithetic)
-        automatic = isinstance(self.reweight, str)
-        rates = [float(x.discrete) if automatic else self.reweight for x in policy.families]
-        least = 4 if self.antithetic else 2
+        least, rates = 4 if self.antithetic else 2, self._rates(policy)
         if self.num_samples < least and any(map(needs_baseline, policy.families, rates)):
             draws = self._draw(policy, least, self.antithetic)
-        return draws, rates
+        return draws
 
     def _metric(self, policy: Policy) -> Metric:
         if self.metric == "fisher":

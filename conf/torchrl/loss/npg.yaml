@@ -2,8 +2,9 @@
 _target_: torchrl_wpo.trainers.torchrl_configs.make_npg_loss
 actor_network: null
 critic_network: null
+_convert_: all # lists and mappings reach the loss as Python's own
 gamma: null
 max_kl: 0.01
 damping: 0.1
 cg_iterations: 10
-clip_epsilon: 0.2 # that trainer takes many steps on each batch
+clip_epsilon: auto

@@ -33,7 +33,7 @@ from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.modules import RewardScaler, project_weights
 from torchrl_wpo.modules.critics import EveryChoice, ReadsChoices
 from torchrl_wpo.modules.networks import Relu
-from torchrl_wpo.modules.normalizers import ReturnRange
+from torchrl_wpo.modules.normalizers import LEAST_SCALE, ReturnRange
 from torchrl_wpo.objectives import CategoricalObjective
 from torchrl_wpo.trainers.learners.encoding import CRITIC_FEATURES, Encoding
 from torchrl_wpo.trainers.learners.off_policy import OffPolicyLearner
@@ -178,7 +178,7 @@ def _make_encoding(
 def _make_scaler(algo: OffPolicy, actions: int) -> RewardScaler:
     kind = ReturnRange if algo.robust_range else RewardScaler
     if algo.loss.alpha_init == "auto" or not algo.loss.entropy_bonus:
-        return kind(algo.gamma)
+        return kind(algo.gamma, min_scale=LEAST_SCALE)  # that α is a share of the scale itself
     horizon = 1 / max(1 - algo.gamma, 1e-3)
     return kind(algo.gamma, min_scale=algo.loss.alpha_init * actions * horizon)
 

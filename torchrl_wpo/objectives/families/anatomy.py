@@ -10,6 +10,7 @@ from torchrl.modules.distributions.continuous import SafeTanhTransform
 
 from torchrl_wpo.geometry.squash import Squash
 from torchrl_wpo.modules.distributions import Squashed, SquashedGaussian
+from torchrl_wpo.objectives.utils import is_shipped
 
 SAMPLERS = ("sample", "rsample", "sample_and_log_prob", "rsample_and_log_prob")
 # The last three are the ones that a transform overrides.
@@ -29,6 +30,27 @@ def behaves_as(instance: Any, *kinds: type, but_for: str = "") -> bool:
         and all(getattr(own, name, None) is getattr(kind, name, None) for name in methods)
         for kind in kinds
     )
+
+
+def _own_samplers(dist: Any) -> list[str]:
+    """The methods of sampling that the class defined last. Inherited ones may not match them."""
+    owners = (vars(owner) for owner in (dist, *type(dist).__mro__))
+    return next(own for names in owners if (own := [name for name in SAMPLERS if name in names]))
+
+
+def reparameterizes(dist: Any) -> bool:
+    """Whether the distribution's samples can carry a gradient."""
+    can = dist.has_rsample or not is_shipped(type(dist))  # users seldom set that flag
+    return can and any(name.startswith("r") for name in _own_samplers(dist))
+
+
+def sample_of(dist: Any) -> Tensor:
+    """One action in each state, by the method that the class itself defined last."""
+    name = _own_samplers(dist)[0]
+    if name.startswith("r") and not reparameterizes(dist):
+        name = "sample"
+    drawn = getattr(dist, name)(torch.Size())
+    return drawn[0] if name.endswith("log_prob") else drawn
 
 
 def core_of(dist: Any) -> Any:
@@ -67,7 +89,8 @@ def _steps(dist: Any) -> list[Any]:
 def _is_tanh(transform: Any) -> bool:
     if behaves_as(transform, D.TanhTransform, SafeTanhTransform):
         return True
-    if type(transform).__module__.startswith("torch."):
+    is_flow = isinstance(transform, torch.nn.Module) or transform.domain.event_dim > 0
+    if is_flow or type(transform).__module__.startswith("torch."):
         return False
     # Many codebases carry a tanh transform of their own, so try it on a few numbers.
     x = torch.tensor([-2.0, -0.5, 0.25, 1.0])

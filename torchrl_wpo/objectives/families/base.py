@@ -20,6 +20,8 @@ class Draw(NamedTuple):
     noise: Tensor | None = None
     paired: bool = False
     """Whether the second half mirrors the first."""
+    path: tuple[Tensor, Tensor] | None = None
+    """The samples and their log-density with their gradients, if the step is to follow those."""
 
 
 def standard_noise(like: Tensor, count: int, antithetic: bool) -> Tensor:
@@ -45,7 +47,11 @@ class Family(ABC):
     gaussian = False
     """Whether it is a Gaussian, plain or squashed, whose first parameter is its mean."""
     importance_sampled = True
-    """Whether :meth:`follow` keeps the samples, which then need importance weights."""
+    """Whether ``follow`` keeps the samples, which then need importance weights."""
+    hides_weights = False
+    """Whether the distribution depends on weights other than through :attr:`params`."""
+    at_edge: Tensor | None = None
+    """Whether a concentration is too low for WPO's cross term, if the family has any."""
 
     @property
     def frozen(self) -> Tensors:
@@ -67,6 +73,30 @@ class Family(ABC):
                     "Give the distribution its own parameters in every state."
                 )
         return self
+
+    @abstractmethod
+    def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
+        """The log-probability of one action in each state."""
+
+    @abstractmethod
+    def fisher_product(self, vectors: Tensors) -> Tensors:
+        """``Fφ x`` in each state."""
+
+    @abstractmethod
+    def kl(self, params: Tensors) -> Tensor:
+        """The KL divergence from this policy, held constant, to the one with ``params``."""
+
+    def entropy_draw(self, count: int) -> Draw | None:
+        """The samples from which :meth:`entropy` is estimated, if it has no closed form."""
+        return None
+
+    @abstractmethod
+    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
+        """The entropy. ``draw`` may come from this policy before its weights moved."""
+
+
+class SampledFamily(Family):
+    """A family from which WPO can draw actions."""
 
     @abstractmethod
     def draw(self, count: int, antithetic: bool = False) -> Draw:
@@ -92,28 +122,8 @@ class Family(ABC):
         """The log-probability of those actions, ``[samples, *states]``, from the draw's own."""
         return sum_to(log_prob, ndim + 1)
 
-    @abstractmethod
-    def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
-        """The log-probability of one action in each state."""
 
-    @abstractmethod
-    def fisher_product(self, vectors: Tensors) -> Tensors:
-        """``Fφ x`` in each state."""
-
-    @abstractmethod
-    def kl(self, params: Tensors) -> Tensor:
-        """The KL divergence from this policy, held constant, to the one with ``params``."""
-
-    def entropy_draw(self, count: int) -> Draw | None:
-        """The samples from which :meth:`entropy` is estimated, if it has no closed form."""
-        return None
-
-    @abstractmethod
-    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
-        """The entropy. ``draw`` may come from this policy before its weights moved."""
-
-
-class ContinuousFamily(Family):
+class ContinuousFamily(SampledFamily):
     """A family with a density: a latent distribution, then an optional fixed squash."""
 
     squash: Squash | None
@@ -159,9 +169,12 @@ class ContinuousFamily(Family):
         score = self.latent_score(draw)
         return score if self.squash is None else score - self.squash.log_slope_gradient(draw.latent)
 
+    def latent(self, action: Tensor) -> Tensor:
+        """The latent sample of a stored action."""
+        return at_least_float32(action) if self.squash is None else self.squash.inverse(action)
+
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
-        latent = at_least_float32(action) if self.squash is None else self.squash.inverse(action)
-        latent = latent.unsqueeze(0)
+        latent = self.latent(action).unsqueeze(0)
         return self.action_log_prob(latent, self.log_prob(self.params, latent), ndim)[0]
 
     def entropy_draw(self, count: int) -> Draw | None:

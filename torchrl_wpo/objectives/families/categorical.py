@@ -6,7 +6,7 @@ from torch import Tensor
 from torchrl_wpo.geometry.fisher import categorical_product
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
 from torchrl_wpo.modules.distributions import with_gumbel_noise
-from torchrl_wpo.objectives.families.base import Draw, Family
+from torchrl_wpo.objectives.families.base import Draw, SampledFamily
 from torchrl_wpo.objectives.utils import require_shape
 
 # People write a mask as −1e8 or less, which no trained logit reaches.
@@ -14,7 +14,7 @@ _FORBIDDEN_BELOW = -1e7
 _LEAST_LOG_PROB = -100.0  # a smaller probability is 0 in float32
 
 
-class CategoricalFamily(Family):
+class CategoricalFamily(SampledFamily):
     """One or more independent choices among a few actions. φ is the log-probabilities.
 
     Args:
@@ -27,6 +27,7 @@ class CategoricalFamily(Family):
 
     Attributes:
         probs: the probabilities, with no gradient.
+        is_sparse: whether the logits stand for only some of the actions.
         empty: where the mask forbids every choice, if there is a mask. There the family is
             uniform, since an episode's last state may have such a mask.
     """
@@ -43,7 +44,7 @@ class CategoricalFamily(Family):
         dtype: torch.dtype = torch.int64,
     ) -> None:
         self.width, self._one_hot = width or logits.shape[-1], one_hot
-        self._sparse, self._dtype = choices is not None, dtype
+        self.is_sparse, self._dtype = choices is not None, dtype
         self._choices = (
             torch.arange(logits.shape[-1], device=logits.device) if choices is None else choices
         )
@@ -64,9 +65,13 @@ class CategoricalFamily(Family):
 
     def index(self, actions: Tensor) -> Tensor:
         """The numbers of ``actions``, which have a first dimension of samples."""
+        states = self.probs.shape[:-1]
         if self._one_hot:
+            require_shape("action", actions[0], (*states, self.width))
             return actions.float().argmax(-1)
-        return actions.long().reshape(len(actions), *self.probs.shape[:-1])
+        if actions.shape[1:] != (*states, 1):
+            require_shape("action", actions[0], states)
+        return actions.long().reshape(len(actions), *states)
 
     def best(self, values: Tensor) -> Tensor:
         """The highest of the allowed choices' ``values``."""
@@ -100,7 +105,7 @@ class CategoricalFamily(Family):
         require_shape("action", action, self.probs.shape[:-1])
         match = action.unsqueeze(-1) == self._choices
         # A list of choices may be padded with the index of a real action.
-        return match & (match.cumsum(-1) == 1) if self._sparse else match
+        return match & (match.cumsum(-1) == 1) if self.is_sparse else match
 
     def draw(self, count: int, antithetic: bool = False) -> Draw:
         """The samples are indicators, as :meth:`indicator` gives them."""

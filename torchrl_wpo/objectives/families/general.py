@@ -13,11 +13,19 @@ from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw
 
 
 class Estimation(NamedTuple):
-    """How to treat a Fisher matrix that has no closed form."""
+    """How to treat a Fisher matrix that has no closed form.
+
+    Attributes:
+        samples: the draws in each state from which it is estimated.
+        damping: added to that estimate.
+        block_damping: if given, a Gaussian mixture takes its block matrix, with this damping.
+        over_weights: whether WPO solves once over the weights, and not in each state.
+    """
 
     samples: int
     damping: float
-    mixture_blocks: bool = False
+    block_damping: float | None = None
+    over_weights: bool = False
 
 
 def _spread(param: Tensor, shape: torch.Size) -> Tensor:
@@ -122,7 +130,16 @@ class BetaFamily(GeneralFamily):
 
 
 class MixtureFamily(GeneralFamily):
-    """Our Gaussian mixture, which allows ±ε pairs and the block Fisher matrix."""
+    """A mixture of diagonal Gaussians, which allows the block Fisher matrix."""
+
+    def _solve(self, vectors: Tensors) -> Tensors:
+        if self._estimation.block_damping is None:
+            return super()._solve(vectors)
+        return fisher.mixture_block_solve(self.frozen, vectors, self._estimation.block_damping)
+
+
+class PairedMixtureFamily(MixtureFamily):
+    """Our ``GaussianMixture``, which also allows ±ε pairs."""
 
     def draw(self, count: int, antithetic: bool = False) -> Draw:
         if not antithetic:
@@ -132,8 +149,3 @@ class MixtureFamily(GeneralFamily):
         offset = scale * torch.randn_like(loc)
         latent = torch.cat([loc + offset, loc - offset])
         return Draw(latent, dist.log_prob(latent), paired=True)
-
-    def _solve(self, vectors: Tensors) -> Tensors:
-        if not self._estimation.mixture_blocks:
-            return super()._solve(vectors)
-        return fisher.mixture_block_solve(self.frozen, vectors, self._estimation.damping)

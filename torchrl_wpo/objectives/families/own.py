@@ -9,13 +9,13 @@ from torchrl.modules.distributions import has_analytic_entropy
 
 from torchrl_wpo.geometry.shapes import Tensors, align, at_least_float32, pack, sum_to
 from torchrl_wpo.geometry.squash import Squash
-from torchrl_wpo.objectives.families.anatomy import SAMPLERS
+from torchrl_wpo.objectives.families.anatomy import sample_of
 from torchrl_wpo.objectives.families.base import Draw
 from torchrl_wpo.objectives.families.general import Estimation, GeneralFamily
 
 
 class Recipe(NamedTuple):
-    """How to make a distribution again.
+    """How to make a distribution again. One with no tensors gives the same object each time.
 
     Attributes:
         make: takes the constructor's tensors by name.
@@ -28,16 +28,6 @@ class Recipe(NamedTuple):
     params: dict[str, Tensor]
     data: dict[str, Tensor]
     ndim: int
-
-
-def _sample(dist: Any) -> Tensor:
-    """One action in each state, by the method that the class itself defined last."""
-    owners = (dist, *type(dist).__mro__)
-    name = next(name for owner in owners for name in SAMPLERS if name in vars(owner))
-    if name.startswith("r") and not dist.has_rsample:
-        name = "sample"
-    drawn = getattr(dist, name)(torch.Size())
-    return (drawn[0] if name.endswith("log_prob") else drawn).detach()
 
 
 class OwnFamily(GeneralFamily):
@@ -66,27 +56,27 @@ class OwnFamily(GeneralFamily):
     def _fold(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1) if self._recipe.ndim else x
 
-    def _unfold(self, x: Tensor, count: int) -> Tensor:
-        return x.unflatten(0, (count, -1)) if self._recipe.ndim else x
+    def _for_each_sample(
+        self, method: Callable[..., Tensors], params: Tensors, count: int, *samples: Tensor
+    ) -> Tensors:
+        """What ``method`` gives for the distribution and each of ``count`` samples, stacked."""
+        if not (self._recipe.params or self._recipe.data):  # there is nothing to make copies from
+            dist = self._make(params)
+            results = [method(dist, *(x[index] for x in samples)) for index in range(count)]
+            return tuple(map(torch.stack, zip(*results, strict=True)))
+        folded = method(self._make(params, count), *map(self._fold, samples))
+        return tuple(x.unflatten(0, (count, -1)) for x in folded) if self._recipe.ndim else folded
 
     def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
-        count = len(latent)
-        return self._unfold(self._make(params, count).log_prob(self._fold(latent)), count)
+        score = self._for_each_sample(lambda d, x: (d.log_prob(x),), params, len(latent), latent)
+        return score[0]
 
     def _fresh(self, count: int) -> Tensor:
-        return self._unfold(_sample(self._make(self.frozen, count)), count)
+        return self._for_each_sample(lambda d: (sample_of(d).detach(),), self.frozen, count)[0]
 
     def _scored(self, latent: Tensor) -> Draw:
-        with torch.enable_grad():
-            log_prob = self.log_prob(self.frozen, latent)
-        if log_prob.requires_grad:
-            raise TypeError(
-                "The actor's distribution holds trainable weights of its own, so it has no "
-                "parameters in each state to take a step in. Let the actor's network output "
-                "them, and add them to the distribution's in_keys."
-            )
         self.discrete = self.discrete or not latent.is_floating_point()
-        return Draw(latent, log_prob)
+        return Draw(latent, self.log_prob(self.frozen, latent).detach())
 
     def draw(self, count: int, antithetic: bool = False) -> Draw:
         return self._scored(self._fresh(count))

@@ -13,10 +13,16 @@ from torchrl_wpo import _private
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.geometry.squash import Squash
 from torchrl_wpo.modules.distributions import GaussianMixture, LowRankNormal
+from torchrl_wpo.objectives.families.anatomy import behaves_as, core_of
 from torchrl_wpo.objectives.families.base import Family
 from torchrl_wpo.objectives.families.categorical import BernoulliFamily, CategoricalFamily
 from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian, FullGaussian, LowRankGaussian
-from torchrl_wpo.objectives.families.general import BetaFamily, Estimation, MixtureFamily
+from torchrl_wpo.objectives.families.general import (
+    BetaFamily,
+    Estimation,
+    MixtureFamily,
+    PairedMixtureFamily,
+)
 
 
 class Reading(NamedTuple):
@@ -39,17 +45,19 @@ class Row(NamedTuple):
         parameters: the constructor's arguments in which that form takes WPO's step in each state.
             Other arguments, such as a log-scale, give another step.
         discrete: whether its samples are discrete.
-        no_transport: why WPO refuses it.
-        no_density: why both losses refuse it.
-        above_one: attributes below 1 of which it has density at the edge of its support.
+        deterministic: whether it has no density, so that both losses refuse it.
+        hard_edge: whether it has density at the edge of its support.
+        kink: whether the gradient of its density jumps.
+        concentrations: attributes below 1 of which it has density at the edge of its support.
     """
 
     family: Callable[[Reading], Family] | None = None
     parameters: tuple[str, ...] = ()
     discrete: bool = False
-    no_transport: str | None = None
-    no_density: str | None = None
-    above_one: tuple[str, ...] = ()
+    deterministic: bool = False
+    hard_edge: bool = False
+    kink: bool = False
+    concentrations: tuple[str, ...] = ()
 
 
 def _diagonal(read: Reading) -> Family:
@@ -68,7 +76,24 @@ def _beta(read: Reading) -> Family:
 
 def _mixture(read: Reading) -> Family:
     params = read.tensors("logits", "loc", "scale")
-    return MixtureFamily(GaussianMixture, params, read.squash, read.ndim, read.estimation)
+    return PairedMixtureFamily(GaussianMixture, params, read.squash, read.ndim, read.estimation)
+
+
+def torchs_mixture(read: Reading) -> Family | None:
+    """The family of a ``MixtureSameFamily`` of diagonal Gaussians, if it takes the block matrix."""
+    if read.estimation.block_damping is None or not behaves_as(read.core, D.MixtureSameFamily):
+        return None
+    components = read.core.component_distribution
+    if not behaves_as(normal := core_of(components), D.Normal):
+        return None
+
+    def build(logits: Tensor, loc: Tensor, scale: Tensor) -> Any:
+        parts = D.Independent(D.Normal(loc, scale), len(components.event_shape))
+        return D.MixtureSameFamily(D.Categorical(logits=logits), parts)
+
+    logits = read.core.mixture_distribution.logits.expand(components.batch_shape)
+    params = tuple(map(at_least_float32, (logits, normal.loc, normal.scale)))
+    return MixtureFamily(build, params, read.squash, read.ndim, read.estimation)
 
 
 def _low_rank(read: Reading) -> Family:
@@ -94,25 +119,19 @@ def _bernoulli(read: Reading) -> Family:
     return BernoulliFamily(*read.tensors("logits"))
 
 
-_HARD_EDGED = Row(
-    no_transport="has density at the edge of its support, where WPO's derivation needs none. "
-    "For bounded actions, use TanhNormal or Beta."
-)
-_DETERMINISTIC = Row(
-    no_density="is deterministic. The policy needs a density: use TanhNormal, for example."
-)
+_HARD_EDGED, _DETERMINISTIC = Row(hard_edge=True), Row(deterministic=True)
 _CONCENTRATIONS = ("concentration1", "concentration0")
 
 TABLE: dict[type, Row] = {
     D.Normal: Row(_diagonal, ("loc", "scale")),
     D.MultivariateNormal: Row(_full, ("loc", "scale_tril")),
     LowRankNormal: Row(_low_rank, ("loc", "scale", "factor")),
-    D.Beta: Row(_beta, _CONCENTRATIONS, above_one=_CONCENTRATIONS),
+    D.Beta: Row(_beta, _CONCENTRATIONS, concentrations=_CONCENTRATIONS),
     GaussianMixture: Row(_mixture, ("logits", "loc", "scale")),
-    D.Gamma: Row(above_one=("concentration",)),
-    D.Weibull: Row(above_one=("concentration",)),
-    D.Kumaraswamy: Row(above_one=_CONCENTRATIONS),
-    D.Dirichlet: Row(above_one=("concentration",)),
+    D.Gamma: Row(concentrations=("concentration",)),
+    D.Weibull: Row(concentrations=("concentration",)),
+    D.Kumaraswamy: Row(concentrations=_CONCENTRATIONS),
+    D.Dirichlet: Row(concentrations=("concentration",)),
     D.Categorical: Row(_indices, discrete=True),
     rl.MaskedCategorical: Row(_indices, discrete=True),
     D.OneHotCategorical: Row(_one_hot, discrete=True),
@@ -127,6 +146,7 @@ TABLE: dict[type, Row] = {
     D.NegativeBinomial: Row(discrete=True),
     D.Poisson: Row(discrete=True),
     rl.LLMMaskedCategorical: Row(discrete=True),
+    D.Laplace: Row(kink=True),
     D.ContinuousBernoulli: _HARD_EDGED,
     D.Exponential: _HARD_EDGED,
     D.GeneralizedPareto: _HARD_EDGED,
@@ -141,18 +161,14 @@ TABLE: dict[type, Row] = {
 }
 
 
-def find_row(kind: type, *, transport: bool) -> tuple[type, Row]:
-    """The nearest class to ``kind`` in the table, and its row. It raises if that is refused.
-
-    Args:
-        kind: a class of distribution.
-        transport: refuse those that WPO cannot move.
-    """
+def find_row(kind: type) -> tuple[type, Row]:
+    """The nearest class to ``kind`` in the table, and its row. It refuses one with no density."""
     for known in kind.__mro__:
         if known in TABLE:
-            row = TABLE[known]
-            reason = row.no_density or (row.no_transport if transport else None)
-            if reason is not None:
-                raise TypeError(f"{kind.__name__} {reason}")
-            return known, row
+            if TABLE[known].deterministic:
+                raise TypeError(
+                    f"{kind.__name__} is deterministic. The policy needs a density: use "
+                    "TanhNormal, for example."
+                )
+            return known, TABLE[known]
     return kind, Row()

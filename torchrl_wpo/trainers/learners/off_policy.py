@@ -82,6 +82,7 @@ class OffPolicyLearner(Learner):
         self._actor_interval, self._repeat = actor_interval, action_repeat
         self._n_step = MultiStep(reward_scaler.gamma, n_steps)
         self._n_step.done_keys = ("done",)  # or "terminated" would stay that of the first step
+        self.loss.multi_step_rows.marked = True
         if rescale_alpha:  # else only a categorical loss needs it, and saves it
             self.parts["rewards"] = reward_scaler
 

@@ -22,6 +22,7 @@ from torchrl_wpo.trainers.steppers.optimizers import GrowingOptimizer, target_ac
 
 # By this size a step is policy iteration, and a larger one would only overflow.
 _MAX_GROWN_STEP_SIZE = 1e10
+_OTHER_LOSSES = ("loss_critic", "loss_qvalue", "loss_value", "loss_alpha")
 
 
 class LineSearchStepper(OptimizationStepper):
@@ -40,7 +41,8 @@ class LineSearchStepper(OptimizationStepper):
     Keyword Args:
         optimizer: makes the optimiser of the weights that the actor does not use, from a list
             of them. A trunk that the critic shares moves only by the natural step.
-        critic_steps: steps of that optimiser in each call.
+        critic_steps: steps of that optimiser in each call. It defaults to 20 with an
+            :class:`NPGLoss`, which meets each batch only once, and to 1 with a ``WPOLoss``.
         step_size: multiplies the loss's step. It is an attribute, which a schedule may set.
         growth: multiplies ``step_size`` after each call, up to 1e10. ``1/γ`` gives log-linear
             policies their linear convergence.
@@ -60,7 +62,7 @@ class LineSearchStepper(OptimizationStepper):
         optimizer: Callable[[list[torch.Tensor]], torch.optim.Optimizer] = partial(  # noqa: B008
             torch.optim.Adam, lr=1e-3
         ),
-        critic_steps: int = 1,
+        critic_steps: int | None = None,
         step_size: float = 1.0,
         growth: float = 1.0,
         backtrack: bool = True,
@@ -71,6 +73,9 @@ class LineSearchStepper(OptimizationStepper):
     ) -> None:
         if chunk_size is not None:
             check_count(chunk_size=chunk_size)
+        self._inner = _unwrapped(loss)
+        if critic_steps is None:
+            critic_steps = 20 if isinstance(self._inner, NPGLoss) else 1
         check_count(critic_steps=critic_steps, trials=trials)
         check_positive(step_size=step_size, growth=growth)
         if not 0 < shrink < 1:
@@ -81,7 +86,6 @@ class LineSearchStepper(OptimizationStepper):
         self.backtrack, self.shrink, self.trials = backtrack, shrink, trials
         self.target_updater = target_updater
         self.chunk_size = chunk_size
-        self._inner = _unwrapped(loss)
         parallel = [m for m in loss.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
         self._group = parallel[0].process_group if parallel else None
         # That wrapper would average the ranks' own natural steps, which is not the natural step.
@@ -131,21 +135,23 @@ class LineSearchStepper(OptimizationStepper):
         cached, chunk_size = torch.is_autocast_cache_enabled(), self._inner.chunk_size
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(False)
-        self._inner.chunk_size = self.chunk_size
+        self._inner.chunk_size, self._inner.in_stepper = self.chunk_size, True
         try:
             yield
         finally:
-            self._inner.chunk_size = chunk_size
+            self._inner.chunk_size, self._inner.in_stepper = chunk_size, False
             torch.set_autocast_cache_enabled(cached)
 
     def _update(self, batch: TensorDictBase) -> TensorDictBase:
+        if self._inner.reduction == "none":
+            raise ValueError("The stepper needs the loss's reduction to be 'mean' or 'sum'.")
         self._others.grow()
         if not self._in_step and ranks.count() > 1:
             ranks.take_the_first_ranks([*self._inner.parameters(), *self._inner.buffers()])
             self._in_step = True
         out = (self._inner if self._bypasses else self.loss)(batch)
         weights, step = self._actor_step(out[self._actor_key])
-        rest = [out[key] for key in ("loss_critic", "loss_qvalue", "loss_alpha") if key in out]
+        rest = [out[key] for key in _OTHER_LOSSES if key in out]
         trains_others = bool(rest) and self._backward(sum(rest), batch)
 
         fraction, kl = self._move_actor(batch, weights, step) if weights else (0.0, None)
@@ -162,8 +168,10 @@ class LineSearchStepper(OptimizationStepper):
             with nullcontext() if weights else target_actor_waiting(self._inner):
                 self.target_updater.step()
         rejected = bool(weights) and not fraction
-        return out.detach().update(
-            {"step_size": fraction * self.step_size, "rejected": float(rejected)}
+        return (
+            out.exclude("composite_entropy")
+            .detach()
+            .update({"step_size": fraction * self.step_size, "rejected": float(rejected)})
         )
 
     def _actor_step(self, loss: Tensor) -> tuple[list[Tensor], list[Tensor]]:

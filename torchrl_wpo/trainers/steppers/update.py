@@ -141,7 +141,7 @@ class UpdateStepper:
         self._calls[whole] += 1
         try:
             return self._updates[whole](batch)
-        except Exception as error:
+        except (RuntimeError, OSError) as error:  # how the compiler and CUDA report a failure
             if not self._give_up(self._calls[whole], error):
                 raise
         return self._run(batch, whole)
