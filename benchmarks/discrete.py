@@ -1,6 +1,6 @@
 """``WPOLoss`` against TorchRL's ``DiscreteSACLoss``, in one loop and on equal networks.
 
-    python benchmarks/discrete.py [--tasks CartPole-v1] [--seeds 0 1 2]
+    python benchmarks/discrete.py [--tasks CartPole-v1] [--seeds 0 1 2] [--arms WPOLoss]
 
 Stop it at any time: the next call skips the runs that are in benchmarks/results/discrete.jsonl.
 """
@@ -26,7 +26,14 @@ from torchrl_wpo.modules.networks import Mlp, Relu
 from torchrl_wpo.trainers.steppers.update import UpdateStepper
 
 TASKS = ["CartPole-v1", "Acrobot-v1", "LunarLander-v3"]
-LOSSES = {"DiscreteSACLoss": DiscreteSACLoss, "WPOLoss": partial(WPOLoss, max_log_odds=10)}
+SMALL_ALPHA = {"alpha_init": 0.05, "target_entropy_weight": 0.3, "loss_function": "l2"}
+LOSSES = {
+    "WPOLoss": WPOLoss,
+    "DiscreteSACLoss": DiscreteSACLoss,
+    "DiscreteSACLoss, weight 0.3": partial(DiscreteSACLoss, target_entropy_weight=0.3),
+    "WPOLoss, small α": partial(WPOLoss, **SMALL_ALPHA),
+    "DiscreteSACLoss, small α": partial(DiscreteSACLoss, **SMALL_ALPHA),
+}
 FRAMES, WARM_UP, FRAMES_PER_UPDATE, BATCH, WIDTH = 30_000, 1000, 2, 128, 64
 
 
@@ -38,8 +45,7 @@ def make_update(label: str, network: Mlp, size: int, choices: int) -> UpdateStep
     )
     values = Mlp([size, WIDTH, WIDTH, choices], Relu, "layer")
     critic = TensorDictModule(values, ["observation"], ["action_value"])
-    options = {"alpha_init": 0.05, "target_entropy_weight": 0.3, "loss_function": "l2"}
-    loss = LOSSES[label](actor, critic, action_space="categorical", num_actions=choices, **options)
+    loss = LOSSES[label](actor, critic, action_space="categorical", num_actions=choices)
     loss.make_value_estimator(gamma=0.99)
     return UpdateStepper(loss, lr=1e-3, after_step=[SoftUpdate(loss, tau=0.02).step], compile=True)
 
@@ -94,9 +100,10 @@ def train(label: str, task: str, seed: int) -> dict[int, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", default=TASKS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(5)))
+    parser.add_argument("--arms", nargs="+", choices=LOSSES, default=list(LOSSES)[:3])
     args, path = parser.parse_args(), HERE / "results/discrete.jsonl"
-    for seed, task, label in itertools.product(args.seeds, args.tasks, LOSSES):
+    for seed, task, label in itertools.product(args.seeds, args.tasks, args.arms):
         job = {"label": label, "env": task, "seed": seed}
         if any(job.items() <= done.items() for done in read_results(path)):
             continue
