@@ -38,3 +38,11 @@ def test_a_recurrent_actor(capsys, monkeypatch):
         capsys, monkeypatch, "recurrent_actor.py", arguments, r"episodes: (\d+)"
     )
     assert 8 <= steps <= 500
+
+
+def test_a_flow_holds_both_good_actions(capsys, monkeypatch):
+    lower, upper, reward = numbers_printed(
+        capsys, monkeypatch, "flow_two_actions.py", "--updates 500", r": (-?[\d.]+)"
+    )
+    assert min(lower, upper) > 25
+    assert reward > -0.085  # the best policy at this temperature gets −0.05

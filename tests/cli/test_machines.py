@@ -29,6 +29,13 @@ def test_auto_goes_on_without_a_compiler_that_fails_and_says_so(tmp_path, monkey
     assert json.loads((tmp_path / "chosen.json").read_text())["update"]["compile"] is False
 
 
+def test_a_bug_is_not_taken_for_a_compiler_that_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchrl_wpo._private.compile_graph", lambda graph, inputs: graph.slip)
+    monkeypatch.setattr(update, "_UPDATES_WORTH_COMPILING", 1)
+    with pytest.raises(AttributeError, match="slip"):
+        run(tmp_path, *TINY, "update.compile=auto")
+
+
 def test_a_run_records_what_auto_chose_and_keeps_the_word(tmp_path):
     run(tmp_path, *TINY, "device=auto")
     text = (tmp_path / "chosen.json").read_text()

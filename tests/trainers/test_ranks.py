@@ -62,6 +62,16 @@ def statistics(rank):
     return torch.cat([normalizer(torch.ones(3)), scaler.scale.view(1)])
 
 
+def empty_ranks(rank):
+    """First no rank has a row, and then only one has."""
+    normalizer, scaler = Normalizer(3), RewardScaler(0.9)
+    for count in (0, 13):
+        rows = share(torch.randn(count, 5, 3), rank)
+        normalizer.update(rows)
+        scaler.update(rows[..., :1], rows[..., 1:2] > 1)
+    return torch.cat([normalizer(torch.ones(3)), scaler.scale.view(1)])
+
+
 def apart(rank):
     with across_ranks(False):
         return statistics(rank)
@@ -75,6 +85,7 @@ AS_ONE = {
     "chunks": partial(natural, stepper={"chunk_size": 8}),
     "wrapped": wrapped,
     "statistics": statistics,
+    "empty_ranks": empty_ranks,
 }
 CASES = AS_ONE | {"wasserstein": wasserstein, "apart": apart}
 

@@ -14,8 +14,8 @@ from torchrl_wpo.modules.networks import Mlp, Relu, one_hots
 class BatchNormCritic(Mlp):
     """A perceptron over its joined inputs, with batch normalisation before each ReLU.
 
-    Give the loss ``joint_batch=True``, and call :func:`project_weights` after each step, as XQC
-    (Palenicek et al.) does.
+    ``WPOLoss`` gives it the current and the next pairs as one batch. XQC (Palenicek et al.) also
+    applies :func:`project_weights` after each step.
 
     Args:
         in_features: the sizes of the observation and the action, added.
