@@ -16,7 +16,7 @@ def test_the_stepper_sends_nothing_from_the_host(monkeypatch):
     """The other rank is a mock that adds nothing."""
     actor, sent = family_actor("normal"), []
     batch = on_policy_batch(actor, 8).cuda()
-    loss = NPGLoss(actor.cuda(), ValueOperator(nn.Linear(3, 1)).cuda())
+    loss = NPGLoss(actor.to("cuda"), ValueOperator(nn.Linear(3, 1)).to("cuda"))
     loss.make_value_estimator(gamma=0.9)
     loss.register_buffer("users_own", torch.zeros(()))
     assert loss.value_estimator.gamma.is_cuda

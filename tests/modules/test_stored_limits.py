@@ -91,12 +91,24 @@ def test_a_partial_load_without_the_actors_weights_leaves_its_limits(holder):
     assert torch.equal(factor(loaded), before)
 
 
-@given(st.floats(1.001, 1e12), st.sampled_from([CholeskyHead, partial(LowRankHead, rank=1)]))
-def test_an_assigned_limit_survives_exactly_even_in_half_precision(max_condition, make):
-    saved, loaded = make(2).half(), make(2)
-    saved.max_condition = max_condition
-    loaded.load_state_dict(saved.state_dict())
-    assert loaded.max_condition == max_condition
+@given(st.integers(101, 10**6), st.sampled_from([CholeskyHead, partial(LowRankHead, rank=1)]))
+def test_an_assigned_limit_survives_a_mean_of_checkpoints(hundredths, make):
+    saved, loaded = make(2), make(2)
+    saved.max_condition = hundredths / 100
+    loaded.load_state_dict({key: sum([x] * 3) / 3 for key, x in saved.state_dict().items()})
+    assert loaded.max_condition == saved.max_condition
+
+
+def test_a_cast_to_half_precision_leaves_the_limits():
+    head = CholeskyHead(2, max_condition=1.001).bfloat16()
+    head(torch.zeros(head.in_features))
+    assert (head.limit, head.max_condition) == ("spectrum", 1.001)
+
+
+def test_the_limits_travel_with_the_tensors_that_a_collector_sends_its_workers():
+    learner, worker = make_actor(limit="entries", max_condition=3), make_actor()
+    TensorDict.from_module(worker).data.update_(TensorDict.from_module(learner).data)
+    assert torch.equal(factor(worker), factor(learner))
 
 
 def test_heads_that_were_pickled_whole_save_their_limits():

@@ -108,6 +108,9 @@ def test_a_ppo_batch_whose_ratios_are_all_clipped_gives_no_step():
     batch["action_log_prob"] -= math.log(1.5)
     assert not backward_step(total(NPGLoss(actor)(batch)), actor).any()
     assert backward_step(total(NPGLoss(actor, clip_epsilon=None)(batch)), actor).any()
+    batch["advantage"][0] = -1e-4  # this state's gradient is all that is left, and sets the step
+    losses = NPGLoss(actor, entropy_bonus=False), NPGLoss(actor)
+    assert_near(*(backward_step(total(loss(batch)), actor) for loss in losses), 0.2)
 
 
 def stepped(staleness, change=lambda loss: None, **options):

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pipelines import actor_of, family_actor, known_critic, transitions
-from tensordict.nn import TensorDictModule
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule
 from torch import nn
 from torchrl.data import MultiStep
 
@@ -86,6 +86,40 @@ def test_shuffled_rows_of_a_task_that_never_terminates_are_taken_as_they_come():
     torch.testing.assert_close(
         td_errors(make_loss(), rows[order]), expected_errors("---l--", 3)[order]
     )
+
+
+def test_marked_rows_are_not_refused_where_one_observation_may_end_or_go_on():
+    batch, multi_step = rollout("-" * 30 + "t"), MultiStep(1.0, 3)
+    batch["observation"] = batch["next", "observation"] = torch.eye(3)[torch.arange(31) % 3]
+    multi_step.done_keys, drawn = ["done"], [30, *range(20)]
+    errors = td_errors(make_loss(), multi_step(batch)[drawn])
+    torch.testing.assert_close(errors, expected_errors("-" * 30 + "t", 3)[drawn])
+
+
+def test_rows_whose_states_were_altered_after_the_draw_get_a_warning():
+    rows = MultiStep(1.0, 3)(rollout("--t" * 200))[torch.randperm(600)]
+    rows["next", "observation"] += torch.randn(600, 3)
+    with pytest.warns(UserWarning, match="done_keys"):
+        make_loss()(rows)
+
+
+def test_a_state_may_be_a_group_of_observations():
+    loss, rows = make_loss(), MultiStep(1.0, 3)(rollout("--t"))
+    front = TensorDictModule(lambda group: group["seen"], ["group"], ["observation"])
+    actor = ProbabilisticTensorDictSequential(front, *loss.actor_network)
+    grouped = WPOLoss(actor, [loss.qvalue_network], **PLAIN)
+    grouped.make_value_estimator(gamma=1.0)
+    for side in (rows, rows["next"]):
+        side["group", "seen"] = side["observation"]
+    torch.testing.assert_close(td_errors(grouped, rows).float(), expected_errors("--t", 3))
+
+
+def test_a_value_network_skips_a_state_that_is_not_finite():
+    value = TensorDictModule(nn.Linear(3, 1), ["observation"], ["state_value"])
+    loss = make_loss(value_network=value, skip_done_states=True, delay_value=False)
+    batch = rollout("tl")
+    batch["next", "observation"].fill_(math.nan)
+    assert loss(batch).isfinite().all()
 
 
 def test_a_time_limit_with_no_last_state_bootstraps_from_the_state_before():

@@ -285,3 +285,15 @@ def test_trpo_moves_a_flow_by_its_limit(options):
     assert 0.004 < kl < 0.012
     assert out["kl"].item() == pytest.approx(kl, rel=0.25)
     assert not torch.equal(weights(actor[-1]), weights(before[-1]))
+
+
+def test_an_unknown_class_with_bounds_may_still_take_the_step_over_the_weights():
+    loss = WPOLoss(OTHERS["own_edge"](), mlp_critic(), fisher="parameters", **SAC)
+    assert total(loss(transitions(8))).isfinite()
+
+
+def test_npg_takes_a_truncated_normal_under_the_compiler():
+    actor = gaussian(TruncatedNormal)
+    loss, batch = NPGLoss(actor, cg_iterations=1), on_policy_batch(actor, 8)
+    calls = loss, torch.compile(loss, backend="eager")
+    assert_near(*(backward_step(total(seeded(call, batch)), actor) for call in calls), 1e-4)

@@ -34,10 +34,18 @@ from torch import nn
 from torchrl.data import Bounded, Composite, OneHot, Unbounded
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import OneHotCategorical, ProbabilisticActor, TanhNormal, ValueOperator
-from torchrl.objectives import ClipPPOLoss, DiscreteSACLoss, SACLoss, SoftUpdate, ValueEstimators
+from torchrl.objectives import (
+    ClipPPOLoss,
+    CrossQLoss,
+    DiscreteSACLoss,
+    SACLoss,
+    SoftUpdate,
+    ValueEstimators,
+)
 from zoo_parts import Call, joint
 
 from torchrl_wpo import NPGLoss, WPOLoss
+from torchrl_wpo.modules import BatchNormCritic
 from torchrl_wpo.trainers import LineSearchStepper
 
 pytestmark = pytest.mark.filterwarnings("ignore:No target network updater", "ignore:.*reduction=")
@@ -200,6 +208,15 @@ def test_sacs_value_estimators_on_masked_sequences(estimator, names):
         loss.make_value_estimator(ValueEstimators[estimator])
 
     assert_swaps_for_sac(*given, prepare, target_entropy=-2.0)
+
+
+def test_the_state_dict_of_cross_q_loads():
+    critic = ValueOperator(BatchNormCritic(5, hidden=[8]), ["observation", "action"])
+    theirs, ours = (kind(family_actor("tanh"), critic) for kind in (CrossQLoss, WPOLoss))
+    ours.load_state_dict(theirs.state_dict())
+    batch = transitions(16)
+    losses = (seeded(loss.qvalue_loss, batch.clone())[0] for loss in (ours, theirs))
+    torch.testing.assert_close(*losses)
 
 
 def discrete(kind, **options):

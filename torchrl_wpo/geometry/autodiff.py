@@ -36,10 +36,16 @@ def gradient(
         nested: this gradient is differentiated again, by an enclosing call.
     """
     if torch.compiler.is_compiling() or _private.is_in_transform():
-        return torch.func.grad(function, has_aux=True)(inputs)
+        # Inside a try block, a break in the graph makes the compiler leave this frame to Python.
+        # Outside one, it would resume within torch.func, and crash.
+        try:
+            return torch.func.grad(function, has_aux=True)(inputs)
+        except NotImplementedError:
+            pass
     return _by_autograd(function, inputs, nested)
 
 
+@torch.compiler.disable
 @torch.enable_grad()
 def _by_autograd(function: Any, inputs: Tensors, nested: bool) -> tuple[Tensors, Any]:
     leaves = tuple(x.detach().requires_grad_() for x in inputs)

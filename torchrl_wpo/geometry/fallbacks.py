@@ -15,6 +15,7 @@ _MISSING_RULE = re.compile(
             r"(function|\)) transform|Tensor that doesn't have storage|saved tensor hooks",
             r"derivative for .* is not implemented|[Dd]ouble backward|differentiate twice",
             r"use_reentrant=True|batched tensor|[Ss]parse( \w+)? tensors",
+            r"from user code:",  # torch.compile's own crash, at a break in the graph in torch.func
         ]
     )
 )
@@ -24,7 +25,7 @@ class UnfitError(RuntimeError):
     """A method would give a wrong result for this network."""
 
 
-def _is_missing_rule(error: RuntimeError) -> bool:
+def _is_missing_rule(error: Exception) -> bool:
     is_declared = isinstance(error, UnfitError | NotImplementedError)
     return is_declared or _MISSING_RULE.search(str(error)) is not None
 
@@ -54,7 +55,7 @@ class Fallbacks:
             try:
                 result = methods[name]()
                 break
-            except RuntimeError as error:
+            except (RuntimeError, AssertionError) as error:
                 if not _is_missing_rule(error):
                     raise
                 cause = str(error).strip().partition("\n")[0]

@@ -68,7 +68,7 @@ class WeightSpace:
         return damped_solve(self.product, gradient, damping, iterations)
 
 
-def size_to_kl(direction: Tensor, product: Tensor, max_kl: Tensor | float) -> Tensor:
+def size_to_kl(direction: Tensor, product: Tensor, max_kl: float) -> Tensor:
     """Scale ``x`` so that ``½ xᵀF x = max_kl``, given ``x`` and ``F x``. Zero stays zero."""
     scale = peak(direction)
     unit = direction / scale

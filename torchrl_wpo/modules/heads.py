@@ -103,6 +103,7 @@ class CholeskyHead(Head, StoresLimits):
         self._store_limits(named, **limits)
 
     def forward(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        self._follow_buffers()
         loc, raw = self._split(output)
         d = self.action_dim
         raw = raw.clamp(-_RAW_LIMIT, _RAW_LIMIT)
@@ -173,6 +174,7 @@ class LowRankHead(Head, StoresLimits):
         self._store_limits(["max_condition"], max_condition=max_condition)
 
     def forward(self, output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        self._follow_buffers()
         loc, raw, entries = self._split(output)
         scale = _scale(raw.clamp(-_RAW_LIMIT, _RAW_LIMIT))
         entries = entries.clamp(-_RAW_LIMIT, _RAW_LIMIT) / math.sqrt(self.rank)

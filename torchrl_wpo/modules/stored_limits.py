@@ -1,11 +1,10 @@
 """The limits of a head, stored beside the weights whose meaning they decide.
 
-A TorchRL loss saves copies of its networks' tensors, and never asks the networks themselves to
-save or to load. So each limit is a buffer, and any loss that holds such a buffer gets a hook that
-gives the loaded value back to the head.
+TorchRL's losses and collectors copy a network's tensors, and never ask the network itself to save
+or to load. So each limit is a buffer. A loss that holds one gets a hook, which supplies the limits
+that an older state dict lacks.
 """
 
-import struct
 from collections.abc import Collection
 from typing import Any
 
@@ -13,22 +12,25 @@ import torch
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 
+from torchrl_wpo import _private
+from torchrl_wpo._checks import check_ratio
+from torchrl_wpo.geometry.autodiff import may_read
+
 LIMITS = ("entries", "spectrum")
 _BEFORE_THEY_WERE_STORED: dict[str, Any] = {"limit": "entries", "max_condition": 100.0}
 
 
-def _encode(name: str, value: Any) -> int:
-    """An integer is not rounded when the network changes its floating-point type."""
-    if name == "limit":
-        return LIMITS.index(value)
-    return struct.unpack("q", struct.pack("d", value))[0]
+def _encode(name: str, value: Any) -> float:
+    return LIMITS.index(value) if name == "limit" else value
 
 
 def _decode(name: str, stored: Tensor) -> Any:
-    number = int(stored.flatten()[0])
+    """Rounding undoes that of float32, and that of a mean over several checkpoints."""
+    number = float(f"{float(stored.flatten()[0]):.6g}")
     if name == "limit":
-        return LIMITS[number]
-    return struct.unpack("d", struct.pack("q", number))[0]
+        return LIMITS[round(number)]
+    check_ratio(stored_max_condition=number)
+    return number
 
 
 class StoresLimits(nn.Module):
@@ -41,14 +43,26 @@ class StoresLimits(nn.Module):
         self._if_absent = {}
         for name, value in limits.items():
             self._if_absent[name] = value if name in named else _BEFORE_THEY_WERE_STORED[name]
-            self.register_buffer(f"stored_{name}", torch.zeros((), dtype=torch.int64))
+            self.register_buffer(f"stored_{name}", torch.zeros(()))
             setattr(self, name, value)
         self.register_load_state_dict_pre_hook(_load_into_head)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_if_absent", ()):
-            self.get_buffer(f"stored_{name}").fill_(_encode(name, value))
+            self.get_buffer(f"stored_{name}").copy_(torch.tensor(_encode(name, value)))
         super().__setattr__(name, value)
+
+    def _follow_buffers(self) -> None:
+        """Take limits that were copied in with the weights, as a collector's workers get them.
+
+        On a GPU that would make the host wait, so there only loading a state dict changes them.
+        """
+        for name in self._if_absent:
+            stored = getattr(self, f"stored_{name}")
+            if may_read(stored) and stored.is_cpu and not _private.is_batched(stored):
+                own = torch.tensor(_encode(name, getattr(self, name))).to(stored.dtype)
+                if not torch.equal(stored, own):
+                    vars(self)[name] = _decode(name, stored)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

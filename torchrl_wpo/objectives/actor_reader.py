@@ -19,11 +19,16 @@ from torchrl_wpo.geometry.fallbacks import Fallbacks
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.objectives.contexts import without_autocast
 from torchrl_wpo.objectives.families.general import Estimation
-from torchrl_wpo.objectives.families.reader import BOUNDS, FamilyReader, is_discrete
+from torchrl_wpo.objectives.families.reader import (
+    BOUNDS,
+    FamilyReader,
+    is_discrete,
+    may_hide_weights,
+)
 from torchrl_wpo.objectives.families.table import find_row
 from torchrl_wpo.objectives.policy import Part, Policy
 from torchrl_wpo.objectives.steady import OwnLayers
-from torchrl_wpo.objectives.utils import as_path, is_shipped, overlap
+from torchrl_wpo.objectives.utils import as_path, overlap
 
 
 class _Source(NamedTuple):
@@ -194,10 +199,9 @@ class ActorReader:
             not self.sources
             or any(map(parametrize.is_parametrized, self.actor.modules()))
             or any(
-                not (isinstance(source.kind, type) and is_shipped(source.kind))
+                may_hide_weights(source.kind)
                 or source.name is not None
                 or any(name in source.keys for name in BOUNDS)
-                or source.kind is torch.distributions.TransformedDistribution
                 for source in self.sources
             )
         )

@@ -100,7 +100,7 @@ class ActorStep:
         policy: Policy,
         states: States,
         metric: Metric,
-        max_kl: Tensor | float | None = None,
+        max_kl: float | None = None,
     ) -> None:
         self._actor, self._policy, self._states = actor, policy, states
         self._metric, self._max_kl = metric, max_kl

@@ -25,17 +25,18 @@ def _copy_entries(state: dict[str, Any], source: str, target: str) -> None:
         state.update({target + key.removeprefix(source): value for key, value in entries.items()})
 
 
-def _start_target_as_actor(loss: Any, state: dict[str, Any], prefix: str) -> None:
-    if loss.delay_actor:
-        name = "actor_network_params."
-        _copy_entries(state, prefix + name, f"{prefix}target_{name}")
+def _start_target(state: dict[str, Any], prefix: str, name: str) -> None:
+    _copy_entries(state, prefix + name, f"{prefix}target_{name}")
 
 
 def accept_sac_state(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """``SACLoss`` has no KL duals and no control variate, and seldom a target actor."""
     if f"{prefix}target_entropy" in state:  # DiscreteSACLoss's name for it
         state[f"{prefix}_target_entropy"] = state.pop(f"{prefix}target_entropy")
-    _start_target_as_actor(loss, state, prefix)
+    if loss.delay_qvalue:  # CrossQLoss has no targets
+        _start_target(state, prefix, "qvalue_network_params.")
+    if loss.delay_actor:
+        _start_target(state, prefix, "actor_network_params.")
     _keep_if_absent(loss, state, prefix, "kl_penalty", "control_variate", "value_estimator")
 
 
@@ -46,7 +47,8 @@ def accept_ppo_state(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> 
         for key in [key for key in state if key.startswith(f"{prefix}{name}.")]:
             del state[key]
     load_into_loss(loss, state, prefix)  # its own hook ran before the keys had these names
-    _start_target_as_actor(loss, state, prefix)
+    if loss.delay_actor:
+        _start_target(state, prefix, "actor_network_params.")
     _keep_if_absent(loss, state, prefix, "value_estimator")
     if all(prefix + side in state for side in _SIDES):
         state[prefix + "clip_epsilon"] = torch.stack([state.pop(prefix + side) for side in _SIDES])

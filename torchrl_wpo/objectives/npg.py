@@ -55,8 +55,8 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         critic_network: the value network, if any. It may share a trunk with the actor.
 
     Keyword Args:
-        max_kl: sizes the step so that ``½ ΔθᵀFΔθ`` equals it. ``None`` leaves it unsized. Where
-            clipping has stopped every state, the sized step is 0.
+        max_kl: sizes the step so that ``½ ΔθᵀFΔθ`` equals it. ``None`` leaves it unsized.
+            In a sized step, the entropy bonus fades as clipping stops the advantage's gradient.
         damping: added to the diagonal of ``F`` in the solve.
         cg_iterations: iterations of the solve.
         fisher_fraction: the share of the batch's first dimension, drawn at random, that ``F`` is
@@ -288,18 +288,14 @@ class NPGLoss(Settings, Clipping, PPOLoss):
     ) -> tuple[Step, Terms]:
         """The step over ``states`` if it is ``wanted``, and the surrogate's terms."""
         draws = surrogate.entropy_draws(policy)
+        solver = ActorStep(actor, policy, states, Policy.fisher_product, self.max_kl)
 
         def total_gain(params: Tensors) -> Any:
-            gains, terms = surrogate(policy.at(params), draws)
+            gains, terms = surrogate(policy.at(params), draws, sized=self.max_kl is not None)
             return gains.sum(), terms
 
         if wanted and self._fit is None:
             direction, terms = gradient(total_gain, policy.frozen)
-            max_kl: Any = self.max_kl
-            if max_kl is not None:  # or sizing would make a whole step of the entropy bonus alone
-                free = states.reduce((~terms["is_stopped"]).to(terms["ratio"]), "mean")
-                max_kl = (free > 0).to(free) * max_kl
-            solver = ActorStep(actor, policy, states, Policy.fisher_product, max_kl)
             options = (self.damping, self.cg_iterations, self.fisher_fraction)
             return solver.solve(direction, *options), terms
         terms = total_gain(policy.frozen)[1]
@@ -312,7 +308,6 @@ class NPGLoss(Settings, Clipping, PPOLoss):
                 actor.written, policy, target, states.shares(), self.ridge
             )
             if wanted:
-                solver = ActorStep(actor, policy, states, Policy.fisher_product, self.max_kl)
                 return solver.size(fitted), terms
         return Step((), surrogate.shares.new_zeros(0)), terms
 

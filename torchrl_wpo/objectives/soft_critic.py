@@ -10,7 +10,6 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType
-from torchrl.modules import BatchRenorm1d
 from torchrl.objectives import SACLoss, distance_loss
 from torchrl.objectives.value import TD0Estimator
 
@@ -43,7 +42,12 @@ from torchrl_wpo.objectives.utils import overlap, require_keys, require_shape
 T = TypeVar("T")
 A = TypeVar("A", bound=Actor)
 _WAYS = {Way.VMAP: "vmap", Way.LOOP: "a loop", Way.AUTOGRAD: "plain autograd"}
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, BatchRenorm1d)
+
+
+def _normalises_the_batch(layer: nn.Module) -> bool:
+    """torch's layers, TorchRL's ``BatchRenorm1d`` and most people's own use this name."""
+    is_per_sample = isinstance(layer, nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d)
+    return hasattr(layer, "running_mean") and not is_per_sample
 
 
 class SoftCriticLoss(Settings, OptionalEntropyLoss):
@@ -93,7 +97,7 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
         self.joint_batch: Any = joint_batch
         if joint_batch == "auto" and self.joint_batch and not self._has_value_network:
             _private.await_updater(self)  # a CrossQ script has none, and needs no targets
-        self.multi_step_rows = MultiStepRows()
+        self.multi_step_rows = MultiStepRows(self._reader.fallbacks)
         self.critic_objective: Any = critic_objective
         if self._makes_room and self.entropy_bonus and not self._lacks_target:
             cast(Any, critic_objective).make_room(self._alpha, self.target_entropy)
@@ -106,7 +110,7 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
     def __setattr__(self, name: str, value: Any) -> None:
         built = "_has_memory" in vars(self)  # and not while SACLoss is still being built
         if name == "joint_batch" and value == "auto":
-            value = any(isinstance(x, _BATCH_NORMS) for x in self.qvalue_network.modules())
+            value = any(map(_normalises_the_batch, self.qvalue_network.modules()))
         if name == "critic_objective":
             if value is not None and self._has_value_network:
                 raise ValueError("A critic_objective needs the target from Q: drop value_network.")
@@ -336,7 +340,8 @@ class SoftCriticLoss(Settings, OptionalEntropyLoss):
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss, whose target comes from the value network if there is one."""
         if self._has_value_network:
-            return self.qvalue_v1_loss(self._with_terminations(tensordict))
+            batch = self._with_terminations(tensordict)
+            return self.qvalue_v1_loss(batch.clone(False).set("next", next_states(self, batch)))
         return self.qvalue_v2_loss(tensordict)
 
     def _with_terminations(self, batch: TensorDictBase) -> TensorDictBase:

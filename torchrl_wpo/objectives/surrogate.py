@@ -69,8 +69,14 @@ class Surrogate:
         loss = self._loss
         return policy.entropy_draws(loss.samples_mc_entropy) if loss.entropy_bonus else ()
 
-    def __call__(self, policy: Policy, draws: Sequence[Draw | None]) -> tuple[Tensor, Terms]:
-        """In each state, the objective whose mean has the gradient ``g``. Then its terms."""
+    def __call__(
+        self, policy: Policy, draws: Sequence[Draw | None], *, sized: bool = False
+    ) -> tuple[Tensor, Terms]:
+        """In each state, the objective whose mean has the gradient ``g``. Then its terms.
+
+        If the step is to be ``sized``, the entropy bonus keeps its proportion to the advantages
+        that clipping leaves. Otherwise sizing would make a whole step out of the bonus alone.
+        """
         loss = self._loss
         log_prob = policy.stored_log_prob(self._batch)
         require_shape(loss.tensor_keys.action, log_prob, self.states.shape)
@@ -79,7 +85,7 @@ class Surrogate:
         clipped = ratio.clamp(*self._clip)
         gain = torch.minimum(ratio * self.signal, clipped * self.signal)
         terms = {"log_ratio": log_ratio.detach(), "is_clipped": clipped != ratio}
-        terms["ratio"], terms["is_stopped"] = ratio.detach(), gain < ratio * self.signal
+        terms["ratio"], is_stopped = ratio.detach(), gain < ratio * self.signal
         if loss.delay_actor or loss.max_importance_ratio is not None:
             correction = self._correction(terms["log_ratio"])
             gain, terms["ratio"] = gain * correction, terms["ratio"] * correction
@@ -88,9 +94,15 @@ class Surrogate:
             entropies = policy.entropies(draws)
             pairs = zip(policy.parts, entropies, strict=True)
             bonus = total([loss.entropy_coeff_of(part.key) * entropy for part, entropy in pairs])
-            gain = gain + bonus
+            gain = gain + (bonus * self._share_left(is_stopped) if sized else bonus)
             terms["bonus"], terms["entropies"] = bonus.detach(), torch.stack(entropies).detach()
         return gain, terms
+
+    def _share_left(self, is_stopped: Tensor) -> Tensor:
+        """The share of the advantages' size whose gradient clipping has not stopped."""
+        size = self.shares * self.signal.abs()
+        stopped, whole = ranks.totals([(size * is_stopped).sum(), size.sum()])
+        return 1 - torch.where(whole > 0, stopped / whole, 0.0)
 
     def diagnostics(self, terms: Terms) -> dict[str, Tensor]:
         """Those that ``ClipPPOLoss`` reports."""

@@ -12,7 +12,8 @@ from torchrl_wpo.geometry.shapes import align, sum_to
 def next_states(loss: Any, batch: TensorDictBase) -> TensorDictBase:
     """``batch["next"]``, for the bootstrap of ``loss``."""
     states = batch.get("next")
-    read = (*loss.actor_network.in_keys, *loss.qvalue_network.in_keys)
+    networks = (loss.actor_network, loss.qvalue_network, getattr(loss, "value_network", None))
+    read = {key: None for network in networks if network is not None for key in network.in_keys}
     has_starts = "is_init" in read and batch.ndim
     if loss.skip_done_states or has_starts:
         states = states.copy()

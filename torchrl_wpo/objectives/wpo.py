@@ -26,6 +26,7 @@ from torchrl_wpo.objectives.contexts import (
     without_autocast,
 )
 from torchrl_wpo.objectives.critic_objective import CriticObjective
+from torchrl_wpo.objectives.critics import Actions
 from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian
 from torchrl_wpo.objectives.families.general import Estimation
 from torchrl_wpo.objectives.flow import Flow, needs_baseline
@@ -416,22 +417,19 @@ class WPOLoss(SoftCriticLoss):
 
     def _flow(self, policy: Policy, written: TensorDictBase, batch: TensorDictBase) -> Flow:
         """Draw actions, and ask the critics all that the flow needs to know of them."""
+        gradients: Actions = {}
         with torch.no_grad():
             if self._gives_every_choice(policy):  # then one call is enough, and nothing is drawn
-                draws, gradients, table = NO_DRAWS, {}, self._value(policy, written, {})
+                draws, table = NO_DRAWS, self._value(policy, written, {})
                 (choices,) = self._choices(policy, draws, batch)
-                values, choice_values = (
-                    choices.expectation(table),
-                    {0: (choices, table.movedim(0, -1))},
-                )
+                values = choices.expectation(table)
                 states = States(self, batch, values[0])
+                choice_values = {0: (choices, table.movedim(0, -1))}
             else:
                 draws = self._samples(policy)
                 gradients, values = self._value_gradient(policy, written, policy.actions(draws))
-                states, evaluate = (
-                    States(self, batch, values[0]),
-                    partial(self._value, policy, written),
-                )
+                states = States(self, batch, values[0])
+                evaluate = partial(self._value, policy, written)
                 choice_values = {
                     x.part: (x, x.values(evaluate, states.credit, values))
                     for x in self._choices(policy, draws, batch)

@@ -37,6 +37,7 @@ from torchrl_wpo.objectives.families.own import (
 )
 from torchrl_wpo.objectives.families.pathwise import PathwiseFamily
 from torchrl_wpo.objectives.families.table import Reading, find_row, torchs_mixture
+from torchrl_wpo.objectives.utils import is_shipped
 
 BOUNDS = ("low", "high")
 _MOST_CHOICES_TO_SUM = 64
@@ -53,6 +54,11 @@ def _support(kind: type) -> Any:
 def is_discrete(kind: type) -> bool:
     """Whether a class of distribution is known, or declares itself, to be discrete."""
     return getattr(_support(kind), "is_discrete", False) or find_row(kind)[1].discrete
+
+
+def may_hide_weights(kind: Any) -> bool:
+    """Whether what ``kind`` makes may use weights other than the tensors that it is given."""
+    return not (isinstance(kind, type) and is_shipped(kind)) or kind is D.TransformedDistribution
 
 
 def _own(
@@ -75,6 +81,7 @@ class FamilyReader:
     def __init__(self, *, transport: bool, fallbacks: Fallbacks) -> None:
         self._transport, self._fallbacks = transport, fallbacks
         self._squash_holds, self._hidden, self._near_edge = True, False, False
+        self._may_hide = True
 
     def from_inputs(
         self,
@@ -118,6 +125,7 @@ class FamilyReader:
             if is_learned(value):  # a weight that all states share, such as a scale
                 params[name] = value.expand(*like.shape[: like.ndim - value.ndim], *value.shape)
         recipe = Recipe(lambda own: kind(**{**options, **own}), params, data, ndim)
+        self._may_hide = may_hide_weights(kind)
         family = self._family(dist, like, recipe, estimation)
         if given is not None and isinstance(family, CategoricalFamily):
             family.note_empty(given)
@@ -212,7 +220,8 @@ class FamilyReader:
         # It stays so: the two steps differ in scale, and Adam could not follow both by turns.
         if not self._near_edge and smoothness.is_concentration_below(2 if can_move else 1, core):
             self._near_edge = True
-        irregular = self._near_edge or smoothness.has_hard_edge(core) or smoothness.has_kink(core)
+        has_edge = smoothness.has_hard_edge(core) or smoothness.may_have_hard_edge(core)
+        irregular = self._near_edge or has_edge or smoothness.has_kink(core)
         if irregular and not can_move:
             raise TypeError(
                 f"The density of {name} has a kink, or does not vanish at the edge of its support, "
@@ -228,10 +237,12 @@ class FamilyReader:
 
     def _hides_weights(self, recipe: Recipe) -> bool:
         """Whether the distribution has been seen to use trainable weights that it is not given."""
-        if not self._hidden:
+        compiled = torch.compiler.is_dynamo_compiling()
+        # A trace of a real call follows an eager one, and would record this draw.
+        is_traced = torch.compiler.is_compiling() and not compiled
+        if self._may_hide and not (self._hidden or is_traced):
             frozen = {name: value.detach() for name, value in recipe.params.items()}
-            eager = not torch.compiler.is_compiling()
-            with torch.enable_grad(), torch.random.fork_rng([]) if eager else nullcontext():
+            with torch.enable_grad(), nullcontext() if compiled else torch.random.fork_rng([]):
                 dist = recipe.make(recipe.data | frozen)
                 sample = sample_of(dist)
                 self._hidden = sample.requires_grad or dist.log_prob(sample).requires_grad

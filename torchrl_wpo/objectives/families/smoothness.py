@@ -12,7 +12,7 @@ from torch import distributions as D
 from torch.distributions import constraints
 
 from torchrl_wpo.geometry.autodiff import may_read
-from torchrl_wpo.objectives.families.anatomy import core_of
+from torchrl_wpo.objectives.families.anatomy import core_of, reparameterizes
 from torchrl_wpo.objectives.families.table import find_row
 from torchrl_wpo.objectives.utils import is_shipped
 
@@ -39,12 +39,17 @@ def _declared_support(dist: Any) -> Any:
 
 
 def has_hard_edge(dist: Any) -> bool:
-    """Whether the density may stay above 0 at an edge. That of an unknown bounded class may."""
+    """Whether the density is known to stay above 0 at an edge of its support."""
     source = source_of(dist)
-    known, row = find_row(type(source))
-    if row.hard_edge:
-        return source is dist or _declared_support(dist) is not constraints.real
-    if is_shipped(known) or not source.has_rsample:
+    if not find_row(type(source))[1].hard_edge:
+        return False
+    return source is dist or _declared_support(dist) is not constraints.real
+
+
+def may_have_hard_edge(dist: Any) -> bool:
+    """Whether it is of an unknown class that declares a bound, and whose samples could be moved."""
+    source = source_of(dist)
+    if is_shipped(find_row(type(source))[0]) or not reparameterizes(dist):
         return False
     support = _declared_support(source)
     return hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
