@@ -26,5 +26,5 @@ def test_the_stepper_sends_nothing_from_the_host(monkeypatch):
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)
     monkeypatch.setattr(dist, "get_global_rank", lambda group, rank: rank)
     with across_ranks(SimpleNamespace(size=lambda: 2)):
-        LineSearchStepper(loss, critic_steps=1)(batch)
+        LineSearchStepper(loss)(batch)
     assert set(sent) == {True}

@@ -143,13 +143,6 @@ def test_reading_a_side_of_the_clipping_range_does_not_cut_off_its_schedule():
     assert (loss.clip_epsilon_low, loss.clip_epsilon_high) == pytest.approx((0.1, 0.1))
 
 
-def test_the_stepper_fits_the_critic_of_a_batch_that_it_meets_once():
-    actor = family_actor("normal")
-    stepper = LineSearchStepper(NPGLoss(actor, ValueOperator(nn.Linear(3, 1))))
-    stepper(on_policy_batch(actor, 8))
-    assert {int(state["step"]) for state in stepper.optimizer.state.values()} == {20}
-
-
 def bounded_run(groups, updates, bound):
     """Train with one Adam for each of the ``groups``. Returns the weight and the last KL."""
     torch.manual_seed(0)
@@ -270,7 +263,8 @@ def test_our_squashed_distributions_take_tanh_normals_keywords(family):
     assert held.abs().max().item() == pytest.approx(2 * math.tanh(0.5))
 
 
-# These follow the trainer's own critics, its scale of the rewards, or its size of a batch.
+# The first two follow the trainer's own critics. The others decide the step on a fresh batch,
+# which the trainer tunes to its own size of batch and its normalised returns.
 OF_THE_TRAINER = {"loss_function", "alpha_init", "max_kl", "entropy_coeff", "normalize_advantage"}
 
 

@@ -151,7 +151,7 @@ def test_the_stepper_follows_layers_that_are_frozen_and_unfrozen_later(resumed):
     critic.module[0].requires_grad_(False)
     stem.requires_grad_(False)
     loss = NPGLoss(case.actor, critic)
-    stepper = LineSearchStepper(loss, critic_steps=1)
+    stepper = LineSearchStepper(loss)
 
     def moved():
         before = [weights(part) for part in (stem, critic.module[0], critic.module[2])]
@@ -163,10 +163,7 @@ def test_the_stepper_follows_layers_that_are_frozen_and_unfrozen_later(resumed):
     loss.requires_grad_(True)
     assert moved() == [True, True, True]
     if resumed:
-        state, stepper = (
-            copy.deepcopy(stepper.state_dict()),
-            LineSearchStepper(loss, critic_steps=1),
-        )
+        state, stepper = copy.deepcopy(stepper.state_dict()), LineSearchStepper(loss)
         stepper.load_state_dict(state)
     stem.requires_grad_(False)
     critic.module[2].requires_grad_(False)
@@ -219,7 +216,7 @@ def test_the_stepper_trains_a_value_head_that_sits_inside_the_actor():
         stepper(batch)
     torch.testing.assert_close(weights(trunk), expected)
     assert (weights(value) != before).all()
-    resumed = LineSearchStepper(loss, critic_steps=1)
+    resumed = LineSearchStepper(loss)
     resumed.load_state_dict(stepper.state_dict())
     resumed(batch)
     assert resumed.optimizer.state[value.weight]["step"] == 3

@@ -41,8 +41,7 @@ class LineSearchStepper(OptimizationStepper):
     Keyword Args:
         optimizer: makes the optimiser of the weights that the actor does not use, from a list
             of them. A trunk that the critic shares moves only by the natural step.
-        critic_steps: steps of that optimiser in each call. It defaults to 20 with an
-            :class:`NPGLoss`, which meets each batch only once, and to 1 with a ``WPOLoss``.
+        critic_steps: steps of that optimiser in each call.
         step_size: multiplies the loss's step. It is an attribute, which a schedule may set.
         growth: multiplies ``step_size`` after each call, up to 1e10. ``1/γ`` gives log-linear
             policies their linear convergence.
@@ -62,7 +61,7 @@ class LineSearchStepper(OptimizationStepper):
         optimizer: Callable[[list[torch.Tensor]], torch.optim.Optimizer] = partial(  # noqa: B008
             torch.optim.Adam, lr=1e-3
         ),
-        critic_steps: int | None = None,
+        critic_steps: int = 1,
         step_size: float = 1.0,
         growth: float = 1.0,
         backtrack: bool = True,
@@ -73,9 +72,6 @@ class LineSearchStepper(OptimizationStepper):
     ) -> None:
         if chunk_size is not None:
             check_count(chunk_size=chunk_size)
-        self._inner = _unwrapped(loss)
-        if critic_steps is None:
-            critic_steps = 20 if isinstance(self._inner, NPGLoss) else 1
         check_count(critic_steps=critic_steps, trials=trials)
         check_positive(step_size=step_size, growth=growth)
         if not 0 < shrink < 1:
@@ -86,6 +82,7 @@ class LineSearchStepper(OptimizationStepper):
         self.backtrack, self.shrink, self.trials = backtrack, shrink, trials
         self.target_updater = target_updater
         self.chunk_size = chunk_size
+        self._inner = _unwrapped(loss)
         parallel = [m for m in loss.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
         self._group = parallel[0].process_group if parallel else None
         # That wrapper would average the ranks' own natural steps, which is not the natural step.
