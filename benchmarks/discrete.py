@@ -31,6 +31,7 @@ LOSSES = {
     "WPOLoss": WPOLoss,
     "DiscreteSACLoss": DiscreteSACLoss,
     "DiscreteSACLoss, weight 0.3": partial(DiscreteSACLoss, target_entropy_weight=0.3),
+    "WPOLoss, l2": partial(WPOLoss, loss_function="l2"),
     "WPOLoss, small α": partial(WPOLoss, **SMALL_ALPHA),
     "DiscreteSACLoss, small α": partial(DiscreteSACLoss, **SMALL_ALPHA),
 }
