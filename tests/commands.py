@@ -92,7 +92,7 @@ def refusal(function, *arguments):
 
 def build(folder, *overrides):
     command.register_resolvers()
-    with initialize_config_dir(str(command.CONF), version_base="1.3"):
+    with command.namesakes_hidden(), initialize_config_dir(str(command.CONF), version_base="1.3"):
         values = command.plain(compose("config", list(overrides)))
     del values["resume"]
     return Run(parse_config(values), SavedRun(folder))

@@ -24,7 +24,7 @@ def blocks(name):
 
 def defaults(overrides):
     command.register_resolvers()
-    with initialize_config_dir(str(command.CONF), version_base="1.3"):
+    with command.namesakes_hidden(), initialize_config_dir(str(command.CONF), version_base="1.3"):
         return command.plain(compose("config", overrides.split()))
 
 

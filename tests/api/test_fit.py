@@ -19,6 +19,7 @@ import pytest
 import torch
 import yaml
 from commands import TINY, TINY_ON_POLICY, metric, refusal, result, run, run_evaluate
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
@@ -205,6 +206,17 @@ def test_fit_inside_a_users_hydra_application(tmp_path, monkeypatch):
 
     application()
     assert seen == [300, "own", f"{tmp_path}/app", "1.2", 4]
+
+
+def test_fit_beside_stored_configs_that_have_our_files_names(tmp_path, monkeypatch):
+    """TorchRL's trainer configs store a ``logger/csv``, and many applications a ``config``."""
+    pytest.importorskip("torchrl.trainers.algorithms.configs")
+    store = ConfigStore.instance()
+    monkeypatch.setattr(store, "repo", dict(store.repo))
+    store.store("config", {"seed": 9, "own": 1})
+    assert fit(*TRPO, folder=tmp_path).frames == 300
+    assert store.load("config.yaml").node.own == 1
+    assert store.load("logger/csv.yaml").node._target_.startswith("torchrl.")
 
 
 def test_fit_in_a_notebook_with_its_own_environment_and_encoder(tmp_path):

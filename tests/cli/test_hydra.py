@@ -36,6 +36,17 @@ def test_a_sweep_over_algorithms_takes_a_key_that_they_share(tmp_path):
     assert [(algo["name"], algo["gae_lambda"]) for algo in algos] == [("trpo", 0.9), ("ppo", 0.9)]
 
 
+def test_a_sweep_goes_on_after_a_job_stores_a_config_with_our_files_name(tmp_path, monkeypatch):
+    (tmp_path / "storing.py").write_text(
+        "from hydra.core.config_store import ConfigStore\nfrom toy_envs import Clock\n"
+        "ConfigStore.instance().store('csv', {'exp_name': 'theirs'}, group='logger')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    jobs = ["seed=0,1", "env.factory=storing.Clock", f"hydra.sweep.dir={tmp_path}"]
+    call(train, "-m", "algo=trpo", *SHORT, *jobs)
+    assert saved(tmp_path / "1")["logger"] == saved(tmp_path / "0")["logger"]
+
+
 @pytest.mark.parametrize(("name", "parent"), [("mine", "config"), ("config", "torchrl_wpo")])
 def test_a_users_config_extends_ours_and_has_a_helper_key(name, parent, tmp_path):
     text = f"defaults: [{parent}, _self_]\nwidth: 5\nalgo:\n  actor_hidden: ['${{width}}']\n"

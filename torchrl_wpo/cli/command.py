@@ -73,6 +73,29 @@ def _make_sweepers_maximise() -> None:
             store.store(name, entry.node, entry.group, entry.package, entry.provider)
 
 
+def _without_namesakes(stored: dict[str, Any], folder: Path = CONF) -> dict[str, Any]:
+    return {
+        name: _without_namesakes(entry, folder / name) if isinstance(entry, dict) else entry
+        for name, entry in stored.items()
+        if not (folder / name).is_file()
+    }
+
+
+@contextmanager
+def namesakes_hidden() -> Iterator[None]:
+    """Hide each config in Hydra's store that has the name of one of our files.
+
+    Hydra would take it for that file's schema, and TorchRL stores a ``logger/csv`` of its own.
+    """
+    Plugins.instance()  # plugins store their configs once, and those must outlive this block
+    store = ConfigStore.instance()
+    theirs, store.repo = store.repo, _without_namesakes(store.repo)
+    try:
+        yield
+    finally:
+        store.repo = theirs
+
+
 def register_resolvers() -> None:
     OmegaConf.register_new_resolver(
         "wpo.if", lambda test, yes, no: yes if test else no, replace=True
@@ -145,9 +168,13 @@ def run_command(task: Callable[[DictConfig], Any], config_name: str) -> None:
             if sweep or needs_traceback(error):  # in a sweep, the other jobs go on
                 raise
             fail(error)
+        finally:  # a sweep composes its next job beside whatever this one has imported
+            store = ConfigStore.instance()
+            store.repo = _without_namesakes(store.repo)
 
     try:
-        hydra.main(str(CONF), config_name, version_base="1.3")(job)()
+        with namesakes_hidden():
+            hydra.main(str(CONF), config_name, version_base="1.3")(job)()
     except (RunError, OSError, *CONFIG_ERRORS) as error:
         if needs_traceback(error):
             raise

@@ -26,7 +26,7 @@ _ONE_AT_A_TIME = threading.Lock()  # Hydra's state is global
 
 @contextmanager
 def _own_hydra() -> Iterator[None]:
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, command.namesakes_hidden():
         singletons: list[Any] = [kind.instance() for kind in (GlobalHydra, VersionBase, JobRuntime)]
         theirs = [dict(vars(singleton)) for singleton in singletons]
         try:
