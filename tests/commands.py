@@ -9,13 +9,12 @@ import time
 from unittest import mock
 
 import pytest
-from hydra import compose, initialize_config_dir
 
 from torchrl_wpo import evaluate, plot, train
 from torchrl_wpo.builders.config import parse_config
 from torchrl_wpo.builders.run import Run
 from torchrl_wpo.builders.saved_run import SavedRun
-from torchrl_wpo.cli import command
+from torchrl_wpo.cli.composition import compose_run
 
 QUICK = [
     "progress=false",
@@ -91,9 +90,7 @@ def refusal(function, *arguments):
 
 
 def build(folder, *overrides):
-    command.register_resolvers()
-    with command.namesakes_hidden(), initialize_config_dir(str(command.CONF), version_base="1.3"):
-        values = command.plain(compose("config", list(overrides)))
+    values, _, _ = compose_run(overrides, {}, folder)
     del values["resume"]
     return Run(parse_config(values), SavedRun(folder))
 

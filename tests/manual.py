@@ -4,10 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from hydra import compose, initialize_config_dir
-
 from torchrl_wpo.builders.schema import value_at
-from torchrl_wpo.cli import command
+from torchrl_wpo.cli.composition import compose_run
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -23,9 +21,8 @@ def blocks(name):
 
 
 def defaults(overrides):
-    command.register_resolvers()
-    with command.namesakes_hidden(), initialize_config_dir(str(command.CONF), version_base="1.3"):
-        return command.plain(compose("config", overrides.split()))
+    values, _, _ = compose_run(overrides.split(), {}, None)
+    return values
 
 
 def shown(values, key):
