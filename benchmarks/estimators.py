@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from timing import report
 
-from torchrl_wpo.builders.run import Run
-from torchrl_wpo.builders.saved_run import SavedRun
 from torchrl_wpo.geometry.control_variate import ScoreControlVariate
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
+from torchrl_wpo.runs.run import Run
+from torchrl_wpo.runs.saved_run import SavedRun
 
 folder = SavedRun(sys.argv[1])
 run = Run(folder.read_config(), folder)

@@ -12,9 +12,9 @@ import pytest
 
 from torchrl_wpo import evaluate, plot, train
 from torchrl_wpo.builders.config import parse_config
-from torchrl_wpo.builders.run import Run
-from torchrl_wpo.builders.saved_run import SavedRun
 from torchrl_wpo.cli.composition import compose_run
+from torchrl_wpo.runs.run import Run
+from torchrl_wpo.runs.saved_run import SavedRun
 
 QUICK = [
     "progress=false",

@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from torchrl_wpo.builders.schema import value_at
 from torchrl_wpo.cli.composition import compose_run
+from torchrl_wpo.config.schema import value_at
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -11,11 +11,11 @@ from commands import call
 from manual import PAGES, ROOT, blocks, defaults, shown, text_of
 
 import torchrl_wpo
-from torchrl_wpo.builders import schema
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.networks import NETWORKS
-from torchrl_wpo.builders.run import Run
+from torchrl_wpo.config import schema
+from torchrl_wpo.runs.run import Run
 
 # These take long to start, and other tests run them. Here their configs are only composed.
 SLOW = ("collector=ray", "collector=sync", "env.pixels", "hydra/launcher", "hydra/sweeper")

@@ -2,8 +2,8 @@
 
 from omegaconf import DictConfig
 
-from torchrl_wpo.builders.review import review
 from torchrl_wpo.cli import command
+from torchrl_wpo.runs.evaluation import review
 
 
 def _evaluate(composed: DictConfig) -> None:

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.comparison import group_runs, unit_of
 from torchrl_wpo.record.curves import interquartile_mean, save_curves
+from torchrl_wpo.runs.comparison import group_runs, unit_of
 
 
 def main() -> None:

@@ -11,9 +11,9 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.start import open_run
 from torchrl_wpo.cli import command
 from torchrl_wpo.cli.overrides import overridden_paths, resumed_groups
+from torchrl_wpo.runs.start import open_run
 from torchrl_wpo.trainers.signals import Stopped
 
 _log = logging.getLogger("torchrl_wpo")

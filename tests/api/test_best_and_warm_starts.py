@@ -11,7 +11,7 @@ import torch
 from commands import TINY, TINY_ON_POLICY, build, metric, reopened, run_evaluate
 
 from torchrl_wpo import RunError, fit, load
-from torchrl_wpo.builders import warm_start
+from torchrl_wpo.runs import warm_start
 from torchrl_wpo.trainers.best import Best
 
 TRPO = ["algo=trpo", *TINY_ON_POLICY, "eval.interval=100"]

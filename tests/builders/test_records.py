@@ -13,8 +13,8 @@ from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.families.record import Family, Parts
 from torchrl_wpo.builders.networks import NETWORKS
 from torchrl_wpo.builders.networks.record import Network
-from torchrl_wpo.builders.schema import Count, Policy, Positive
 from torchrl_wpo.cli.command import CONF
+from torchrl_wpo.config.schema import Count, Policy, Positive
 from torchrl_wpo.modules.heads import SharedScaleHead
 from torchrl_wpo.modules.networks import Mlp
 from torchrl_wpo.trainers.learners.on_policy import OnPolicyLearner

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from commands import QUICK, TINY, TINY_ON_POLICY, build, refusal, reopened, run, run_evaluate
 
-from torchrl_wpo.builders.limits import LIMITS
+from torchrl_wpo.config.limits import LIMITS
 from torchrl_wpo.trainers.steppers import update
 
 CUSTOM = ["policy=custom", "policy.parameters=[loc,scale]"]

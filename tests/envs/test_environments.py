@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 from tensordict import TensorDict
 
 from torchrl_wpo import fit
-from torchrl_wpo.envs.tables import read_mdp
+from torchrl_wpo.envs.mdp_reader import read_mdp
 from torchrl_wpo.modules import Normalizer
 
 

@@ -134,7 +134,7 @@ def endless(limit=None):
 
 
 def test_an_evaluation_lasts_as_long_as_the_environments_limit(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr("torchrl_wpo.builders.run_envs._STEPS_WITH_NO_LIMIT", 100)
+    monkeypatch.setattr("torchrl_wpo.runs.environments._STEPS_WITH_NO_LIMIT", 100)
     base = [*TINY, made_by("endless"), "eval.max_steps=auto", "eval.interval=1e6"]
     assert run(tmp_path / "a", *base, "+env.kwargs.limit=120")["eval_return"] == 120
     assert "eval.max_steps" not in capfd.readouterr().err

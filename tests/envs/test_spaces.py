@@ -15,9 +15,9 @@ from gymnasium import spaces
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from torchrl_wpo.envs.interface import ObservationReader
+from torchrl_wpo.agent.observations import ObservationReader
+from torchrl_wpo.envs.inference import Wishes, survey
 from torchrl_wpo.envs.spaces import Spaces
-from torchrl_wpo.envs.survey import Wishes, survey
 
 LEARNED = -0.05  # a blind policy gets −0.22
 

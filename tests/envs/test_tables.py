@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from torchrl_wpo.collectors.samplers import policy_table
 from torchrl_wpo.envs import FiniteMDPEnv
-from torchrl_wpo.envs.tables import UntrustedTable, read_mdp
+from torchrl_wpo.envs.mdp_reader import UntrustedTable, read_mdp
 from torchrl_wpo.geometry.regression import compatible_fit
 
 EXACT = ["algo=log_linear_npg", "algo.exact=true", *QUICK, "total_frames=30"]

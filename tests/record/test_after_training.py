@@ -13,10 +13,10 @@ import yaml
 from commands import CLOCK, TINY, TINY_ON_POLICY, refusal, reopened, run, run_evaluate, run_plot
 from matplotlib.figure import Figure
 
-from torchrl_wpo.builders.comparison import unit_of
 from torchrl_wpo.plot import group_runs
 from torchrl_wpo.record.checkpoints import Checkpoints
 from torchrl_wpo.record.curves import interquartile_mean, save_curves
+from torchrl_wpo.runs.comparison import unit_of
 
 
 def test_evaluate_repeats_the_runs_own_figure(tmp_path, capsys):

@@ -4,9 +4,9 @@ from os import PathLike
 from typing import Any
 
 from torchrl_wpo.api.policy import Policy
-from torchrl_wpo.builders.given import Given
-from torchrl_wpo.builders.saved_policy import load_agent
-from torchrl_wpo.builders.saved_run import SavedRun
+from torchrl_wpo.runs.saved_policy import load_agent
+from torchrl_wpo.runs.saved_run import SavedRun
+from torchrl_wpo.runs.user_objects import Given
 
 
 def load(

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from torchrl_wpo.agent.agent import Agent
+from torchrl_wpo.agent.deployed import Deployed
 from torchrl_wpo.builders.config import parse_config
-from torchrl_wpo.builders.saved_policy import evaluate_agent
-from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.cli.command import quiet_libraries
-from torchrl_wpo.envs.agent import Agent
-from torchrl_wpo.envs.deployed import Deployed
+from torchrl_wpo.config.schema import Config
 from torchrl_wpo.record.export import export_policy, signature
+from torchrl_wpo.runs.saved_policy import evaluate_agent
 
 
 class Policy(Deployed):

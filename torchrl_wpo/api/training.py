@@ -14,14 +14,14 @@ import numpy as np
 import torch
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.api.policy import Policy
-from torchrl_wpo.builders.given import Given
-from torchrl_wpo.builders.schema import Config
-from torchrl_wpo.builders.start import open_run
 from torchrl_wpo.cli.command import quiet_libraries
 from torchrl_wpo.cli.composition import compose_run
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.randomness import own_randomness
+from torchrl_wpo.runs.start import open_run
+from torchrl_wpo.runs.user_objects import Given
 from torchrl_wpo.trainers.signals import Stopped
 
 

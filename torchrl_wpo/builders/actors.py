@@ -6,14 +6,14 @@ import torch
 from torch import distributions as D
 from torch import nn
 
+from torchrl_wpo.agent.agent import CHOICE_LOGITS, several_choices
+from torchrl_wpo.agent.observations import ObservationReader
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.families.record import Parts
 from torchrl_wpo.builders.networks import NETWORKS
 from torchrl_wpo.builders.networks.record import Layers
-from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.actions import ActionWriter
-from torchrl_wpo.envs.agent import CHOICE_LOGITS, several_choices
-from torchrl_wpo.envs.interface import ObservationReader
 from torchrl_wpo.modules.encoders import Encoder
 from torchrl_wpo.modules.heads import ChoicesHead, JoinedHead, LogitsHead
 from torchrl_wpo.modules.networks import Mlp, Relu, orthogonal_init

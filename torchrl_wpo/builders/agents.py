@@ -3,17 +3,17 @@
 from typing import Any
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.agent import Agent
+from torchrl_wpo.agent.observations import ObservationReader
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.networks import NETWORKS
-from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.actions import ActionWriter
-from torchrl_wpo.envs.agent import Agent
-from torchrl_wpo.envs.interface import ObservationReader
+from torchrl_wpo.envs.inference import Wishes, survey
 from torchrl_wpo.envs.pixels import PIXELS
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
-from torchrl_wpo.envs.survey import Wishes, survey
 
 
 def make_agent(cfg: Config, spaces: Spaces) -> Agent:

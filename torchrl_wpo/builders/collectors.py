@@ -14,14 +14,13 @@ from torchrl.envs import Compose, EnvBase, InitTracker, RewardSum, TransformedEn
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from torchrl_wpo._errors import RunError, require_extra
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.environments import is_lent, make_env
-from torchrl_wpo.builders.run_envs import RunEnvs
-from torchrl_wpo.builders.schema import Config, Env
 from torchrl_wpo.collectors.explorer import Explorer
 from torchrl_wpo.collectors.local import LocalCollector
 from torchrl_wpo.collectors.workers import Guarded
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.config.schema import Config, Env
 from torchrl_wpo.envs.randomness import seed_everything
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.trainers.learners.base import Learner
@@ -42,7 +41,7 @@ def check_collector(cfg: Config) -> None:
         require_extra("ray", "ray", "collector=ray")
 
 
-def count_envs(cfg: Config, local: RunEnvs) -> int:
+def count_envs(cfg: Config, local: Any) -> int:
     """The environments that share a batch. An asynchronous batch comes from one worker."""
     alone = cfg.collector.name in ("local", "async")
     return local.copies_per_worker * (1 if alone else cfg.collector.workers)
@@ -71,7 +70,7 @@ def _warn_of_sizes(cfg: Config, learner: Learner, envs: int, steps: int) -> None
 
 
 def make_collector(
-    cfg: Config, agent: Agent, local: RunEnvs, learner: Learner, seed: int, report: Path
+    cfg: Config, agent: Agent, local: Any, learner: Learner, seed: int, report: Path
 ) -> Any:
     """An endless collector. Its ``update_policy_weights_()`` sends ``agent``'s weights on."""
     kind, workers = cfg.collector.name, cfg.collector.workers

@@ -5,11 +5,11 @@ from typing import Any
 from pydantic import ValidationInfo, field_validator
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders import schema
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.networks import NETWORKS
-from torchrl_wpo.builders.per_env import for_one_env
+from torchrl_wpo.config import schema
+from torchrl_wpo.config.per_env import for_one_env
 
 _TABLES: dict[Any, dict[str, Any]] = {"algo": ALGORITHMS, "policy": FAMILIES, "network": NETWORKS}
 

@@ -12,14 +12,14 @@ import numpy as np
 from torchrl.envs import DMControlEnv, EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from torchrl_wpo._errors import RunError, locate, raised_by_user, require_extra
-from torchrl_wpo.builders.schema import Env
 from torchrl_wpo.builders.wrappers import wrapped
+from torchrl_wpo.config.schema import Env
 from torchrl_wpo.envs import FiniteMDPEnv, lanes, torchrl_specs
 from torchrl_wpo.envs.batch import Batch, Copies, OwnBatch
+from torchrl_wpo.envs.inference import Wishes, survey
 from torchrl_wpo.envs.pixels import Rendered
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.envs.stacking import Stacked
-from torchrl_wpo.envs.survey import Wishes, survey
 
 DM_CONTROL = "dm_control/"
 _PIXELS = 84

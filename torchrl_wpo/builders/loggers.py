@@ -1,6 +1,6 @@
 """Choosing where a run's metrics go."""
 
-from torchrl_wpo.builders.schema import Config, Logger
+from torchrl_wpo.config.schema import Config, Logger
 from torchrl_wpo.record.loggers import Destination
 from torchrl_wpo.record.wandb_runs import wandb_settings
 

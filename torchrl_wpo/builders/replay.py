@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.agent.agent import RESTART, Agent
+from torchrl_wpo.agent.observations import image_dtype
+from torchrl_wpo.config.schema import Config
 from torchrl_wpo.data.images import ImagePool, ReplayImages
 from torchrl_wpo.data.replay import Replay, check_room
 from torchrl_wpo.data.sequences import ReplaySequences
-from torchrl_wpo.envs.agent import RESTART, Agent
-from torchrl_wpo.envs.interface import image_dtype
 
 
 def make_replay(

@@ -9,7 +9,7 @@ import gymnasium as gym
 from torchrl.envs import EnvBase, GymWrapper, Transform, TransformedEnv, VecNorm, VecNormV2
 
 from torchrl_wpo._errors import RunError, raised_by_user
-from torchrl_wpo.builders.targets import maker
+from torchrl_wpo.config.targets import maker
 
 _log = logging.getLogger(__name__)
 _STATEFUL = (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward, VecNorm, VecNormV2)

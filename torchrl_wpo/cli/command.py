@@ -26,8 +26,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError, needs_traceback
-from torchrl_wpo.builders.schema import Config, unknown_key
 from torchrl_wpo.cli.overrides import as_hydra_reads, open_swept_groups
+from torchrl_wpo.config.schema import Config, unknown_key
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"

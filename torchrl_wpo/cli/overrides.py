@@ -8,8 +8,8 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.resume import GROUPS, saved_groups
-from torchrl_wpo.builders.saved_run import SavedRun
+from torchrl_wpo.runs.resume import GROUPS, saved_groups
+from torchrl_wpo.runs.saved_run import SavedRun
 
 _TEXT_KEYS = (
     "resume|init_from|run|video|export|hydra.run.dir|hydra.sweep.dir|env.name|device"

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.data.finite import NotFinite
-from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.batch import Batch
 from torchrl_wpo.envs.randomness import own_randomness
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.collectors.search import Holding, Search
-from torchrl_wpo.envs.agent import MEMORY, RESTART, Agent
 
 CHOICE = "policy_action"
 """The key of the action as the policy drew it, before it is scaled for the environment."""

@@ -4,9 +4,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from torchrl_wpo.agent.agent import RESTART
 from torchrl_wpo.collectors.explorer import Explorer
 from torchrl_wpo.collectors.samplers import Sampler
-from torchrl_wpo.envs.agent import RESTART
 from torchrl_wpo.envs.batch import Batch
 
 

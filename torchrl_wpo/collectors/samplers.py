@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.envs.batch import Batch
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 

@@ -9,8 +9,8 @@ import torch
 from gymnasium import spaces
 
 from torchrl_wpo.envs import gym_spaces
+from torchrl_wpo.envs.inference import held_dtype, in_order, reader_of
 from torchrl_wpo.envs.spaces import Leaf, Spaces
-from torchrl_wpo.envs.survey import held_dtype, in_order, reader_of
 
 
 def spaces_of_format_1(env: Any, action_repeat: int) -> Spaces:

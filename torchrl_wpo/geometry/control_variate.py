@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchrl_wpo.geometry import ranks
+from torchrl_wpo._torch import ranks
 from torchrl_wpo.geometry.shapes import align
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from torchrl_wpo.geometry.autodiff import gradient
+from torchrl_wpo._torch.autodiff import gradient
 from torchrl_wpo.geometry.shapes import Tensors
 
 LogProb = Callable[[Tensors, Tensor], Tensor]

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from torchrl_wpo.geometry.autodiff import Graph, dense, may_read, pull_back
-from torchrl_wpo.geometry.fallbacks import UnfitError
+from torchrl_wpo._torch.autodiff import Graph, dense, may_read, pull_back
+from torchrl_wpo._torch.fallbacks import UnfitError
+from torchrl_wpo._torch.tensor_modes import Substitute
 from torchrl_wpo.geometry.shapes import Tensors, at_least_float32, dot
-from torchrl_wpo.geometry.tensor_modes import Substitute
 
 Network = Callable[[], Tensors]
 """Gives φ from the present values of the weights."""

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torchrl_wpo.geometry import ranks
-from torchrl_wpo.geometry.autodiff import gradient_of
+from torchrl_wpo._torch import ranks
+from torchrl_wpo._torch.autodiff import gradient_of
 from torchrl_wpo.geometry.shapes import dot
 
 SUFFICIENT_GAIN = 1e-4

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchrl_wpo.geometry import ranks
+from torchrl_wpo._torch import ranks
 from torchrl_wpo.geometry.conjugate_gradient import damped_solve
 from torchrl_wpo.geometry.jacobians import Jacobian
 from torchrl_wpo.geometry.shapes import (

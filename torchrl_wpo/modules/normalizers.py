@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchrl_wpo._checks import check_positive
-from torchrl_wpo.geometry import ranks
+from torchrl_wpo._torch import ranks
 
 LEAST_SCALE = 1e-8
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from torchrl_wpo import _private
 from torchrl_wpo._checks import check_ratio
-from torchrl_wpo.geometry.autodiff import may_read
+from torchrl_wpo._torch.autodiff import may_read
 
 LIMITS = ("entries", "spectrum")
 _BEFORE_THEY_WERE_STORED: dict[str, Any] = {"limit": "entries", "max_condition": 100.0}

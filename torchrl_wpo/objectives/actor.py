@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
-from torchrl_wpo.geometry.autodiff import may_read
+from torchrl_wpo._torch.autodiff import may_read
 from torchrl_wpo.geometry.shapes import HALF, Tensors
 from torchrl_wpo.objectives import chunks
 from torchrl_wpo.objectives.actor_reader import ActorReader

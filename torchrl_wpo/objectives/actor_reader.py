@@ -15,7 +15,7 @@ from tensordict.nn import (
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from torchrl_wpo.geometry.fallbacks import Fallbacks
+from torchrl_wpo._torch.fallbacks import Fallbacks
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.objectives.contexts import without_autocast
 from torchrl_wpo.objectives.families.general import Estimation

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchrl_wpo import _private
-from torchrl_wpo.geometry import ranks
-from torchrl_wpo.geometry.autodiff import Graph
-from torchrl_wpo.geometry.fallbacks import UnfitError
+from torchrl_wpo._torch import ranks
+from torchrl_wpo._torch.autodiff import Graph
+from torchrl_wpo._torch.fallbacks import UnfitError
 from torchrl_wpo.geometry.jacobians import (
     AutogradJacobian,
     ChunkedJacobian,

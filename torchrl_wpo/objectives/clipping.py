@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrl_wpo.geometry.autodiff import may_read
+from torchrl_wpo._torch.autodiff import may_read
 
 AUTO_CLIP = 0.2
 # PPO's clipping holds the KL divergence from the policy that acted to well below this.

@@ -6,7 +6,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor
 
-from torchrl_wpo.geometry import ranks
+from torchrl_wpo._torch import ranks
 from torchrl_wpo.geometry.regression import compatible_fit
 from torchrl_wpo.modules.log_linear import LogLinearPolicy
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily

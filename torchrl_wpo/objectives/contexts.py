@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchrl_wpo import _private
-from torchrl_wpo.geometry.autodiff import may_read
+from torchrl_wpo._torch.autodiff import may_read
+from torchrl_wpo._torch.tensor_modes import Widen
 from torchrl_wpo.geometry.shapes import HALF
-from torchrl_wpo.geometry.tensor_modes import Widen
 
 T = TypeVar("T")
 _LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()

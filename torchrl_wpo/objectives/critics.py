@@ -11,7 +11,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 from torchrl.modules import set_recurrent_mode
 
-from torchrl_wpo.geometry.autodiff import gradient_of, with_backward_inside
+from torchrl_wpo._torch.autodiff import gradient_of, with_backward_inside
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.objectives import chunks
 from torchrl_wpo.objectives.contexts import bound

@@ -10,8 +10,8 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from torchrl_wpo.geometry.autodiff import may_read
-from torchrl_wpo.geometry.fallbacks import Fallbacks
+from torchrl_wpo._torch.autodiff import may_read
+from torchrl_wpo._torch.fallbacks import Fallbacks
 
 _REMEMBERED_ENDS, _ENDS_BEFORE_A_WARNING = 4096, 200
 _CURE = "Set MultiStep's done_keys = ['done'], or give MultiStepTransform that keyword."

@@ -20,8 +20,8 @@ from torchrl_wpo._checks import (
     check_non_negative,
     check_positive,
 )
-from torchrl_wpo.geometry import ranks
-from torchrl_wpo.geometry.autodiff import gradient
+from torchrl_wpo._torch import ranks
+from torchrl_wpo._torch.autodiff import gradient
 from torchrl_wpo.geometry.shapes import Tensors
 from torchrl_wpo.objectives import loading
 from torchrl_wpo.objectives.actor import SteadyActor

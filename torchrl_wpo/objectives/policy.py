@@ -7,7 +7,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from torchrl_wpo.geometry.autodiff import may_read
+from torchrl_wpo._torch.autodiff import may_read
 from torchrl_wpo.geometry.shapes import Tensors, sum_to, total
 from torchrl_wpo.objectives.families.base import Draw
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchrl.modules import MultiAgentNetBase
 
 from torchrl_wpo import _private
-from torchrl_wpo.geometry import ranks
+from torchrl_wpo._torch import ranks
 
 
 def normalized(weights: Tensor) -> Tensor:

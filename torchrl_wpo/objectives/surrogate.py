@@ -7,7 +7,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from torchrl_wpo.geometry import ranks
+from torchrl_wpo._torch import ranks
 from torchrl_wpo.geometry.shapes import at_least_float32, sum_to, total
 from torchrl_wpo.objectives.families.base import Draw
 from torchrl_wpo.objectives.policy import Policy

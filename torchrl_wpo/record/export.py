@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError, require_extra
-from torchrl_wpo.envs.agent import MEMORY, Agent
+from torchrl_wpo.agent.agent import MEMORY, Agent
 from torchrl_wpo.modules import Normalizer
 
 SUFFIXES = (".pt2", ".onnx")

@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 
 from torchrl_wpo._errors import RunError, require_extra
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.collectors.evaluation import Episodes, episode_returns
-from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.batch import Batch
 from torchrl_wpo.envs.pixels import cannot_render
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.record.checkpoints import Checkpoints
 from torchrl_wpo.record.progress import Progress
 

@@ -13,9 +13,9 @@ from tensordict import TensorDictBase
 from torchrl.trainers import Trainer
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.agent import MEMORY, Agent
 from torchrl_wpo.collectors.workers import worker_failure
 from torchrl_wpo.data import finite
-from torchrl_wpo.envs.agent import MEMORY, Agent
 from torchrl_wpo.record.covariance import covariance_metrics
 from torchrl_wpo.record.progress import Progress, RandomState
 from torchrl_wpo.record.run_folder import RunFolder

@@ -1,7 +1,7 @@
 """``algo=log_linear_npg`` and ``algo=q_npg``: a log-linear policy, moved by regression."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import gymnasium as gym
 import torch
@@ -9,6 +9,8 @@ from torch import distributions as D
 from torch import nn
 
 from torchrl_wpo._errors import RunError, locate
+from torchrl_wpo.agent.agent import Agent
+from torchrl_wpo.agent.observations import ObservationReader
 from torchrl_wpo.builders.actors import make_encoder
 from torchrl_wpo.builders.algorithms.on_policy import (
     Stepped,
@@ -19,19 +21,16 @@ from torchrl_wpo.builders.algorithms.on_policy import (
 )
 from torchrl_wpo.builders.algorithms.record import Algorithm
 from torchrl_wpo.builders.families.record import Parts
-from torchrl_wpo.builders.run_envs import RunEnvs
-from torchrl_wpo.builders.schema import (
+from torchrl_wpo.collectors.samplers import ExactSampler, PaperSampler, Sampler
+from torchrl_wpo.config.schema import (
     Config,
     Count,
     NonNegative,
     Positive,
     Schema,
 )
-from torchrl_wpo.collectors.samplers import ExactSampler, PaperSampler, Sampler
 from torchrl_wpo.envs.actions import ActionWriter
-from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
-from torchrl_wpo.envs.interface import ObservationReader
 from torchrl_wpo.modules import FourierFeatures, LogLinearPolicy
 from torchrl_wpo.modules.log_linear import TableFeatures
 from torchrl_wpo.trainers.learners.base import Learner
@@ -115,7 +114,7 @@ def _make_learner(regression: str, cfg: Config, agent: Agent, device: torch.devi
 
 
 def _make_sampler(
-    regression: str, cfg: Config, agent: Agent, envs: RunEnvs, mdp: FiniteMDP | None
+    regression: str, cfg: Config, agent: Agent, envs: Any, mdp: FiniteMDP | None
 ) -> Sampler | None:
     algo = cfg.algo
     assert isinstance(algo, LogLinear)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field
 
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms.on_policy import (
     Stepped,
     loss_options,
@@ -13,7 +14,7 @@ from torchrl_wpo.builders.algorithms.on_policy import (
     natural_stepper,
 )
 from torchrl_wpo.builders.algorithms.record import Algorithm
-from torchrl_wpo.builders.schema import (
+from torchrl_wpo.config.schema import (
     Config,
     Count,
     LineSearch,
@@ -22,7 +23,6 @@ from torchrl_wpo.builders.schema import (
     Schema,
     Share,
 )
-from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.trainers.learners.base import Learner
 
 # A divergence is a sum over the action's entries, so one limit moves each of many entries less.

@@ -13,12 +13,13 @@ from torchrl.data import Composite, MultiCategorical, Unbounded
 from torchrl.objectives import SoftUpdate
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.actors import make_encoder, make_network, own_critic
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.networks.own import set_apart
 from torchrl_wpo.builders.networks.record import Layers
 from torchrl_wpo.builders.replay import make_replay
-from torchrl_wpo.builders.schema import (
+from torchrl_wpo.config.schema import (
     Algo,
     Config,
     Count,
@@ -29,7 +30,6 @@ from torchrl_wpo.builders.schema import (
     Share,
 )
 from torchrl_wpo.envs.actions import ActionWriter
-from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.modules import RewardScaler, project_weights
 from torchrl_wpo.modules.critics import EveryChoice, ReadsChoices
 from torchrl_wpo.modules.networks import Relu

@@ -7,10 +7,10 @@ import torch
 from tensordict.nn import TensorDictModule
 from torch import nn
 
+from torchrl_wpo.agent.agent import RESTART, Agent
 from torchrl_wpo.builders.actors import make_encoder, make_network, own_critic
 from torchrl_wpo.builders.networks.record import Layers
-from torchrl_wpo.builders.schema import Algo, Config, Count, Positive, Schema, Share
-from torchrl_wpo.envs.agent import RESTART, Agent
+from torchrl_wpo.config.schema import Algo, Config, Count, Positive, Schema, Share
 from torchrl_wpo.modules.encoders import Encoded
 from torchrl_wpo.modules.networks import orthogonal_init
 from torchrl_wpo.objectives import NPGLoss

@@ -6,6 +6,7 @@ import torch
 from torchrl.modules.distributions.utils import has_analytic_entropy
 from torchrl.objectives import ClipPPOLoss
 
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms.on_policy import (
     OnPolicy,
     loss_options,
@@ -13,14 +14,13 @@ from torchrl_wpo.builders.algorithms.on_policy import (
     make_learner,
 )
 from torchrl_wpo.builders.algorithms.record import Algorithm
-from torchrl_wpo.builders.schema import (
+from torchrl_wpo.config.schema import (
     Config,
     Count,
     NonNegative,
     Positive,
     Schema,
 )
-from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.trainers.learners.base import Learner
 from torchrl_wpo.trainers.steppers.update import UpdateStepper
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.actors import neural_actor
 from torchrl_wpo.builders.families.record import Parts
-from torchrl_wpo.builders.schema import Algo, Config
 from torchrl_wpo.collectors.samplers import Sampler
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.config.schema import Algo, Config
 from torchrl_wpo.trainers.learners.base import Learner
 
 

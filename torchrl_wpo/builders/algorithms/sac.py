@@ -3,11 +3,11 @@
 import torch
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms import off_policy
 from torchrl_wpo.builders.algorithms.record import Algorithm
 from torchrl_wpo.builders.families import FAMILIES
-from torchrl_wpo.builders.schema import Config
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.config.schema import Config
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.trainers.learners.base import Learner
 

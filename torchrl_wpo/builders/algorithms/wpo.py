@@ -8,11 +8,11 @@ from pydantic import Field
 from tensordict import TensorDict
 
 from torchrl_wpo._errors import RunError, locate
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms.off_policy import OffPolicy, SacLoss, make_learner
 from torchrl_wpo.builders.algorithms.record import Algorithm
 from torchrl_wpo.builders.families import FAMILIES
-from torchrl_wpo.builders.schema import Config, Count, LineSearch, NonNegative, Positive, Share
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.config.schema import Config, Count, LineSearch, NonNegative, Positive, Share
 from torchrl_wpo.objectives import WPOLoss
 from torchrl_wpo.objectives.wpo import is_gaussian
 from torchrl_wpo.trainers.learners.base import Learner

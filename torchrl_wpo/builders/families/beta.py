@@ -5,7 +5,7 @@ from torch import distributions as D
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.families.record import Family, Parts
-from torchrl_wpo.builders.schema import Policy
+from torchrl_wpo.config.schema import Policy
 from torchrl_wpo.envs.actions import ActionWriter
 from torchrl_wpo.modules.heads import BetaHead
 

@@ -2,7 +2,7 @@
 
 from torchrl_wpo._errors import RunError, locate
 from torchrl_wpo.builders.families.record import Family, Parts
-from torchrl_wpo.builders.schema import Policy
+from torchrl_wpo.config.schema import Policy
 from torchrl_wpo.envs.actions import ActionWriter
 
 

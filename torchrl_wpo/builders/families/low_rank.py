@@ -4,7 +4,7 @@ from torch import Tensor
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.families.record import Family, Parts, is_squashed
-from torchrl_wpo.builders.schema import Policy
+from torchrl_wpo.config.schema import Policy
 from torchrl_wpo.envs.actions import ActionWriter
 from torchrl_wpo.modules import LowRankHead, LowRankNormal, TanhLowRankNormal
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torchrl_wpo.builders.families.record import Family, Parts, is_squashed
-from torchrl_wpo.builders.schema import Policy
+from torchrl_wpo.config.schema import Policy
 from torchrl_wpo.envs.actions import ActionWriter
 from torchrl_wpo.modules import GaussianMixture, MixtureHead, TanhGaussianMixture
 

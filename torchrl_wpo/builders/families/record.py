@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchrl_wpo.builders.schema import Policy
+from torchrl_wpo.config.schema import Policy
 from torchrl_wpo.envs.actions import ActionWriter
 
 

@@ -8,12 +8,12 @@ from pydantic import Field
 from torch import nn
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders import schema
+from torchrl_wpo.agent.observations import ObservationReader
 from torchrl_wpo.builders.networks import own
 from torchrl_wpo.builders.networks.mlp import perceptron
 from torchrl_wpo.builders.networks.record import Network
-from torchrl_wpo.builders.schema import Count, Target
-from torchrl_wpo.envs.interface import ObservationReader
+from torchrl_wpo.config import schema
+from torchrl_wpo.config.schema import Count, Target
 from torchrl_wpo.modules.encoders import Cnn, Encoder
 
 _USUAL_SIDE, _SMALLEST_SIDE = 16, 2

@@ -1,7 +1,7 @@
 """``network=mlp``: a perceptron over all the observations, joined."""
 
-from torchrl_wpo.builders import schema
 from torchrl_wpo.builders.networks.record import Layers, Network
+from torchrl_wpo.config import schema
 from torchrl_wpo.modules import BatchNormCritic
 from torchrl_wpo.modules.networks import Mlp
 

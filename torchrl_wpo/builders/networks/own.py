@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.targets import maker
+from torchrl_wpo.config.targets import maker
 
 PYTHON = "python"
 """The value of ``network.encoder`` or ``network.critic`` for an object given to ``fit``."""

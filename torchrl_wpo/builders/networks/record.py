@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from torchrl_wpo.builders.schema import Network as NetworkKeys
-from torchrl_wpo.envs.interface import ObservationReader
+from torchrl_wpo.agent.observations import ObservationReader
+from torchrl_wpo.config.schema import Network as NetworkKeys
 from torchrl_wpo.modules.encoders import Encoder
 from torchrl_wpo.modules.networks import Mlp
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torchrl.modules.distributions.utils import rsample_and_log_prob
 
-from torchrl_wpo.geometry.autodiff import gradient_of
+from torchrl_wpo._torch.autodiff import gradient_of
 from torchrl_wpo.geometry.shapes import sum_to
 from torchrl_wpo.objectives.families.base import Draw
 from torchrl_wpo.objectives.families.own import OwnFamily

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch import distributions as D
 from torchrl.modules import OneHotCategorical, TanhNormal
 
-from torchrl_wpo.geometry.fallbacks import Fallbacks
+from torchrl_wpo._torch.fallbacks import Fallbacks
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.geometry.squash import Squash
 from torchrl_wpo.modules.distributions import FORBIDDEN

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch import distributions as D
 from torch.distributions import constraints
 
-from torchrl_wpo.geometry.autodiff import may_read
+from torchrl_wpo._torch.autodiff import may_read
 from torchrl_wpo.objectives.families.anatomy import core_of, reparameterizes
 from torchrl_wpo.objectives.families.table import find_row
 from torchrl_wpo.objectives.utils import is_shipped

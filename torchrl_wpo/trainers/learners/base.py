@@ -6,9 +6,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.trainers import OptimizationStepper
 
+from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.collectors.explorer import CHOICE, LOG_PROB
 from torchrl_wpo.collectors.search import Search
-from torchrl_wpo.envs.agent import MEMORY, RESTART, Agent
 
 
 class Learner(OptimizationStepper):

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_wpo.envs.agent import MEMORY, RESTART, Agent
+from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.modules.encoders import Encoder, random_shift
 
 CRITIC_FEATURES = "critic_observation"

@@ -9,12 +9,12 @@ from torch import nn
 from torchrl.data import MultiStep
 from torchrl.trainers import Trainer
 
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.collectors.explorer import CHOICE
 from torchrl_wpo.collectors.search import Search
 from torchrl_wpo.data.images import ReplayImages
 from torchrl_wpo.data.replay import Replay
 from torchrl_wpo.data.sequences import ReplaySequences
-from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.modules import RewardScaler
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
 

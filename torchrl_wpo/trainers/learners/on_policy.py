@@ -9,8 +9,8 @@ from torch import Tensor
 from torchrl.objectives.value import GAE
 from torchrl.trainers import Trainer
 
+from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.data.sequences import episode_numbers, windows
-from torchrl_wpo.envs.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.modules import Normalizer
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
 

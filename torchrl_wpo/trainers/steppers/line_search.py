@@ -13,8 +13,8 @@ from torchrl.trainers import OptimizationStepper, Trainer
 
 from torchrl_wpo import _private
 from torchrl_wpo._checks import check_count, check_positive
-from torchrl_wpo.geometry import ranks
-from torchrl_wpo.geometry.autodiff import Graph, gradient_of, gradients_set_aside
+from torchrl_wpo._torch import ranks
+from torchrl_wpo._torch.autodiff import Graph, gradient_of, gradients_set_aside
 from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
 from torchrl_wpo.objectives.contexts import exclusive, without_autocast

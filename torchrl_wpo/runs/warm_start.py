@@ -7,14 +7,14 @@ from functools import reduce
 from typing import Any
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
-from torchrl_wpo.builders.saved_run import SavedRun
-from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.actions import ActionWriter
-from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.format_1 import spaces_of_format_1
 from torchrl_wpo.envs.spaces import Leaf, Spaces
+from torchrl_wpo.runs.saved_run import SavedRun
 from torchrl_wpo.trainers.learners.base import Learner
 
 _log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torchrl.envs import ExplorationType, exploration_type
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.agent import RESTART, Agent
 from torchrl_wpo.envs.actions import Action
-from torchrl_wpo.envs.agent import RESTART, Agent
 from torchrl_wpo.envs.spaces import Leaf
 from torchrl_wpo.envs.stacking import pushed
 from torchrl_wpo.modules.networks import one_hots

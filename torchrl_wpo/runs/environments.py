@@ -10,16 +10,16 @@ from typing import Any, Self
 import torch
 
 from torchrl_wpo._errors import RunError, raised_by_user
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.environments import as_batch, core_of, is_lent, make_another
-from torchrl_wpo.builders.schema import Config
 from torchrl_wpo.collectors.evaluation import Episodes
+from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs import lanes
-from torchrl_wpo.envs.agent import Agent
 from torchrl_wpo.envs.batch import Batch
 from torchrl_wpo.envs.format_1 import spaces_of_format_1
+from torchrl_wpo.envs.inference import fitting, reader_of
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
-from torchrl_wpo.envs.survey import fitting, reader_of
 from torchrl_wpo.record.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.environments import is_dm_control, make_env
 from torchrl_wpo.builders.loggers import make_destination
-from torchrl_wpo.builders.run_envs import RunEnvs, saved_spaces
-from torchrl_wpo.builders.saved_policy import check_trust, load_agent, restored
-from torchrl_wpo.builders.saved_run import SavedRun
-from torchrl_wpo.builders.schema import Count, Natural, Schema, parse
 from torchrl_wpo.collectors.evaluation import episode_returns
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.config.schema import Count, Natural, Schema, parse
 from torchrl_wpo.record.export import SUFFIXES, check_destination, export_policy, signature
 from torchrl_wpo.record.video import record_video
+from torchrl_wpo.runs.environments import RunEnvs, saved_spaces
+from torchrl_wpo.runs.saved_policy import check_trust, load_agent, restored
+from torchrl_wpo.runs.saved_run import SavedRun
 
 
 class _Options(Schema):

@@ -10,25 +10,25 @@ import torch
 from tqdm import tqdm
 
 from torchrl_wpo._errors import RunError, raised_by_user
-from torchrl_wpo.builders import per_env
+from torchrl_wpo._torch.ranks import across_ranks
 from torchrl_wpo.builders.agents import make_agent, new_spaces
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.collectors import check_collector, count_envs, make_collector
-from torchrl_wpo.builders.devices import current, find_device
-from torchrl_wpo.builders.given import name_of
-from torchrl_wpo.builders.limits import check_sizes
 from torchrl_wpo.builders.loggers import make_destination
-from torchrl_wpo.builders.requeue import Job
-from torchrl_wpo.builders.run_envs import FindSpaces, RunEnvs, saved_spaces
-from torchrl_wpo.builders.saved_run import SavedRun
-from torchrl_wpo.builders.schema import Config
-from torchrl_wpo.builders.summary import choices, summary
-from torchrl_wpo.builders.warm_start import WarmStart
 from torchrl_wpo.collectors.evaluation import episode_returns
+from torchrl_wpo.config import per_env
+from torchrl_wpo.config.limits import check_sizes
+from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
+from torchrl_wpo.envs.mdp_reader import NoTable, UntrustedTable, read_mdp
 from torchrl_wpo.envs.randomness import own_randomness, seed_everything
-from torchrl_wpo.envs.tables import NoTable, UntrustedTable, read_mdp
-from torchrl_wpo.geometry.ranks import across_ranks
+from torchrl_wpo.runs.devices import current, find_device
+from torchrl_wpo.runs.environments import FindSpaces, RunEnvs, saved_spaces
+from torchrl_wpo.runs.requeue import Job
+from torchrl_wpo.runs.saved_run import SavedRun
+from torchrl_wpo.runs.summary import choices, summary
+from torchrl_wpo.runs.user_objects import name_of
+from torchrl_wpo.runs.warm_start import WarmStart
 from torchrl_wpo.trainers.loop import Loop
 from torchrl_wpo.trainers.reporter import Reporting, Watch
 from torchrl_wpo.trainers.signals import Stopped

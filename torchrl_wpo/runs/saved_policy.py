@@ -6,17 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.agents import make_agent
-from torchrl_wpo.builders.given import Given
-from torchrl_wpo.builders.run_envs import RunEnvs, saved_spaces
-from torchrl_wpo.builders.saved_run import SavedRun
-from torchrl_wpo.builders.schema import Config, Eval, parse
 from torchrl_wpo.collectors.evaluation import episode_returns
-from torchrl_wpo.envs.agent import Agent
+from torchrl_wpo.config.schema import Config, Eval, parse
+from torchrl_wpo.envs.inference import fitting_the_actor
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
-from torchrl_wpo.envs.survey import fitting_the_actor
 from torchrl_wpo.record.progress import Progress
+from torchrl_wpo.runs.environments import RunEnvs, saved_spaces
+from torchrl_wpo.runs.saved_run import SavedRun
+from torchrl_wpo.runs.user_objects import Given
 
 
 def check_trust(imports: Mapping[str, str | None], trust: bool, switch: str) -> None:

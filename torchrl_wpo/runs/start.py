@@ -8,11 +8,11 @@ from typing import Any
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.config import parse_config
-from torchrl_wpo.builders.given import ROLES, Given
-from torchrl_wpo.builders.requeue import Job
-from torchrl_wpo.builders.resume import resumed_config
-from torchrl_wpo.builders.run import Run
-from torchrl_wpo.builders.saved_run import SavedRun
+from torchrl_wpo.runs.requeue import Job
+from torchrl_wpo.runs.resume import resumed_config
+from torchrl_wpo.runs.run import Run
+from torchrl_wpo.runs.saved_run import SavedRun
+from torchrl_wpo.runs.user_objects import ROLES, Given
 
 
 def open_run(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.config.schema import Config
 
 _log = logging.getLogger(__name__)
 

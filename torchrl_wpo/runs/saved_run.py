@@ -8,7 +8,7 @@ import cloudpickle
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.config import parse_config
 from torchrl_wpo.builders.networks.own import PYTHON
-from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.config.schema import Config
 from torchrl_wpo.record.run_folder import RunFolder, write_whole
 
 _log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from torchrl_wpo.envs.interface import ObservationReader
+from torchrl_wpo.agent.observations import ObservationReader
 from torchrl_wpo.modules import Normalizer
 
 _IMAGES_AT_ONCE = 64  # their moments are taken in float64, which is eight times their bytes

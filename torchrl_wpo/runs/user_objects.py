@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.networks.own import PYTHON
-from torchrl_wpo.builders.schema import Config, Env
+from torchrl_wpo.config.schema import Config, Env
 
 _log = logging.getLogger(__name__)
 ROLES = ("encoder", "critic")

@@ -4,8 +4,8 @@ from typing import Any
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.builders.config import parse_config
-from torchrl_wpo.builders.saved_run import SavedRun
-from torchrl_wpo.builders.schema import Config, unknown_key
+from torchrl_wpo.config.schema import Config, unknown_key
+from torchrl_wpo.runs.saved_run import SavedRun
 
 GROUPS = {
     "algo": "name",

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch import distributions as D
 from torchrl.modules import MaskedCategorical
 
+from torchrl_wpo.agent.observations import ObservationReader
+from torchrl_wpo.agent.view import View
 from torchrl_wpo.envs.actions import ActionWriter
-from torchrl_wpo.envs.interface import ObservationReader
-from torchrl_wpo.envs.view import View
 from torchrl_wpo.modules.distributions import FORBIDDEN, Hybrid, likeliest
 from torchrl_wpo.modules.encoders import Encoder
 from torchrl_wpo.modules.heads import ChoicesHead

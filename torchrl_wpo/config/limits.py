@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.schema import value_at
+from torchrl_wpo.config.schema import value_at
 
 LIMITS = {
     10**3: ["algo.loss.num_qvalue_nets"],

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrl_wpo.builders.run_envs import RunEnvs
-from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.config.schema import Config
+from torchrl_wpo.runs.environments import RunEnvs
 from torchrl_wpo.trainers.learners.base import Learner
 
 

@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.schema import Config, value_at
+from torchrl_wpo.config.schema import Config, value_at
 
 KEYS = (
     "total_frames",

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.targets import foreign_code
+from torchrl_wpo.config.targets import foreign_code
 
 
 def _not_boolean(value: Any) -> Any:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_wpo.builders.algorithms import ALGORITHMS
-from torchrl_wpo.builders.saved_run import SavedRun
-from torchrl_wpo.builders.schema import Config
+from torchrl_wpo.config.schema import Config
 from torchrl_wpo.record.curves import Curve
+from torchrl_wpo.runs.saved_run import SavedRun
 
 _log = logging.getLogger(__name__)
 _LEARNING_KEYS = {"algo", "policy", "network", "collector", "update", "total_frames"}

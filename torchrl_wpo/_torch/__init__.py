@@ -1,0 +1,1 @@
+"""Plumbing for autograd and ``torch.distributed``."""

@@ -1,0 +1,1 @@
+"""From a raw observation to an action in the environment's units."""

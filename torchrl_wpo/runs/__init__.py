@@ -1,0 +1,1 @@
+"""A run's life: starting, resuming, requeueing, warm starts, evaluation and comparison."""
