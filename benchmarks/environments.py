@@ -6,11 +6,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from tensordict import TensorDictBase
-from torchrl.data import Composite, Unbounded
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import (
     BatchSizeTransform,
     Compose,
+    EnvBase,
     ObservationTransform,
     PendulumEnv,
     StepCounter,
@@ -40,6 +41,28 @@ def pendulums(count: int = 1024, device: str = "cpu") -> TransformedEnv:
     return TransformedEnv(
         PendulumEnv(device=device), Compose(batch, AngleOnCircle(), StepCounter(200))
     )
+
+
+class Noise(EnvBase):
+    """A batch of random observations and rewards, of Humanoid's sizes, in episodes of one step."""
+
+    def __init__(self, count: int = 100, observations: int = 376, actions: int = 17) -> None:
+        super().__init__(batch_size=[count])
+        observation = Unbounded((count, observations))
+        self.observation_spec = Composite(observation=observation, shape=[count])
+        self.action_spec = Bounded(-1, 1, (count, actions))
+        self.reward_spec = Unbounded((count, 1))
+
+    def _set_seed(self, seed: int | None) -> None:
+        pass  # it draws from torch's global generator
+
+    def _reset(self, state: TensorDictBase | None) -> TensorDictBase:
+        return self.observation_spec.rand()
+
+    def _step(self, state: TensorDictBase) -> TensorDictBase:
+        reward = self.reward_spec.rand()
+        outcome = TensorDict(reward=reward, done=torch.ones_like(reward, dtype=torch.bool))
+        return self.observation_spec.rand().update(outcome)
 
 
 class DelayedCue(gym.Env):

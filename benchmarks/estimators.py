@@ -1,6 +1,6 @@
 """The variance of the actor's gradient under each estimator, on the critic of a trained WPO run.
 
-python benchmarks/estimators.py outputs/benchmarks/ablation/four_samples-HalfCheetah-v4-1
+python benchmarks/estimators.py RUN_DIR
 """
 
 import sys
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from timing import report
 
-from torchrl_wpo.geometry.control_variate import ScoreControlVariate
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.runs.run import Run
 from torchrl_wpo.runs.saved_run import SavedRun
@@ -43,7 +42,11 @@ results = {"SAC, 1 sample": variances(lambda batch: SoftCriticLoss.actor_loss(lo
 for samples, pairs in ((1, False), (2, False), (2, True), (4, False), (4, True)):
     for corrected in (False, True):
         loss.num_samples, loss.antithetic = samples, pairs
-        loss.control_variate = ScoreControlVariate() if corrected else None
-        name = f"WPO, {samples} sample" + "s" * (samples > 1) + ", antithetic" * pairs
-        results[name + ", control variate" * corrected] = variances(loss.actor_loss)
+        loss.control_variate = corrected
+        name = "WPO, 1 sample" if samples == 1 else f"WPO, {samples} samples"
+        if pairs:
+            name += ", antithetic"
+        if corrected:
+            name += ", control variate"
+        results[name] = variances(loss.actor_loss)
 report("estimators", results)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from run_files import checkpoints, read_metric, read_result
 
 HERE = Path(__file__).parent
 
@@ -26,7 +27,7 @@ def read_results(path: Path) -> list[dict[str, Any]]:
 
 def train(job: dict[str, Any], folder: Path, threads: int) -> dict[str, Any]:
     overrides = [*job["overrides"].split(), f"env.name={job['env']}", f"seed={job['seed']}"]
-    resumed = any(folder.glob("checkpoints/*.torchrl"))
+    resumed = bool(checkpoints(folder))
     place = f"resume={folder}" if resumed else f"hydra.run.dir={folder}"
     start = time.perf_counter()
     subprocess.run(
@@ -35,13 +36,13 @@ def train(job: dict[str, Any], folder: Path, threads: int) -> dict[str, Any]:
         stdout=subprocess.DEVNULL,
         check=True,
     )
-    rows = (folder / "metrics/scalars/eval/return.csv").read_text().splitlines()
+    curve = read_metric(folder, "eval/return")
     return {
         **job,
-        **json.loads((folder / "result.json").read_text()),
+        **read_result(folder),
         "bfloat16": json.loads((folder / "chosen.json").read_text())["update"]["bfloat16"],
         "command_seconds": None if resumed else round(time.perf_counter() - start, 1),
-        "curve": {row.split(",")[0]: round(float(row.split(",")[1]), 2) for row in rows},
+        "curve": {frames: round(value, 2) for frames, value in curve},
     }
 
 

@@ -4,11 +4,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
+from run_files import read_metric
 from timing import report
-
-from torchrl_wpo.record.run_folder import RunFolder
 
 OVERRIDES = [
     "total_frames=60000",
@@ -22,7 +22,7 @@ with tempfile.TemporaryDirectory() as path:
     process = psutil.Popen([*command, f"hydra.run.dir={path}"], stdout=subprocess.DEVNULL)
     mebibytes: dict[int, int] = {}
     while process.poll() is None:
-        frames = max(RunFolder(path).read_metric("train/alpha"), default=0)
+        frames = max(dict(read_metric(Path(path), "train/alpha")), default=0)
         if frames % 6000 == 3000:  # half-way between two saves
             mebibytes.setdefault(frames, process.memory_info().rss >> 20)
         time.sleep(0.1)
