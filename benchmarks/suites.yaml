@@ -40,7 +40,7 @@ mujoco:
       overrides: total_frames=100000
     sac: {envs: [HalfCheetah-v4, Walker2d-v4], overrides: total_frames=100000 algo=sac}
     wpo n_steps=3: {envs: [Humanoid-v4], overrides: total_frames=100000 algo.n_steps=3}
-    wpo as in 0.2.0:
+    wpo batch-norm settings:
       envs: [Humanoid-v4]
       overrides: >-
         total_frames=100000 algo.critic_normalization=auto algo.tau=auto algo.n_steps=3
@@ -79,24 +79,21 @@ coupled:
     sac:
       envs: &coupled [Humanoid-v4, dm_control/dog-stand, "myosuite:myoHandReachRandom-v0"]
       overrides: algo=sac
-    sac cholesky: {envs: *coupled, overrides: algo=sac policy=cholesky}
-    wpo cholesky: {envs: *coupled, overrides: policy=cholesky}
+    sac cholesky: {envs: *coupled, overrides: algo=sac policy=cholesky policy.max_condition=10}
+    wpo cholesky: {envs: *coupled, overrides: policy=cholesky policy.max_condition=10}
 
-# A screen on short runs, to choose the arms of `coupled` and the Cholesky head's `max_condition`.
+# Does the limit on the covariance's condition number matter in short runs?
 condition:
   seeds: 1
   overrides: total_frames=20000 eval.interval=2000
   arms:
     sac:
-      envs: &screened
-        - Humanoid-v4
-        - myosuite:myoHandPoseRandom-v0
-        - myosuite:myoHandReachRandom-v0
+      envs: &screened [Humanoid-v4, "myosuite:myoHandReachRandom-v0"]
       overrides: algo=sac
     wpo cholesky 3: {envs: *screened, overrides: policy=cholesky policy.max_condition=3}
     wpo cholesky 10: {envs: *screened, overrides: policy=cholesky policy.max_condition=10}
     wpo cholesky 30: {envs: *screened, overrides: policy=cholesky policy.max_condition=30}
-    wpo low_rank: {envs: *screened, overrides: policy=low_rank}
+    wpo low_rank: {envs: *screened, overrides: policy=low_rank policy.max_condition=10}
 
 # Can a mixture find the best of several peaks, where a Gaussian settles on a wide one?
 peaks:
