@@ -41,10 +41,10 @@ def pendulums(count=1024, device="cpu"):
 class Drift(EnvBase):
     """Points that are paid for nearness to zero. Like a simulator, it resets rows in place."""
 
-    def __init__(self, count=8, device="cpu", length=10):
+    def __init__(self, count=8, device="cpu", length=10, bounded=True):
         super().__init__(batch_size=[count], device=device)
         self.observation_spec = Composite(position=Unbounded((count, 2)), shape=[count])
-        self.action_spec = Bounded(-1, 1, (count, 2))
+        self.action_spec = Bounded(-1, 1, (count, 2)) if bounded else Unbounded((count, 2))
         self.reward_spec = Unbounded((count, 1))
         self.position = torch.zeros(count, 2, device=device)
         self.age, self.length = torch.zeros(count, 1, device=device), length

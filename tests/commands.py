@@ -1,6 +1,5 @@
 """Running the commands: in this process where that is enough, and in real ones where it is not."""
 
-import json
 import multiprocessing
 import os
 import re
@@ -9,12 +8,10 @@ import time
 from unittest import mock
 
 import pytest
+from folders import metric, newest, result  # noqa: F401
+from hydra._internal.hydra import Hydra
 
 from torchrl_wpo import evaluate, plot, train
-from torchrl_wpo.builders.config import parse_config
-from torchrl_wpo.cli.composition import compose_run
-from torchrl_wpo.runs.run import Run
-from torchrl_wpo.runs.saved_run import SavedRun
 
 QUICK = [
     "progress=false",
@@ -35,10 +32,13 @@ TINY = [
     "update.compile=false",
 ]
 TINY_ON_POLICY = [*QUICK, "total_frames=300", "algo.frames_per_batch=100", "env.num_envs=4"]
+TINY_TRPO = ["algo=trpo", *TINY_ON_POLICY, "algo.critic_steps=2"]
+NO_UPDATES = [*TINY, "algo.warmup_frames=1e6", "eval.interval=1e6"]
 plain_hydra = pytest.mark.skipif(
     sys.version_info >= (3, 14), reason="Hydra 1.3 starts only our own commands on this Python"
 )
 CLOCK = "env.name=toy_envs:Clock-v0"
+NUMBERED = "env.factory=toy_envs.Numbered"
 
 
 def call(module, *arguments):
@@ -46,38 +46,31 @@ def call(module, *arguments):
         module.main()
 
 
+def call_once(module, *arguments):
+    """Call a command that is no sweep.
+
+    Hydra composes the whole config an extra time to learn that, which is a third of a tiny run.
+    """
+    with mock.patch.object(Hydra, "get_mode", return_value=None):
+        call(module, *arguments)
+
+
 def run(folder, *overrides):
-    call(train, *overrides, f"hydra.run.dir={folder}")
+    call_once(train, *overrides, f"hydra.run.dir={folder}")
     return result(folder)
 
 
 def resume(folder, *overrides):
-    call(train, f"resume={folder}", *overrides)
+    call_once(train, f"resume={folder}", *overrides)
     return result(folder)
 
 
 def run_evaluate(folder, *overrides):
-    call(evaluate, f"run={folder}", *overrides)
+    call_once(evaluate, f"run={folder}", *overrides)
 
 
 def run_plot(*arguments):
     call(plot, *arguments)
-
-
-def result(folder):
-    return json.loads((folder / "result.json").read_text())
-
-
-def metric(folder, name):
-    """The rows of a metric's file, as they stand."""
-    lines = (folder / "metrics/scalars" / f"{name}.csv").read_text().splitlines()
-    return [(int(line.split(",")[0]), float(line.split(",")[1])) for line in lines]
-
-
-def newest(folder):
-    """The frame of the newest checkpoint, or −1."""
-    paths = SavedRun(folder).checkpoints.paths()
-    return int(paths[0].stem.split("-")[1]) if paths else -1
 
 
 def refusal(function, *arguments):
@@ -90,12 +83,20 @@ def refusal(function, *arguments):
 
 
 def build(folder, *overrides):
+    from torchrl_wpo.builders.config import parse_config
+    from torchrl_wpo.cli.composition import compose_run
+    from torchrl_wpo.runs.run import Run
+    from torchrl_wpo.runs.saved_run import SavedRun
+
     values, _, _ = compose_run(overrides, {}, folder)
     del values["resume"]
     return Run(parse_config(values), SavedRun(folder))
 
 
 def reopened(folder):
+    from torchrl_wpo.runs.run import Run
+    from torchrl_wpo.runs.saved_run import SavedRun
+
     run = Run(SavedRun(folder).read_config(), SavedRun(folder))
     run.restore()
     return run
@@ -105,14 +106,13 @@ def _child(arguments, prepare):
     os.setsid()
     if prepare is not None:
         prepare()
-    multiprocessing.set_start_method(None, force=True)
-    call(train, *arguments)
+    multiprocessing.set_start_method("fork", force=True)  # it spares workers the imports
+    call_once(train, *arguments)
 
 
 def start(*arguments, prepare=None):
     """Train in a real process, which leads its own group. A fork server spares it the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torchrl_wpo.train", "torch._dynamo"])
     process = context.Process(target=_child, args=(arguments, prepare))
     process.start()
     return process

@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_T
 torch.set_num_threads(1)
 # At the default threshold, walking torch's many objects takes a tenth of the suite's time.
 gc.set_threshold(50_000)
+multiprocessing.set_forkserver_preload(["torchrl_wpo.train", "torch._dynamo"])
 # Gymnasium 1.1 has these tasks under older names.
 for new, old, options in (
     ("CliffWalking-v1", "CliffWalking-v0", {}),
@@ -44,12 +46,37 @@ def compiled(monkeypatch):
     """The graphs that updates trace. They run as they are, which spares the compiler's minute."""
     graphs = []
 
-    def as_it_is(graph, inputs):
+    def as_it_is(graph, inputs, **options):
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr("torchrl_wpo._private.compile_graph", as_it_is)
+    monkeypatch.setattr("torch._inductor.standalone_compile", as_it_is)
     return graphs
+
+
+@pytest.fixture
+def quick_workers():
+    """A collector's workers come from a fork server, which spares each its imports."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("forkserver", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.fixture
+def before_each_call(monkeypatch):
+    """Makes a class's method call ``hook`` first, with the object and the first argument."""
+
+    def patch(owner, name, hook):
+        method = getattr(owner, name)
+
+        def hooked(self, first, *others, **keywords):
+            hook(self, first)
+            return method(self, first, *others, **keywords)
+
+        monkeypatch.setattr(owner, name, hooked)
+
+    return patch
 
 
 def pytest_collection_modifyitems(items):

@@ -1,5 +1,7 @@
 """Environments and parts of policies, as a user would write them."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -42,6 +44,28 @@ class Clock(gym.Env):
 
 
 gym.register("Clock-v0", Clock)
+
+
+class Numbered(Clock):
+    """Shows which copy it is, the steps that this copy has taken, and the episode's time."""
+
+    copies = itertools.count()
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (3,))
+        self.number = next(self.copies)
+
+    def observe(self):
+        return np.float32([self.number, self.steps, self.time])
+
+    def reset(self, **options):
+        super().reset(**options)
+        return self.observe(), {}
+
+    def step(self, action):
+        _, *outcome = super().step(action)
+        return self.observe(), *outcome
 
 
 class Point(EnvBase):

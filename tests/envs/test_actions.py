@@ -7,23 +7,25 @@ import numpy as np
 import pytest
 import torch
 from action_envs import ACTIONS, MaskedSigns, Signs, TorchSigns
-from commands import QUICK, TINY, TINY_ON_POLICY, metric, resume, run
+from commands import QUICK, TINY, TINY_ON_POLICY, resume, run
 from cue import TRPO, WPO
+from folders import metric
 from gymnasium import spaces
 from torch.utils._pytree import tree_leaves, tree_structure
 from torchrl.envs import GymWrapper
 
-from torchrl_wpo import fit, load
-from torchrl_wpo._errors import RunError
+from torchrl_wpo import RunError, fit, load
 
 TASKS = {kind: partial(Signs, kind) for kind in ACTIONS}
 TASKS |= {"masked": MaskedSigns, "torchrl": TorchSigns, "batched": partial(TorchSigns, 4)}
-SHORT = [*WPO, "total_frames=900"]
+# An action with no bound, or with many parts, takes longer to learn.
+FRAMES = {"boxes": 1600, "nested": 1100}
 
 
 @pytest.mark.parametrize("kind", TASKS)
 def test_wpo_learns_it_and_the_saved_policy_acts_in_it(kind, tmp_path):
-    assert fit(TASKS[kind], *SHORT, folder=tmp_path).eval_return > -0.03
+    frames = FRAMES.get(kind, 800)
+    assert fit(TASKS[kind], *WPO, total_frames=frames, folder=tmp_path).eval_return > -0.03
     policy, env = load(tmp_path), TASKS[kind]()
     if isinstance(env, gym.Env):
         for deterministic in (False, True):

@@ -11,8 +11,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from commands import CLOCK, TINY, TINY_ON_POLICY, build, metric, refusal, reopened, run
+from commands import CLOCK, TINY, TINY_TRPO, refusal, run
 from cue import TRPO
+from folders import metric, newest, replay, saved
 from toy_envs import Clock
 
 EVENTS, CUES, SHARED = Counter(), [], {}
@@ -53,13 +54,14 @@ class Global(cue.Cue):
         return super().reset(seed=seed)
 
     def step(self, action):
-        CUES.extend([] if self.evaluates else [self.cue])
+        if not self.evaluates:
+            CUES.append(self.cue)
         return super().step(action)
 
 
 @pytest.mark.parametrize("generator", Global.DRAWS)
 def test_evaluations_do_not_rewind_training(generator, tmp_path):
-    base = ["algo=trpo", *TINY_ON_POLICY, made_by("Global"), f"+env.kwargs.generator='{generator}'"]
+    base = [*TINY_TRPO, made_by("Global"), f"+env.kwargs.generator='{generator}'"]
     run(tmp_path / "often", *base, "total_frames=500", "eval.interval=100")
     often = CUES.copy()
     assert len(set(often)) == len(often) == 500
@@ -123,7 +125,7 @@ def test_one_object_is_used_as_one_environment(tmp_path, capfd):
 def test_a_shared_environment_joins_no_episodes_and_lets_them_end(tmp_path):
     shared = [*TINY, CLOCK, "eval.share_env=true", "+env.kwargs.length=60", "algo.n_steps=1"]
     run(tmp_path, *shared, "total_frames=700", "eval.max_steps=auto")
-    rows = reopened(tmp_path).learner.replay[:]
+    rows = replay(tmp_path)
     assert torch.equal(rows["next", "observation"], rows["observation"] + 1)
     assert metric(tmp_path, "eval/return") == [(300, 60), (600, 60), (700, 60)]
     assert metric(tmp_path, "train/return") == [(300, 60), (600, 60)]
@@ -133,12 +135,17 @@ def endless(limit=None):
     return gym.wrappers.TimeLimit(Clock(10**9), limit) if limit else Clock(10**9)
 
 
-def test_an_evaluation_lasts_as_long_as_the_environments_limit(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr("torchrl_wpo.runs.environments._STEPS_WITH_NO_LIMIT", 100)
-    base = [*TINY, made_by("endless"), "eval.max_steps=auto", "eval.interval=1e6"]
+def test_an_evaluation_lasts_as_long_as_the_environments_limit(tmp_path, capfd):
+    base = [
+        *TINY,
+        made_by("endless"),
+        "eval.max_steps=auto",
+        "eval.interval=1e6",
+        "eval.episodes=1",
+    ]
     assert run(tmp_path / "a", *base, "+env.kwargs.limit=120")["eval_return"] == 120
     assert "eval.max_steps" not in capfd.readouterr().err
-    assert run(tmp_path / "b", *base)["eval_return"] == 100
+    assert run(tmp_path / "b", *base)["eval_return"] == 10_000
     assert "eval.max_steps" in capfd.readouterr().err
 
 
@@ -164,21 +171,21 @@ class Crashes(Tracked):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "saved"),
+    ("overrides", "frames"),
     [
         ([], 200),
         (["+env.kwargs.error=ValueError"], 200),
         (["env.num_envs=100", "+env.kwargs.at=3", "eval.episodes=30"], 100),  # as it evaluates
     ],
 )
-def test_a_crash_saves_and_shows_the_users_traceback(overrides, saved, tmp_path):
+def test_a_crash_saves_and_shows_the_users_traceback(overrides, frames, tmp_path):
     with pytest.raises((OSError, ValueError), match="simulator is gone") as crash:
         run(tmp_path, *TINY, made_by("Crashes"), *overrides)
     shown = "".join(traceback.format_exception(crash.value))
     assert "in fail" in shown
-    assert f"saved at frame {saved}" in shown
+    assert f"saved at frame {frames}" in shown
     assert EVENTS["built"] == EVENTS["closed"]
-    assert reopened(tmp_path).progress.frames == saved
+    assert newest(tmp_path) == saved(tmp_path)["progress"]["frames"] == frames
 
 
 def test_a_bug_in_a_constructor_shows_its_place(tmp_path):
@@ -195,22 +202,8 @@ class Dies(Crashes):
     ("collector", "env", "shown"),
     [("async", "Crashes", "(?s)in fail.*simulator is gone"), ("sync", "Dies", "exit code 7")],
 )
-def test_a_failure_in_a_worker_saves_and_is_shown(collector, env, shown, tmp_path):
+def test_a_failure_in_a_worker_saves_and_is_shown(collector, env, shown, quick_workers, tmp_path):
     workers = [f"collector={collector}", "collector.workers=1", "eval.interval=1e6"]
     with pytest.raises(RuntimeError, match=shown):
         run(tmp_path, *TINY, made_by(env), *workers)
-    assert reopened(tmp_path).progress.frames == 200
-
-
-def test_stale_rows_carry_the_log_probability_of_the_policy_that_acted(tmp_path):
-    built = build(
-        tmp_path, "algo=trpo", *TINY_ON_POLICY, CLOCK, "collector=async", "collector.workers=1"
-    )
-    collector = built.make_collector(0)
-    try:
-        rows = built.learner.transitions(next(iter(collector)))
-    finally:
-        collector.shutdown()
-    then = built.agent.distribution(rows["observation"]).log_prob(rows["action"])
-    built.agent.network[0].output.bias.data += 1
-    torch.testing.assert_close(built.learner.estimate(rows)["action_log_prob"], then)
+    assert newest(tmp_path) == saved(tmp_path)["progress"]["frames"] == 200

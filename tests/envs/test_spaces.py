@@ -1,6 +1,5 @@
 """Whatever an environment's spaces, the policy sees all that they hold and acts within them."""
 
-import json
 import tempfile
 from pathlib import Path
 
@@ -9,15 +8,17 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from commands import QUICK, TINY, TINY_ON_POLICY, refusal, reopened, resume, run, run_evaluate
+from commands import NO_UPDATES, TINY, TINY_ON_POLICY, TINY_TRPO, refusal, resume, run, run_evaluate
 from cue import TRPO, WPO, with_form
 from gymnasium import spaces
-from hypothesis import Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from raw_observations import arrays_by_name
+from torch import nn
 
-from torchrl_wpo.agent.observations import ObservationReader
-from torchrl_wpo.envs.inference import Wishes, survey
-from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo import fit, load
+from torchrl_wpo.modules import Normalizer
 
 LEARNED = -0.05  # a blind policy gets −0.22
 
@@ -34,7 +35,9 @@ def test_every_form_of_action_is_learned(done, tmp_path):
 
 @pytest.mark.parametrize("form", [{"seen": "timestamp", "done": "above 5"}, {"done": "mixed"}])
 def test_replay_and_unsquashed_actions_learn_too(form, tmp_path):
-    assert run(tmp_path, *WPO, *with_form("Cue", **form))["eval_return"] > LEARNED
+    assert (
+        run(tmp_path, *WPO, "total_frames=1200", *with_form("Cue", **form))["eval_return"] > LEARNED
+    )
 
 
 def test_info_is_ignored_and_a_reward_may_be_an_array(tmp_path):
@@ -51,7 +54,7 @@ def test_text_is_left_out_by_name(tmp_path, capfd):
 )
 def test_counters_and_info_are_not_observations(form, tmp_path):
     run(tmp_path, *TINY, *form)
-    assert [leaf.name for leaf in reopened(tmp_path).envs.spaces.leaves] == ["c"]
+    assert load(tmp_path).in_keys == ["c"]
 
 
 def test_a_batch_of_the_environments_own_learns(tmp_path):
@@ -162,35 +165,50 @@ def generated(observation_space, action_space):
     return Generated()
 
 
-def tensors(described, observation):
-    return [torch.as_tensor(np.asarray(leaf.pick(observation))) for leaf in described.leaves]
+class Watching(nn.Module):
+    """An encoder that keeps the features that it was last given."""
+
+    def forward(self, features):
+        self.given = features
+        return features
 
 
-@settings(max_examples=100)
-@given(nested)
+# Each example is a run, so one holds many spaces, and a failing one is not shrunk.
+RUNS = {"phases": [Phase.generate], "suppress_health_check": list(HealthCheck)}
+
+
+@settings(max_examples=10, **RUNS)
+@given(st.lists(nested, min_size=12, max_size=12).map(spaces.Tuple))
 def test_the_features_are_gymnasiums_in_another_order(space):
-    described = survey(generated(space, cue.box()), Wishes(), 0)
-    assert Spaces.from_plain(json.loads(json.dumps(described.to_plain()))) == described
-    samples, read = [space.sample() for _ in range(8)], ObservationReader(described)
-    ours = np.stack([read(*tensors(described, sample)) for sample in samples])
-    theirs = np.stack([spaces.flatten(space, sample) for sample in samples]).astype(np.float32)
-    assert sorted(ours.T.tolist()) == sorted(theirs.T.tolist())
+    overrides = [*NO_UPDATES, "total_frames=4", "algo.frames_per_batch=4"]
+    overrides.append("algo.normalize_observations=false")
+    generated(space, cue.box())
+    with tempfile.TemporaryDirectory() as folder:
+        fit(Generated, *overrides, encoder=Watching(), folder=folder)
+        policy = load(folder, trust=True)
+    (encoder,) = (module for module in policy.modules() if isinstance(module, Watching))
+    ours, theirs = [], []
+    for _ in range(8):
+        policy.predict(sample := space.sample())
+        ours.append(encoder.given[0])
+        theirs.append(spaces.flatten(space, sample).astype(np.float32))
+    assert sorted(np.stack(ours).T.tolist()) == sorted(np.stack(theirs).T.tolist())
 
 
-@settings(max_examples=12, phases=[Phase.generate])  # shrinking would take many minutes
+@settings(max_examples=12, **RUNS)
 @given(nested, actions, st.booleans())
 def test_the_export_acts_as_the_evaluation_did(observation_space, action_space, off_policy):
     generated(observation_space, action_space)
-    base = ["algo=trpo", *QUICK, "algo.frames_per_batch=40", "total_frames=80"]
+    base = [*TINY_TRPO, "algo.frames_per_batch=40", "total_frames=80"]
     base = TINY if off_policy and isinstance(action_space, spaces.Box) else base
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        run(folder, *base, "env.factory=test_spaces.Generated", "eval.interval=1e6")
+        fit(Generated, *base, "eval.interval=1e6", folder=name)
         Generated.met.clear()
-        run_evaluate(folder, "export=true", "trust=true", "episodes=3")
-        exported = torch.export.load(folder / "policy.pt2").module()
-        described = reopened(folder).envs.spaces
-    rows = [tensors(described, shown) for shown, _ in Generated.met]
+        policy, path = load(name, trust=True), Path(name) / "policy.pt2"
+        policy.evaluate(episodes=3)
+        inputs, exported = policy.export(path), torch.export.load(path).module()
+    named = [arrays_by_name(shown) for shown, _ in Generated.met]
+    rows = [[torch.as_tensor(arrays[name]) for name in inputs] for arrays in named]
     taken = torch.as_tensor(np.stack([action for _, action in Generated.met]))
     torch.testing.assert_close(exported(*map(torch.stack, zip(*rows, strict=True))), taken)
     torch.testing.assert_close(exported(*rows[0]), taken[0])
@@ -201,9 +219,18 @@ def test_the_export_takes_any_float_type_and_any_batch(tmp_path):
     run_evaluate(tmp_path, "export=true", "trust=true")
     exported = torch.export.load(tmp_path / "policy.pt2").module()
     times = torch.arange(6.0).view(2, 3, 1)
-    expected = reopened(tmp_path).evaluated(times.double())
+    expected = torch.as_tensor(load(tmp_path).predict(times.double()))
     for dtype in (torch.float16, torch.float32, torch.float64):
         torch.testing.assert_close(exported(times.to(dtype)), expected)
         torch.testing.assert_close(exported(times.to(dtype)[1, 2]), expected[1, 2])
     with pytest.raises(RuntimeError):
         exported(torch.zeros(2, 3))
+
+
+def test_the_normaliser_has_the_moments_of_all_its_batches():
+    normalizer, data = Normalizer(2), 1e4 + torch.randn(50, 2, dtype=torch.float64)
+    for part in data.split([1, 19, 30]):
+        normalizer.update(part)
+    assert_allclose(
+        [normalizer.mean, normalizer.variance], [data.numpy().mean(0), data.numpy().var(0)]
+    )

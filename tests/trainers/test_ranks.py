@@ -105,7 +105,6 @@ def _rank(rank, folder):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder, context = tmp_path_factory.mktemp("ranks"), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torchrl_wpo.train", "torch._dynamo"])
     processes = [context.Process(target=_rank, args=(rank, folder)) for rank in range(2)]
     for process in processes:
         process.start()

@@ -16,7 +16,6 @@ from torchrl.modules import ValueOperator
 from torchrl.trainers import Trainer
 
 from torchrl_wpo import NPGLoss
-from torchrl_wpo.cli import command
 from torchrl_wpo.trainers import LineSearchStepper
 
 ROOT = Path(__file__).parents[2]
@@ -113,7 +112,7 @@ def installed(tmp_path_factory):
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         wheel.extractall(folder)
     shipped = {path.relative_to(folder / "torchrl_wpo/conf") for path in folder.rglob("*.yaml")}
-    assert shipped == {path.relative_to(command.CONF) for path in command.CONF.rglob("*.yaml")}
+    assert shipped == {path.relative_to(ROOT / "conf") for path in ROOT.glob("conf/**/*.yaml")}
     return {**os.environ, "PYTHONPATH": str(folder)}
 
 

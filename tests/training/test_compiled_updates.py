@@ -1,0 +1,102 @@
+"""A compiled update takes the steps of an eager one, and a run goes on if it cannot compile."""
+
+import pytest
+import torch
+from commands import TINY, TINY_ON_POLICY, resume, run
+from cue import with_form
+from folders import actor_weights, chosen, saved
+from update_options import FAMILIES, FEW_ROWS, LOSS_OPTIONS
+
+from torchrl_wpo import fit
+
+# It is long enough for update.compile=auto to compile, and it ends at its first evaluation.
+WORTH_COMPILING = [
+    *TINY,
+    "update.compile=auto",
+    "total_frames=1e6",
+    "eval.interval=200",
+    "stop.eval_return=-1e9",
+]
+OWN_FAMILY = (
+    "policy=custom policy.head=toy_envs.head policy.distribution=pipelines.Logistic"
+    " policy.parameters=[centre,width]"
+)
+
+
+def loss_tensors(folder, frames=None):
+    state = saved(folder, frames)["learner"]["loss"]
+    return {key: value for key, value in state.items() if torch.is_tensor(value)}
+
+
+def eager_and_compiled(folder, *overrides):
+    """The loss's state after each of the two runs."""
+    for switch in ("false", "true"):
+        run(folder / switch, *overrides, f"update.compile={switch}")
+    return loss_tensors(folder / "false"), loss_tensors(folder / "true")
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, OWN_FAMILY])
+@pytest.mark.parametrize("options", LOSS_OPTIONS)
+def test_a_traced_update_is_the_eager_one(family, options, compiled, tmp_path):
+    overrides = [*FEW_ROWS, *family.split(), *LOSS_OPTIONS[options]]
+    expected, actual = eager_and_compiled(tmp_path, *overrides)
+    assert len(compiled) == 1
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [*TINY, "algo.loss.kl_mean_bound=0.1", "algo.actor_hidden=[16,16]"],
+        [*TINY, *with_form("Square", side=16), "algo.critic_normalization=batch"],
+        [*TINY, "network=gru", "network.memory_size=4", "network.sequence_length=4"],
+        [*TINY_ON_POLICY, "algo=ppo", "algo.epochs=3", "algo.loss.entropy_coeff=0.1"],
+    ],
+)
+def test_a_traced_run_is_the_eager_one_through_a_resume(overrides, compiled, tmp_path):
+    for switch in ("false", "true"):
+        run(tmp_path / switch, *overrides, f"update.compile={switch}", "update.bfloat16=false")
+        resume(tmp_path / switch, "total_frames=400")
+    assert compiled
+    expected, actual = (actor_weights(tmp_path / switch) for switch in ("false", "true"))
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-3)
+
+
+def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
+    """By the real compiler, with targets, and with a range of returns that grows afterwards."""
+    with torch._inductor.config.patch(fallback_random=True):
+        expected, actual = eager_and_compiled(tmp_path, *FEW_ROWS, "checkpoint.interval=48")
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
+    assert chosen(tmp_path / "true")["update"]["compile"] is True
+    scale = "critic_objective.scaler.scale"
+    assert actual[scale] > 1.1 * loss_tensors(tmp_path / "true", 48)[scale]
+
+
+def test_a_run_says_so_before_it_compiles(tmp_path, capsys, monkeypatch):
+    said = []
+
+    def compile(graph, inputs, **options):
+        said.append(capsys.readouterr().out)
+        return graph
+
+    monkeypatch.setattr("torch._inductor.standalone_compile", compile)
+    fit(*TINY, "update.compile=true", folder=tmp_path)
+    assert ["Compiling the update" in text for text in said] == [True, False]
+
+
+def test_auto_goes_on_without_a_compiler_that_fails_and_says_so(tmp_path, monkeypatch, capfd):
+    def broken(graph, inputs, **options):
+        raise RuntimeError("Python.h: No such file or directory\n" + "more\n" * 100)
+
+    monkeypatch.setattr("torch._inductor.standalone_compile", broken)
+    run(tmp_path, *WORTH_COMPILING)
+    errors = capfd.readouterr().err
+    assert errors.count("cannot be compiled") == 1
+    assert len(errors.splitlines()) < 4
+    assert chosen(tmp_path)["update"]["compile"] is False
+
+
+def test_a_bug_is_not_taken_for_a_compiler_that_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch._inductor.standalone_compile", lambda graph, *_, **__: graph.slip)
+    with pytest.raises(AttributeError, match="slip"):
+        run(tmp_path, *WORTH_COMPILING)

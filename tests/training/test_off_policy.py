@@ -1,0 +1,168 @@
+"""What the trainer adds to the loss: its schedule, its average and its scale of rewards."""
+
+import tempfile
+from pathlib import Path
+
+import cue
+import pytest
+import torch
+from commands import CLOCK, NO_UPDATES, TINY, resume, run, run_evaluate
+from folders import actor_weights, chosen, flattened, metric, saved, starting_with
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from toy_envs import Clock
+
+from torchrl_wpo import fit
+
+# The first update comes at frame 200, and each is followed by a checkpoint.
+ONE_BY_ONE = [*TINY, "algo.updates_per_step=0.01", "checkpoint.interval=100", "checkpoint.keep=9"]
+
+
+def loss_state(folder, frames=None):
+    return saved(folder, frames)["learner"]["loss"]
+
+
+def return_range(folder):
+    """The centre and the half-width of the categorical critics' values."""
+    state = loss_state(folder)
+    return [state[f"critic_objective.scaler.{name}"].item() for name in ("center", "scale")]
+
+
+def test_a_step_of_the_critics_leaves_the_actor_its_target_and_alpha(tmp_path):
+    """The first update is whole, so Adam has momentum in the second."""
+    run(tmp_path, *ONE_BY_ONE, "algo.loss.alpha_init=1", "algo.loss.kl_mean_weight=1")
+    before, after = (loss_state(tmp_path, frames) for frames in (200, 300))
+    for part in ("actor_network_params", "target_actor_network_params", "log_alpha"):
+        assert torch.equal(*(flattened(starting_with(state, part)) for state in (before, after)))
+    critics = starting_with(after, "qvalue_network_params", "target_qvalue_network_params")
+    assert len(critics) == 12
+    for name, weight in critics.items():
+        assert not torch.equal(weight, before[name]), name
+
+
+def test_the_actor_moves_in_one_update_of_each_interval(tmp_path):
+    run(tmp_path, *TINY, "algo.actor_interval=3")  # 5 updates in each of two batches
+    adam = saved(tmp_path)["learner"]["update"]["optimizer"]["state"]
+    assert {int(moments["step"]) for moments in adam.values()} == {4, 10}
+
+
+@pytest.mark.parametrize(
+    ("override", "rate"),
+    [
+        ("seed=0", 0.05),
+        ("algo.tau=auto", 0.01),
+        ("algo.tau=auto algo.critic_normalization=batch", None),
+        ("algo.tau=0.5 algo.critic_normalization=batch", 0.5),
+    ],
+)
+def test_which_critics_have_targets(override, rate, tmp_path):
+    run(tmp_path, *ONE_BY_ONE, "total_frames=200", "algo.lr=0.1", *override.split())
+    before, after = (loss_state(tmp_path, frames) for frames in (0, 200))
+    key = "qvalue_network_params.module.output.bias"
+    assert chosen(tmp_path)["algo"]["tau"] == rate
+    if rate is None:
+        assert f"target_{key}" not in after
+    else:
+        torch.testing.assert_close(after[f"target_{key}"], before[key].lerp(after[key], rate))
+
+
+def test_the_unit_of_the_rewards_does_not_change_what_is_learned(tmp_path):
+    moves = []
+    for unit in (1e2, 1e7):
+        folder, env = tmp_path / str(unit), "env.factory=toy_envs.pendulum"
+        run(folder, *TINY, env, f"+env.kwargs.unit={unit}", "update.bfloat16=false")
+        moves.append(actor_weights(folder) - actor_weights(folder, 0))
+    assert (moves[0] - moves[1]).norm() < 0.01 * moves[0].norm()
+
+
+@pytest.mark.parametrize(("alpha", "expected"), [("0.2", 0.2), ("auto", 0.002 * (1.9375 - 1))])
+def test_alpha_is_in_the_rewards_units(alpha, expected, tmp_path):
+    """The largest return is 1.9375, and no return is below the reward of 1."""
+    fixed = [f"algo.loss.alpha_init={alpha}", "algo.loss.fixed_alpha=true", "algo.gamma=0.5"]
+    run(tmp_path, *TINY, CLOCK, *fixed)
+    assert metric(tmp_path, "train/alpha")[-1][1] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("override", "largest_value"),
+    [
+        ("+env.kwargs.truncate=true", 1 / (1 - 0.8)),
+        ("algo.loss.alpha_init=30", 1 + 30 * 2 / (1 - 0.8)),
+    ],
+)
+def test_the_support_covers_time_limits_and_a_large_entropy_bonus(
+    override, largest_value, tmp_path
+):
+    run(tmp_path, *TINY, CLOCK, "algo.gamma=0.8", override)
+    assert sum(return_range(tmp_path)) == pytest.approx(largest_value)
+
+
+def test_alpha_does_not_sink_while_a_task_pays_nothing(tmp_path):
+    unpaid = ["env.factory=toy_envs.pendulum", "+env.kwargs.unit=0", "total_frames=1000"]
+    run(tmp_path, *TINY, *unpaid, "algo.lr=1", "algo.loss.target_entropy=-1e3")
+    _, scale = return_range(tmp_path)
+    assert loss_state(tmp_path)["log_alpha"].exp() / scale > 1e-7
+
+
+def test_the_policy_that_is_evaluated_is_the_running_average(tmp_path, capsys):
+    averaged, latest, returns = tmp_path / "averaged", tmp_path / "latest", {}
+    for folder, steps in ((averaged, 400), (latest, 0)):
+        run(folder, *TINY, f"algo.averaging_steps={steps}", "algo.lr=0.1")
+        returns[folder] = resume(folder, "total_frames=400")["eval_return"]
+    before, after = (saved(averaged, frames)["agent"] for frames in (300, 400))
+    old, new = (flattened(starting_with(agent, "network.")) for agent in (before, after))
+    torch.testing.assert_close(new, 0.75 * old + 0.25 * actor_weights(averaged))
+    assert after["normalizer.count"] == 400
+    # The two runs would differ if the average also collected.
+    assert torch.equal(actor_weights(averaged), actor_weights(latest))
+    assert returns[averaged] != returns[latest]
+
+    capsys.readouterr()
+    run_evaluate(averaged)
+    assert float(capsys.readouterr().out.split()[1]) == pytest.approx(returns[averaged], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "paid",
+    [{"shift": 1e3}, {"shift": -1e3}, {"scale": 1e6}, {"scale": 1e-6}, {"freak": 1e4}],
+    ids=str,
+)
+def test_learning_does_not_depend_on_how_rewards_are_paid(paid, tmp_path):
+    score = run(tmp_path, *cue.WPO, *cue.with_form("Paid", **paid), "env.num_envs=1")["eval_return"]
+    assert (score - paid.get("shift", 0)) / paid.get("scale", 1) > -0.02
+
+
+class Scripted(Clock):
+    """Each episode pays the same rewards."""
+
+    def __init__(self, rewards):
+        super().__init__(len(rewards))
+        self.rewards = rewards
+
+    def step(self, action):
+        observation, _, *flags = super().step(action)
+        return observation, self.rewards[self.time - 1], *flags
+
+
+def range_after(rewards, episodes, **algo):
+    overrides = [*NO_UPDATES, "env.num_envs=1", f"total_frames={episodes * len(rewards)}"]
+    with tempfile.TemporaryDirectory() as folder:
+        fit(lambda: Scripted(rewards), *overrides, algo=algo, folder=folder)
+        return return_range(Path(folder))
+
+
+@settings(max_examples=6)
+@given(st.lists(st.floats(0, 100, width=32), min_size=3, max_size=12), st.sampled_from([1, -1]))
+@example([1000.0, 1090.0, 1003.0, 1050.0], 1)
+@example([1070.0, 1001.0, 1002.0, 1100.0, 1000.0], -1)
+def test_a_range_holds_every_return_of_an_episode_whose_rewards_have_one_sign(sizes, sign):
+    rewards = sign * torch.tensor(sizes * 2)
+    center, scale = range_after(rewards.tolist(), episodes=3, gamma=1, frames_per_batch=3)
+    to_go = rewards.flip(0).cumsum(0)
+    assert (to_go - center).abs().max() <= 1.001 * scale
+    assert abs(center) == min(sizes)
+
+
+def test_a_freak_among_the_very_first_rewards_is_left_out():
+    found = range_after([1e6, 1.0, 1.0, 2.0, 2.0, 1.0], episodes=1, gamma=1e-9, frames_per_batch=2)
+    assert found == [1, pytest.approx(1)]
