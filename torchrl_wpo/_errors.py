@@ -19,10 +19,7 @@ class RunError(Exception):
 
 def require_extra(module: str, extra: str, need: str) -> None:
     if find_spec(module) is None:
-        older = f" An older pip needs it spelt {extra.replace('_', '-')}." * ("_" in extra)
-        raise RunError(
-            f"{need} needs {module}: install the extra, with pip install '.[{extra}]'.{older}"
-        )
+        raise RunError(f"{need} needs {module}: install the extra, with pip install '.[{extra}]'.")
 
 
 def _resolve(path: str) -> Any:

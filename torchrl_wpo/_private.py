@@ -167,10 +167,6 @@ def compile_graph(graph: Any, inputs: list[Any]) -> Any:
     return standalone_compile(graph, inputs, dynamic_shapes="from_example_inputs", options=options)
 
 
-def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")
-
-
 def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 

@@ -3,13 +3,13 @@
 from omegaconf import DictConfig
 
 from torchrl_wpo.cli import command
-from torchrl_wpo.runs.evaluation import review
+from torchrl_wpo.runs.evaluation import evaluate_run
 
 
 def _evaluate(composed: DictConfig) -> None:
     command.show_warnings()
     with command.quiet_libraries():
-        for line in review(command.plain(composed)):
+        for line in evaluate_run(command.plain(composed)):
             print(line)
 
 

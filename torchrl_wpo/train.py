@@ -1,11 +1,8 @@
 """Train: ``python -m torchrl_wpo.train [algo=wpo] [env.name=Pendulum-v1] [resume=RUN_DIR] ...``."""
 
 import contextlib
-import logging
 import os
 import sys
-from pathlib import Path
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
@@ -16,25 +13,6 @@ from torchrl_wpo.cli.overrides import overridden_paths, resumed_groups
 from torchrl_wpo.runs.start import open_run
 from torchrl_wpo.trainers.signals import Stopped
 
-_log = logging.getLogger("torchrl_wpo")
-
-
-def _warn_if_shadowed(job: Any) -> None:
-    """Hydra looks in ``--config-dir`` last, and would take our file of the same name in silence."""
-    name = job.job.config_name.removesuffix(".yaml") + ".yaml"
-    sources = {source.provider: Path(source.path) for source in job.runtime.config_sources}
-    own = sources.get("command-line")
-    if (
-        own
-        and own != sources["main"] == command.CONF
-        and name == "config.yaml"
-        and (own / name).exists()
-    ):
-        _log.warning(
-            f"{own / name} is not read, since our config has that name too. To use it, give "
-            "its folder as --config-path in place of --config-dir."
-        )
-
 
 def _train(composed: DictConfig) -> float:
     command.register_resolvers()  # a launcher may call this in a new process
@@ -43,7 +21,6 @@ def _train(composed: DictConfig) -> float:
     overridden, folder = overridden_paths(list(job.overrides.task)), job.runtime.output_dir
     try:
         with command.quiet_libraries():
-            _warn_if_shadowed(job)
             values = command.without_helpers(command.plain(composed), composed, job)
             run = open_run(values, overridden, folder)
             result = run.train(resume=run.resumes)

@@ -1,7 +1,6 @@
-"""The policy as the environment meets it."""
+"""A policy over an environment's raw observations."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +13,10 @@ from torch import Tensor, nn
 from torch import distributions as D
 from torchrl.modules import MaskedCategorical
 
+from torchrl_wpo.agent.actions import ActionWriter
 from torchrl_wpo.agent.observations import ObservationReader
 from torchrl_wpo.agent.view import View
-from torchrl_wpo.envs.actions import ActionWriter
-from torchrl_wpo.modules.distributions import FORBIDDEN, Hybrid, likeliest
+from torchrl_wpo.modules.distributions import FORBIDDEN, likeliest
 from torchrl_wpo.modules.encoders import Encoder
 from torchrl_wpo.modules.heads import ChoicesHead
 
@@ -26,18 +25,15 @@ MEMORY = "memory"
 """The key of what the actor remembered before a step."""
 RESTART = "is_init"
 """The key that marks the steps of a sequence at which memory starts from its stored value."""
+ActionPart = tuple[Sequence[str], Callable[..., Any]]
+"""The names of a distribution's parameters, and what makes it from them."""
 
 
-VECTOR, CHOICES = "action_vector", "action_choices"
-"""The keys under which our losses meet the two parts of a hybrid action."""
-CHOICE_LOGITS = "choice_logits"
+def _masked_choice(logits: Tensor, action_mask: Tensor) -> MaskedCategorical:
+    return MaskedCategorical(logits=D.Categorical(logits=logits).logits, mask=action_mask)
 
 
-def _masked(make: Callable[..., Any], action_mask: Tensor, **params: Tensor) -> MaskedCategorical:
-    return MaskedCategorical(logits=make(**params).logits, mask=action_mask)
-
-
-def several_choices(choice_logits: Tensor, action_mask: Tensor | None = None) -> Any:
+def _several_choices(choice_logits: Tensor, action_mask: Tensor | None = None) -> Any:
     """Independent choices, from padded logits and a mask of their shape."""
     if action_mask is not None:
         choice_logits = choice_logits.masked_fill(~action_mask, FORBIDDEN)
@@ -45,28 +41,24 @@ def several_choices(choice_logits: Tensor, action_mask: Tensor | None = None) ->
     return D.Independent(choices, 1, validate_args=False)
 
 
-def _hybrid(make: Callable[..., Any], choice_logits: Tensor, **params: Tensor) -> Hybrid:
-    choices = several_choices(choice_logits, params.pop(MASK, None))
-    return Hybrid(make(**params), choices)
-
-
 class Agent(View):
     """Maps an environment's raw observations to its deterministic action, with torch alone.
+
+    An action has one or two *parts*, each with its own distribution: a vector, and some choices.
 
     Args:
         observations: flattens the observations.
         actions: scales the action.
         normalize: standardise the observations.
-        network: maps features to the distribution's parameters.
-        parameters: the names of those.
-        distribution: makes the distribution from them, by name. For a hybrid action it makes only
-            the vector's, and the last parameter is the logits of the choices.
+        network: maps features to the parameters of any vector, and then to any choices' logits.
+        vector: the vector's distribution, or ``None`` if the action has only choices.
         encoder: makes the features. With ``None``, they are the standardised vector.
 
     Attributes:
         privileged: the critic's view, if it is not the actor's.
         memory_size: the length of the vector that it remembers from step to step. It may be 0.
-        action_keys: the keys under which our losses meet the action.
+        action_keys: the key of each part of the action, for the losses.
+        log_prob_keys: the key of each part's log-probability, for the losses.
     """
 
     def __init__(
@@ -75,34 +67,39 @@ class Agent(View):
         actions: ActionWriter,
         normalize: bool,
         network: nn.Module,
-        parameters: Sequence[str],
-        distribution: Callable[..., Any],
+        vector: ActionPart | None = None,
         encoder: Encoder | None = None,
     ) -> None:
         super().__init__(observations, normalize)
         spaces = observations.spaces
-        self.actions, self.network, self._names = actions, network, list(parameters)
+        self.actions, self.network = actions, network
         self.encoder = encoder and encoder.eval()
         self.memory_size = encoder.memory_size if encoder else 0
         self.privileged: View | None = None
         if spaces.is_asymmetric:
-            own = ObservationReader(spaces, critic=True)
-            self.privileged = View(own, normalize, "critic_observation")
-        self._masks = [] if spaces.mask is None else [MASK]
-        self._own_distribution = self._distribution = distribution
-        self.action_keys = ["action"]
-        if actions.kind == "hybrid":
-            self._distribution, self.action_keys = partial(_hybrid, distribution), [VECTOR, CHOICES]
-        elif self._masks and actions.discrete:
-            self._distribution = partial(_masked, distribution)
-        self._layout = None if actions.discrete or not self._masks else ChoicesHead(actions.classes)
+            reader = ObservationReader(spaces, critic=True)
+            self.privileged = View(reader, normalize, "critic_observation")
+        self._parts = [] if vector is None else [vector]
+        masks = [] if spaces.mask is None else [MASK]
+        if actions.discrete:
+            self._parts.append((["logits", *masks], _masked_choice if masks else D.Categorical))
+        elif actions.classes:
+            self._parts.append((["choice_logits", *masks], _several_choices))
+        self._outputs = [name for names, _ in self._parts for name in names if name != MASK]
+        hybrid = len(self._parts) > 1
+        self.action_keys = ["action_vector", "action_choices"] if hybrid else ["action"]
+        self.log_prob_keys = [f"{key}_log_prob" for key in self.action_keys]
+        self._layout = ChoicesHead(actions.classes) if masks and not actions.discrete else None
 
     def _mask(self, flat: Tensor) -> dict[str, Any]:
         """The mask by its key, shaped like the logits, if there is one."""
-        mask = self.observations.mask(flat)
-        if mask is not None and self._layout is not None:
-            mask = self._layout.padded(mask)
-        return dict.fromkeys(self._masks, mask)
+        if (mask := self.observations.mask(flat)) is None:
+            return {}
+        return {MASK: mask if self._layout is None else self._layout.padded(mask)}
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
 
     @property
     def critic_view(self) -> View:
@@ -115,45 +112,53 @@ class Agent(View):
     def inputs(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What the actor and the critic read, from rows that are not yet standardised."""
         inputs = self._mask(rows["observation"])
-        if len(self.action_keys) > 1 and "action" in rows:
-            parts = Hybrid.split(rows["action"], len(self.actions.classes))
-            inputs |= zip(self.action_keys, parts, strict=True)
+        if "action" in rows:
+            inputs |= zip(self.action_keys, self.actions.split(rows["action"]), strict=True)
         for view in self.views:
             inputs |= view.standardized(rows)
         return inputs
 
-    def think(
+    def distributions(
         self, flat: Tensor, images: Sequence[Tensor] = (), memory: Tensor | None = None
-    ) -> tuple[Any, Tensor | None]:
-        """The policy and the new memory, from a vector and images that are not yet standardised.
+    ) -> tuple[list[Any], Tensor | None]:
+        """The distribution of each part of the action, and the new memory.
 
-        ``memory`` is ``None`` at the start of an episode.
+        The vector and the images are not yet standardised. ``memory`` is ``None`` at the start of
+        an episode.
         """
         features, *images = self.standardize(flat, images)
         if self.encoder is not None:
             features, memory = self.encoder.step(self.encoder.embed(features, *images), memory)
         params = self.network(features)
         params = (params,) if isinstance(params, Tensor) else params
-        named = dict(zip(self._names, params, strict=True))
-        return self._distribution(**named, **self._mask(flat)), memory
+        named = dict(zip(self._outputs, params, strict=True)) | self._mask(flat)
+        return [make(**{key: named[key] for key in keys}) for keys, make in self._parts], memory
 
     def distribution(self, flat: Tensor) -> Any:
-        """The policy of an agent that has no images and no memory."""
-        return self.think(flat)[0]
+        """The policy of an agent that has no images, no memory and an action of one part."""
+        (only,), _ = self.distributions(flat)
+        return only
 
-    def likeliest(self, distribution: Any) -> Tensor:
+    def sample(self, distributions: Sequence[Any]) -> Tensor:
+        """A random action of the policy's, which ``actions`` turns into the environment's."""
+        return self.actions.join([part.sample() for part in distributions])
+
+    def log_probs(self, distributions: Sequence[Any], action: Tensor) -> dict[str, Tensor]:
+        """The log-probability of each part of the policy's action, by its key."""
+        parts = zip(self.log_prob_keys, distributions, self.actions.split(action), strict=True)
+        return {key: distribution.log_prob(value) for key, distribution, value in parts}
+
+    def likeliest(self, distributions: Sequence[Any]) -> Tensor:
         """The deterministic action, in the environment's units."""
-        if self.actions.discrete:  # a custom distribution need only have logits
-            return self.actions(distribution.logits.argmax(-1))
-        return self.actions(likeliest(distribution))
+        return self.actions(self.actions.join([likeliest(part) for part in distributions]))
 
     def act(
         self, arrays: Sequence[Tensor], memory: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The deterministic action and the new memory, from the actor's raw arrays."""
         read = self.observations
-        distribution, memory = self.think(read(*arrays), read.images(*arrays), memory)
-        return self.likeliest(distribution), memory
+        distributions, memory = self.distributions(read(*arrays), read.images(*arrays), memory)
+        return self.likeliest(distributions), memory
 
     def forward(self, *observations: Tensor) -> Tensor:
         return self.act(observations)[0]
@@ -166,37 +171,21 @@ class Agent(View):
         for buffer, latest in zip(self.buffers(), other.buffers(), strict=True):
             buffer.copy_(latest)
 
-    def actor(
-        self, *, encodes: bool = True, whole: bool = False
-    ) -> ProbabilisticTensorDictSequential:
-        """The same network as the losses take it, over the keys of :meth:`inputs`.
+    def actor(self, *, encodes: bool = True) -> ProbabilisticTensorDictSequential:
+        """This policy as the losses take it, over the keys of :meth:`inputs`.
 
-        Without ``encodes``, it reads features that are already under ``"observation"``. With
-        ``whole``, a hybrid action is one tensor, and not the two of ``action_keys``.
+        Without ``encodes``, it reads features that are already under ``"observation"``. An encoder
+        that has memory reads ``[sequences, steps]``.
         """
-        key, front = "observation", []
+        key, layers = "observation", []
         if self.encoder is not None and encodes:
-            key = "features"
-            front = [encoding(self.encoder, self, MEMORY, key)]
-        heads = [(self._names + self._masks, "action", self._distribution)]
-        if len(self.action_keys) > 1 and not whole:
-            heads = [
-                (self._names[:-1], VECTOR, self._own_distribution),
-                (self._names[-1:] + self._masks, CHOICES, several_choices),
-            ]
-        return ProbabilisticTensorDictSequential(
-            *front,
-            TensorDictModule(self.network, [key], self._names),
-            *(
+            key, carried = "features", [MEMORY, RESTART] if self.memory_size else []
+            layers.append(TensorDictModule(self.encoder, self.keys + carried, [key]))
+        layers.append(TensorDictModule(self.network, [key], self._outputs))
+        for (names, make), action_key in zip(self._parts, self.action_keys, strict=True):
+            layers.append(
                 ProbabilisticTensorDictModule(
-                    names, [action], distribution_class=make, return_log_prob=True
+                    list(names), [action_key], distribution_class=make, return_log_prob=True
                 )
-                for names, action, make in heads
-            ),
-        )
-
-
-def encoding(encoder: Encoder, view: View, memory_key: str, out_key: str) -> TensorDictModule:
-    """An encoder over standardised rows. If it has memory, they are ``[sequences, steps]``."""
-    carried = [memory_key, RESTART] if encoder.memory_size else []
-    return TensorDictModule(encoder, view.keys + carried, [out_key])
+            )
+        return ProbabilisticTensorDictSequential(*layers)

@@ -13,7 +13,7 @@ from torchrl.envs import ExplorationType, exploration_type
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import RESTART, Agent
 from torchrl_wpo.envs.actions import Action
-from torchrl_wpo.envs.spaces import Leaf
+from torchrl_wpo.envs.spaces import ObservationField
 from torchrl_wpo.envs.stacking import pushed
 from torchrl_wpo.modules.networks import one_hots
 
@@ -32,11 +32,11 @@ class Deployed(TensorDictModule):
 
     def __init__(self, agent: Agent) -> None:
         read = agent.observations
-        keys = dict.fromkeys(unravel_key(leaf.key) for leaf in read.leaves)
+        keys = dict.fromkeys(unravel_key(field.key) for field in read.fields)
         super().__init__(agent.eval(), list(keys), [x.key for x in read.spaces.action.arrays])
-        self._spaces, self._leaves = read.spaces, read.leaves
+        self._spaces, self._fields = read.spaces, read.fields
         self.one_hot_actions = read.spaces.gymnasium or read.spaces.action.arrays[0].one_hot
-        self._has_past = bool(agent.memory_size) or any(leaf.stack > 1 for leaf in read.leaves)
+        self._has_past = bool(agent.memory_size) or any(field.stack > 1 for field in read.fields)
         self._held: dict[str, Any] = {}  # out of the module's sight, so never among its state
 
     def reset(self) -> None:
@@ -57,9 +57,9 @@ class Deployed(TensorDictModule):
             episode_start: for a policy with memory or stacked frames, whether this observation
                 is the first of an episode. For a batch it may be one flag for each environment.
         """
-        bare = len(self._leaves) == 1 and not isinstance(observation, Mapping | tuple)
-        bare &= all(isinstance(part, str) for part in self._leaves[0].path)
-        values = [observation if bare else leaf.pick(observation) for leaf in self._leaves]
+        bare = len(self._fields) == 1 and not isinstance(observation, Mapping | tuple)
+        bare &= all(isinstance(part, str) for part in self._fields[0].path)
+        values = [observation if bare else field.pick(observation) for field in self._fields]
         arrays = [x if isinstance(x, Tensor) else _as_tensor(x) for x in values]
         starts = None if episode_start is None else _as_tensor(episode_start)
         past = self._held.get("past")
@@ -69,7 +69,7 @@ class Deployed(TensorDictModule):
         return kind.nested([array[()] if own.choices else array for own, array in pairs])
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        arrays = [self._entry(tensordict, leaf) for leaf in self._leaves]
+        arrays = [self._entry(tensordict, field) for field in self._fields]
         past, starts = tensordict.get(PAST, None), tensordict.get(RESTART, None)
         if starts is None and (before := self._held.get("step")) is not None:
             starts = (
@@ -87,21 +87,21 @@ class Deployed(TensorDictModule):
             tensordict.set(key, self._encoded(array, own).to(arrays[0].device))
         return tensordict
 
-    def _entry(self, tensordict: TensorDictBase, leaf: Leaf) -> Tensor:
+    def _entry(self, tensordict: TensorDictBase, field: ObservationField) -> Tensor:
         """TorchRL renames Gymnasium's images, and makes its indices one-hots."""
-        value, gymnasium = tensordict.get(leaf.key, None), self._spaces.gymnasium
-        if value is None and gymnasium and not leaf.path:
+        value, gymnasium = tensordict.get(field.key, None), self._spaces.gymnasium
+        if value is None and gymnasium and not field.path:
             value = tensordict.get("pixels", None)
         if value is None:
-            raise RunError(f"The policy reads {unravel_key(leaf.key)!r}, which is not there.")
+            raise RunError(f"The policy reads {unravel_key(field.key)!r}, which is not there.")
         if not gymnasium:
             return value
-        if not all(isinstance(part, str) for part in leaf.path):
+        if not all(isinstance(part, str) for part in field.path):
             raise RunError("A TensorDict cannot hold this policy's tuple of arrays: use predict.")
-        if leaf.classes and value.shape[tensordict.ndim :] == (sum(leaf.classes),) != leaf.shape:
-            parts = zip(value.long().split(leaf.classes, -1), leaf.start, strict=True)
+        if field.classes and value.shape[tensordict.ndim :] == (sum(field.classes),) != field.shape:
+            parts = zip(value.long().split(field.classes, -1), field.start, strict=True)
             value = torch.stack([part.argmax(-1) + start for part, start in parts], -1)
-            return value.reshape((*tensordict.shape, *leaf.shape))
+            return value.reshape((*tensordict.shape, *field.shape))
         return value
 
     def _encoded(self, action: Tensor, kind: Action) -> Tensor:
@@ -126,20 +126,22 @@ class Deployed(TensorDictModule):
         self, arrays: Sequence[Tensor], past: Any, starts: Tensor | None, explores: bool
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The action, and what the next step needs of this one. All have the arrays' batch."""
-        agent, read, device = self.module, self.module.observations, next(self.parameters()).device
-        batch = arrays[0].shape[: max(arrays[0].ndim - len(self._leaves[0].shape), 0)]
-        pairs = zip(arrays, self._leaves, strict=True)
-        rows = [_checked(array, leaf, batch).to(device) for array, leaf in pairs]
+        agent, read, device = self.module, self.module.observations, self.module.device
+        batch = arrays[0].shape[: max(arrays[0].ndim - len(self._fields[0].shape), 0)]
+        pairs = zip(arrays, self._fields, strict=True)
+        rows = [_checked(array, field, batch).to(device) for array, field in pairs]
         stacks, memory = None, None
         if self._has_past and past is not None:
             stacks, memory, starts = _unpacked(past, read.keys, batch, starts, device)
-        rows = pushed(self._leaves, stacks, rows, starts)
+        rows = pushed(self._fields, stacks, rows, starts)
         flat = read(*rows)
         read.check(flat)
-        distribution, memory = agent.think(flat, read.images(*rows), memory)
-        action = agent.actions(distribution.sample()) if explores else agent.likeliest(distribution)
+        parts, memory = agent.distributions(flat, read.images(*rows), memory)
+        action = agent.actions(agent.sample(parts)) if explores else agent.likeliest(parts)
         kept = {
-            k: x for k, x, leaf in zip(read.keys, rows, self._leaves, strict=True) if leaf.stack > 1
+            k: x
+            for k, x, field in zip(read.keys, rows, self._fields, strict=True)
+            if field.stack > 1
         }
         kept |= {} if memory is None else {"memory": memory}
         past = {key: x.reshape((*batch, *x.shape[1:])) for key, x in kept.items()}
@@ -183,17 +185,17 @@ def _as_tensor(value: Any) -> Tensor:
         raise RunError(f"The policy takes arrays of numbers: got {value!r}.") from None
 
 
-def _checked(array: Tensor, leaf: Leaf, batch: torch.Size) -> Tensor:
-    """One row for each observation, in the leaf's type."""
-    name, dtype = f"The observation {leaf.name!r}", getattr(torch, leaf.dtype)
-    if array.shape != (*batch, *leaf.shape):
+def _checked(array: Tensor, field: ObservationField, batch: torch.Size) -> Tensor:
+    """One row for each observation, in the field's type."""
+    name, dtype = f"The observation {field.name!r}", getattr(torch, field.dtype)
+    if array.shape != (*batch, *field.shape):
         raise RunError(
-            f"{name} has shape {list(array.shape)}. It must have {list(leaf.shape)}, after any "
+            f"{name} has shape {list(array.shape)}. It must have {list(field.shape)}, after any "
             "batch dimensions, which all arrays share."
         )
-    rows = array.to(dtype).reshape(batch.numel(), *leaf.shape)
+    rows = array.to(dtype).reshape(batch.numel(), *field.shape)
     if not (array.isfinite().all() and rows.isfinite().all()):
         raise RunError(f"{name} is not finite.")
     if not dtype.is_floating_point and (rows.flatten() != array.flatten()).any():
-        raise RunError(f"{name} was {leaf.dtype} in training, and now has values that are not.")
+        raise RunError(f"{name} was {field.dtype} in training, and now has values that are not.")
     return rows

@@ -11,27 +11,27 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.envs.spaces import Leaf, Spaces
+from torchrl_wpo.envs.spaces import ObservationField, Spaces
 
 T = TypeVar("T")
 
 
-class _LeafReader(nn.Module):
-    """One leaf's features. Its buffers follow from the spaces, so checkpoints hold none."""
+class _FieldReader(nn.Module):
+    """One field's features. Its buffers follow from the spaces, so checkpoints hold none."""
 
     origin: Tensor | None
     unit: Tensor | None
     element: Tensor | None
     number: Tensor | None
 
-    def __init__(self, leaf: Leaf) -> None:
+    def __init__(self, field: ObservationField) -> None:
         super().__init__()
-        self._ndim, self._dtype = len(leaf.shape), getattr(torch, leaf.dtype)
-        self._stacked = leaf.stack > 1
-        ranges = [range(a, a + n) for a, n in zip(leaf.start, leaf.classes, strict=True)]
+        self._ndim, self._dtype = len(field.shape), getattr(torch, field.dtype)
+        self._stacked = field.stack > 1
+        ranges = [range(a, a + n) for a, n in zip(field.start, field.classes, strict=True)]
         constants = {
-            "origin": (leaf.origin, self._dtype),
-            "unit": (leaf.unit, torch.float64),
+            "origin": (field.origin, self._dtype),
+            "unit": (field.unit, torch.float64),
             # For each position of the one-hots, the element that it tests and the value it seeks.
             "element": ([i for i, values in enumerate(ranges) for _ in values], torch.int64),
             "number": ([value for values in ranges for value in values], torch.int64),
@@ -51,14 +51,14 @@ class _LeafReader(nn.Module):
         return (value.flatten(-2) if self._stacked else value).float()
 
 
-def image_dtype(leaf: Leaf) -> torch.dtype:
-    return torch.uint8 if leaf.dtype in ("uint8", "bool") else torch.float32
+def image_dtype(field: ObservationField) -> torch.dtype:
+    return torch.uint8 if field.dtype in ("uint8", "bool") else torch.float32
 
 
-def _channels_first(value: Tensor, leaf: Leaf) -> Tensor:
-    batch = value.shape[: value.ndim - len(leaf.stacked_shape)]
-    value = value.movedim(-1, -3) if leaf.image == "last" else value
-    return value.reshape(*batch, *leaf.image_shape).to(image_dtype(leaf))
+def _channels_first(value: Tensor, field: ObservationField) -> Tensor:
+    batch = value.shape[: value.ndim - len(field.stacked_shape)]
+    value = value.movedim(-1, -3) if field.image == "last" else value
+    return value.reshape(*batch, *field.image_shape).to(image_dtype(field))
 
 
 class ObservationReader(nn.Module):
@@ -72,32 +72,32 @@ class ObservationReader(nn.Module):
 
     Attributes:
         spaces: what it was built from.
-        leaves: the arrays that it reads, in the order that ``forward`` takes them.
+        fields: the arrays that it reads, in the order that ``forward`` takes them.
         keys: their keys in a batch.
-        image_leaves: the images among them, by their keys.
+        image_fields: the images among them, by their keys.
         size: the length of the vector.
         discrete: whether every array is discrete.
     """
 
     def __init__(self, spaces: Spaces, critic: bool = False) -> None:
         super().__init__()
-        roles = (leaf.critic if critic else leaf.actor for leaf in spaces.leaves)
+        roles = (field.critic if critic else field.actor for field in spaces.fields)
         self.spaces, self._own = spaces, [index for index, read in enumerate(roles) if read]
-        self.leaves, self.keys = self.select(spaces.leaves), self.select(spaces.keys)
-        keyed = zip(self.keys, self.leaves, strict=True)
-        self.image_leaves = {key: leaf for key, leaf in keyed if leaf.image}
-        self._vectors = [index for index, leaf in enumerate(self.leaves) if not leaf.image]
-        self._columns: dict[Leaf, slice] = {}
+        self.fields, self.keys = self.select(spaces.fields), self.select(spaces.keys)
+        keyed = zip(self.keys, self.fields, strict=True)
+        self.image_fields = {key: field for key, field in keyed if field.image}
+        self._vectors = [index for index, field in enumerate(self.fields) if not field.image]
+        self._columns: dict[ObservationField, slice] = {}
         self.size = 0
-        for leaf in (self.leaves[index] for index in self._vectors):
-            self._columns[leaf] = slice(self.size, self.size + leaf.size)
-            self.size += leaf.size
-        self._mask = None if spaces.mask is None else self._columns.get(spaces.leaves[spaces.mask])
-        self.discrete = all(leaf.discrete for leaf in self.leaves)
-        self.readers = nn.ModuleList(map(_LeafReader, self._columns))
+        for field in (self.fields[index] for index in self._vectors):
+            self._columns[field] = slice(self.size, self.size + field.size)
+            self.size += field.size
+        self._mask = None if spaces.mask is None else self._columns.get(spaces.fields[spaces.mask])
+        self.discrete = all(field.discrete for field in self.fields)
+        self.readers = nn.ModuleList(map(_FieldReader, self._columns))
 
     def select(self, values: Sequence[T]) -> list[T]:
-        """Those of ``values``, which has one for each leaf of the spaces, that it reads."""
+        """Those of ``values``, which has one for each field of the spaces, that it reads."""
         return [values[index] for index in self._own]
 
     def forward(self, *observations: Tensor) -> Tensor:
@@ -109,8 +109,8 @@ class ObservationReader(nn.Module):
 
     def images(self, *observations: Tensor) -> list[Tensor]:
         """Each image as ``[..., channels, height, width]``. Bytes stay bytes."""
-        pairs = zip(observations, self.leaves, strict=True)
-        return [_channels_first(value, leaf) for value, leaf in pairs if leaf.image]
+        pairs = zip(observations, self.fields, strict=True)
+        return [_channels_first(value, field) for value, field in pairs if field.image]
 
     def arrays(self, tensordict: TensorDictBase) -> list[Tensor]:
         return [tensordict.get(key) for key in self.keys]
@@ -122,9 +122,9 @@ class ObservationReader(nn.Module):
         """The features of each array that could be NaN, under the user's name for it."""
         arrays = self.arrays(tensordict)
         flat = self(*arrays)
-        images = zip(self.image_leaves.values(), self.images(*arrays), strict=True)
-        values = {leaf.name: flat[..., columns] for leaf, columns in self._columns.items()}
-        return values | {leaf.name: image for leaf, image in images if image.is_floating_point()}
+        images = zip(self.image_fields.values(), self.images(*arrays), strict=True)
+        values = {field.name: flat[..., columns] for field, columns in self._columns.items()}
+        return values | {field.name: image for field, image in images if image.is_floating_point()}
 
     def mask(self, flat: Tensor) -> Tensor | None:
         """Which choices a flat observation allows, if the environment says."""
@@ -132,9 +132,12 @@ class ObservationReader(nn.Module):
 
     def check(self, flat: Tensor) -> None:
         """Refuse flat observations on which no policy could act."""
-        for leaf, columns in self._columns.items():
-            if leaf.classes and (flat[..., columns].sum(-1) < len(leaf.classes) * leaf.stack).any():
-                raise RunError(f"The observation {leaf.name!r} holds an index outside its space.")
+        for field, columns in self._columns.items():
+            if (
+                field.classes
+                and (flat[..., columns].sum(-1) < len(field.classes) * field.stack).any()
+            ):
+                raise RunError(f"The observation {field.name!r} holds an index outside its space.")
         if (mask := self.mask(flat)) is None:
             return
         if not all(part.any(-1).all() for part in mask.split(self.spaces.action.counts, -1)):

@@ -28,14 +28,14 @@ class View(nn.Module):
     ) -> None:
         super().__init__()
         self.observations = observations
-        self.keys = [key, *observations.image_leaves]
+        self.keys = [key, *observations.image_fields]
         floor = observations.spaces.variance_floor
         self.normalizer: nn.Module = nn.Identity()
         if normalize and observations.size and not observations.discrete:
             self.normalizer = Normalizer(observations.size, epsilon=floor)
         self.image_normalizers = nn.ModuleList(
-            Normalizer(leaf.image_shape[0], epsilon=floor) if normalize else nn.Identity()
-            for leaf in observations.image_leaves.values()
+            Normalizer(field.image_shape[0], epsilon=floor) if normalize else nn.Identity()
+            for field in observations.image_fields.values()
         )
 
     def read(self, batch: TensorDictBase) -> dict[str, Tensor]:

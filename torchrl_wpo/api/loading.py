@@ -6,7 +6,7 @@ from typing import Any
 from torchrl_wpo.api.policy import Policy
 from torchrl_wpo.runs.saved_policy import load_agent
 from torchrl_wpo.runs.saved_run import SavedRun
-from torchrl_wpo.runs.user_objects import Given
+from torchrl_wpo.runs.user_objects import UserObjects
 
 
 def load(
@@ -30,5 +30,5 @@ def load(
     run = SavedRun(folder)
     run.require_checkpoint("folder")
     cfg = run.read_config()
-    Given(encoder=encoder).attach(cfg)
+    UserObjects(encoder=encoder).attach(cfg)
     return Policy(load_agent(run, cfg, checkpoint, trust), cfg, trust=trust)

@@ -9,8 +9,8 @@ import numpy as np
 
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.agent.deployed import Deployed
-from torchrl_wpo.builders.config import parse_config
 from torchrl_wpo.cli.command import quiet_libraries
+from torchrl_wpo.config.parsing import parse_config
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.record.export import export_policy, signature
 from torchrl_wpo.runs.saved_policy import evaluate_agent

@@ -21,7 +21,7 @@ from torchrl_wpo.cli.composition import compose_run
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.runs.start import open_run
-from torchrl_wpo.runs.user_objects import Given
+from torchrl_wpo.runs.user_objects import UserObjects
 from torchrl_wpo.trainers.signals import Stopped
 
 
@@ -90,7 +90,7 @@ def fit(
     for callback in listed:
         if not callable(callback):
             raise RunError(f"A callback must be callable: got {callback!r}.")
-    given = Given(env, encoder, critic)
+    given = UserObjects(env, encoder, critic)
     if given.env_name is not None:
         settings["env.name"] = given.env_name
     request = compose_run(overrides, settings, folder)

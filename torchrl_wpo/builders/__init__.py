@@ -1,1 +1,1 @@
-"""The only reader of the config: its schema, and tables from a name to a builder."""
+"""Tables from a name in the config to the object that it stands for."""

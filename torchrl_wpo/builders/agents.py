@@ -3,14 +3,14 @@
 from typing import Any
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.actions import ActionWriter
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.agent.observations import ObservationReader
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.networks import NETWORKS
 from torchrl_wpo.config.schema import Config
-from torchrl_wpo.envs.actions import ActionWriter
-from torchrl_wpo.envs.inference import Wishes, survey
+from torchrl_wpo.envs.inference import ObservationOptions, infer_spaces
 from torchrl_wpo.envs.pixels import PIXELS
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
@@ -22,19 +22,15 @@ def make_agent(cfg: Config, spaces: Spaces) -> Agent:
     _check_actions(cfg, actions)
     if cfg.network.random_shift and not algorithm.off_policy:
         raise RunError(f"network.random_shift needs replay, and algo={cfg.algo.name} has none.")
-    if cfg.network.random_shift and not any(leaf.image for leaf in spaces.leaves):
+    if cfg.network.random_shift and not any(field.image for field in spaces.fields):
         raise RunError("network.random_shift moves images, and the networks read none.")
-    encoder, network, parts = algorithm.make_actor(cfg, observations, actions, algorithm.off_policy)
-    normalize = cfg.algo.normalize_observations
-    return Agent(
-        observations, actions, normalize, network, parts.parameters, parts.distribution, encoder
-    )
+    return algorithm.make_agent(cfg, observations, actions, algorithm.off_policy)
 
 
 def new_spaces(cfg: Config, made: Any) -> Spaces:
     """The spaces of a new run in the environment ``made``."""
     algorithm, env = ALGORITHMS[cfg.algo.name], cfg.env
-    wishes = Wishes(
+    options = ObservationOptions(
         normalize=cfg.algo.normalize_observations,
         actor=env.observations or ([PIXELS] if env.pixels else None),
         critic=env.critic_observations,
@@ -42,7 +38,7 @@ def new_spaces(cfg: Config, made: Any) -> Spaces:
         least_side=NETWORKS[cfg.network.name].least_side if algorithm.neural else None,
     )
     with own_randomness(cfg.eval.seed):
-        return survey(made, wishes, cfg.eval.seed)
+        return infer_spaces(made, options, cfg.eval.seed)
 
 
 def _check_actions(cfg: Config, actions: ActionWriter) -> None:

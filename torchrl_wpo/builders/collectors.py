@@ -20,7 +20,7 @@ from torchrl_wpo.builders.environments import is_lent, make_env
 from torchrl_wpo.collectors.explorer import Explorer
 from torchrl_wpo.collectors.local import LocalCollector
 from torchrl_wpo.collectors.workers import Guarded
-from torchrl_wpo.config.schema import Config, Env
+from torchrl_wpo.config.schema import Config, EnvConfig
 from torchrl_wpo.envs.randomness import seed_everything
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.trainers.learners.base import Learner
@@ -120,7 +120,7 @@ def make_collector(
 
 
 def _workers_env(
-    cfg: Env, spaces: Spaces, transforms: list[Any], report: Path, run_pid: int, seed: int
+    cfg: EnvConfig, spaces: Spaces, transforms: list[Any], report: Path, run_pid: int, seed: int
 ) -> EnvBase:
     if os.getpid() != run_pid and multiprocessing.parent_process() is not None:
         # A signal to the whole job reaches workers too. They let the first pass, so that the

@@ -13,10 +13,10 @@ from torchrl.envs import DMControlEnv, EnvBase, ParallelEnv, SerialEnv, Transfor
 
 from torchrl_wpo._errors import RunError, locate, raised_by_user, require_extra
 from torchrl_wpo.builders.wrappers import wrapped
-from torchrl_wpo.config.schema import Env
+from torchrl_wpo.config.schema import EnvConfig
 from torchrl_wpo.envs import FiniteMDPEnv, lanes, torchrl_specs
-from torchrl_wpo.envs.batch import Batch, Copies, OwnBatch
-from torchrl_wpo.envs.inference import Wishes, survey
+from torchrl_wpo.envs.batch import Batch, OwnBatch, SerialEnvs
+from torchrl_wpo.envs.inference import ObservationOptions, infer_spaces
 from torchrl_wpo.envs.pixels import Rendered
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.envs.stacking import Stacked
@@ -31,16 +31,16 @@ def _warn_once(text: str) -> None:
     warnings.warn(text, stacklevel=1)
 
 
-def is_lent(cfg: Env) -> bool:
+def is_lent(cfg: EnvConfig) -> bool:
     """Whether the user gave the one environment itself, and not a way to make it."""
-    return isinstance(cfg.given.get("env"), gym.Env | EnvBase)
+    return isinstance(cfg.objects.get("env"), gym.Env | EnvBase)
 
 
-def is_dm_control(cfg: Env) -> bool:
-    return not (cfg.factory or cfg.from_python or cfg.given) and cfg.name.startswith(DM_CONTROL)
+def is_dm_control(cfg: EnvConfig) -> bool:
+    return not (cfg.factory or cfg.from_python or cfg.objects) and cfg.name.startswith(DM_CONTROL)
 
 
-def make_base_env(cfg: Env, *, first: bool = False, **kwargs: Any) -> gym.Env | EnvBase:
+def make_base_env(cfg: EnvConfig, *, first: bool = False, **kwargs: Any) -> gym.Env | EnvBase:
     """One environment, with its wrappers. Only the ``first`` of a run warns about them."""
     if cfg.pixels and not is_dm_control(cfg):
         raise RunError(
@@ -72,29 +72,31 @@ def make_base_env(cfg: Env, *, first: bool = False, **kwargs: Any) -> gym.Env | 
     return env
 
 
-def _make(cfg: Env, kwargs: dict[str, Any]) -> gym.Env | EnvBase:
+def _make(cfg: EnvConfig, kwargs: dict[str, Any]) -> gym.Env | EnvBase:
     if is_lent(cfg):
         if kwargs:
             raise RunError(f"{cfg.title} is already made, so it cannot take {kwargs}.")
-        return cfg.given["env"]
-    if cfg.from_python and "env" not in cfg.given:
+        return cfg.objects["env"]
+    if cfg.from_python and "env" not in cfg.objects:
         raise RunError(
             f"This run's environment, {cfg.title}, came from Python, and no config can name it. "
             "Pass it again: fit(env, resume=FOLDER) goes on, and load(FOLDER).evaluate(env) "
             "evaluates."
         )
-    if "env" in cfg.given or cfg.factory is not None:
-        make = cfg.given["env"] if "env" in cfg.given else locate("env.factory", str(cfg.factory))
+    if "env" in cfg.objects or cfg.factory is not None:
+        make = (
+            cfg.objects["env"] if "env" in cfg.objects else locate("env.factory", str(cfg.factory))
+        )
         env = make(**kwargs)
         if not isinstance(env, gym.Env | EnvBase):
-            source = cfg.title if "env" in cfg.given else "env.factory"
+            source = cfg.title if "env" in cfg.objects else "env.factory"
             raise RunError(f"{source} must return a gymnasium.Env or an EnvBase: got {env!r}.")
         return env
     if cfg.name.endswith(".npz"):
         with np.load(cfg.name) as arrays:
             return FiniteMDPEnv(**arrays, **kwargs)
     if cfg.name.startswith(DM_CONTROL):
-        require_extra("dm_control", "dm_control", cfg.name)
+        require_extra("dm_control", "dm-control", cfg.name)
         domain, _, task = cfg.name.removeprefix(DM_CONTROL).partition("-")
         _check_task(domain, task)
         return DMControlEnv(domain, task, **kwargs)
@@ -119,7 +121,7 @@ def core_of(env: Any) -> Any:
     return env if isinstance(env, SerialEnv | ParallelEnv) else getattr(env, "unwrapped", env)
 
 
-def make_another(cfg: Env, others: list[Any], **kwargs: Any) -> Any:
+def make_another(cfg: EnvConfig, others: list[Any], **kwargs: Any) -> Any:
     """An environment that is none of ``others``, since stepping one would step the other."""
     env = make_base_env(cfg, first=not others, **kwargs)
     if any(core_of(env) is core_of(other) for other in others):
@@ -127,22 +129,22 @@ def make_another(cfg: Env, others: list[Any], **kwargs: Any) -> Any:
     return env
 
 
-def as_batch(cfg: Env, envs: list[Any], spaces: Spaces, stays: bool = False) -> Batch:
+def as_batch(cfg: EnvConfig, envs: list[Any], spaces: Spaces, stays: bool = False) -> Batch:
     own = lanes.has_own_batch(envs[0])
     if own and cfg.action_repeat > 1:
         raise RunError("An EnvBase with a batch of its own needs env.action_repeat=1.")
-    batch = OwnBatch(envs[0], spaces, stays) if own else Copies(envs, spaces, cfg.action_repeat)
+    batch = OwnBatch(envs[0], spaces, stays) if own else SerialEnvs(envs, spaces, cfg.action_repeat)
     batch.borrowed = is_lent(cfg)
-    return Stacked(batch) if any(leaf.stack > 1 for leaf in spaces.leaves) else batch
+    return Stacked(batch) if any(field.stack > 1 for field in spaces.fields) else batch
 
 
-def make_env(cfg: Env, count: int, spaces: Spaces | None = None, **kwargs: Any) -> Batch:
+def make_env(cfg: EnvConfig, count: int, spaces: Spaces | None = None, **kwargs: Any) -> Batch:
     """``count`` copies of the environment, or one that has a batch of its own."""
     envs: list[Any] = []
     with ExitStack() as opened:
         while not envs or (len(envs) < count and not lanes.has_own_batch(envs[0])):
             envs.append(make_another(cfg, envs, **kwargs))
             opened.callback(lanes.close, envs[-1])
-        batch = as_batch(cfg, envs, spaces or survey(envs[0], Wishes(), 0))
+        batch = as_batch(cfg, envs, spaces or infer_spaces(envs[0], ObservationOptions(), 0))
         opened.pop_all()
     return batch

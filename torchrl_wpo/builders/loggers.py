@@ -1,6 +1,6 @@
 """Choosing where a run's metrics go."""
 
-from torchrl_wpo.config.schema import Config, Logger
+from torchrl_wpo.config.schema import Config, LoggerConfig
 from torchrl_wpo.record.loggers import Destination
 from torchrl_wpo.record.wandb_runs import wandb_settings
 
@@ -23,7 +23,7 @@ def make_destination(cfg: Config) -> Destination:
     return destination
 
 
-def _fill_in(logger: Logger) -> None:
+def _fill_in(logger: LoggerConfig) -> None:
     """Put what W&B's variables say into the config, so that any shell can resume the same run."""
     settings = wandb_settings()
     for key in ("project", "entity"):

@@ -8,31 +8,32 @@ from torchrl_wpo.agent.agent import RESTART, Agent
 from torchrl_wpo.agent.observations import image_dtype
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.data.images import ImagePool, ReplayImages
-from torchrl_wpo.data.replay import Replay, check_room
-from torchrl_wpo.data.sequences import ReplaySequences
+from torchrl_wpo.data.replay import RecencySampler, Replay, check_room
+from torchrl_wpo.data.sequences import SequenceSampler
 
 
-def make_replay(
-    cfg: Config, agent: Agent, device: torch.device
-) -> tuple[Replay, ReplayImages | None, ReplaySequences | None]:
-    """The buffer, what holds its images if it has any, and what draws sequences if need be."""
+def make_replay(cfg: Config, agent: Agent) -> tuple[Replay, ReplayImages | None]:
+    """The buffer, and what holds its images if it has any. Both must fit in memory."""
     algo: Any = cfg.algo
     readers = [view.observations for view in agent.views]
-    leaves = {key: leaf for reader in readers for key, leaf in reader.image_leaves.items()}
+    images = {key: field for reader in readers for key, field in reader.image_fields.items()}
     action = agent.actions.dimensions + 2 * len(agent.actions.classes)  # an index has 8 bytes
     numbers = 2 * sum(reader.size for reader in readers) + action + agent.memory_size
-    channels = sum(leaf.image_shape[0] for leaf in leaves.values())
-    replay = Replay(
-        algo.replay_size, 4 * (numbers + 1) + 16 * channels + 10, device, algo.replay_recency
-    )
-    images = sequences = None
-    if leaves:
-        pools = {k: ImagePool(*x.image_shape[1:], image_dtype(x)) for k, x in leaves.items()}
-        frame = sum(x.size // x.stack * image_dtype(x).itemsize for x in leaves.values())
-        # The pools take memory only as they fill, so a short run may have a large buffer.
-        filled = min(algo.replay_size, cfg.total_frames // cfg.env.action_repeat)
-        check_room(algo.replay_size, filled * frame, torch.device("cpu"))
-        images = ReplayImages(replay, pools)
+    channels = sum(field.image_shape[0] for field in images.values())
+    row_bytes = 4 * (numbers + 1) + 16 * channels + 10
+    check_room(algo.replay_size, algo.replay_size * row_bytes, agent.device)
+
+    sampler = RecencySampler(algo.replay_recency)
     if agent.memory_size:
-        sequences = ReplaySequences(replay, cfg.network.sequence_length, algo.n_steps, RESTART)
-    return replay, images, sequences
+        length = cfg.network.sequence_length
+        sampler = SequenceSampler(algo.replay_recency, length, algo.n_steps, RESTART)
+    replay = Replay(algo.replay_size, agent.device, sampler)
+    if not images:
+        return replay, None
+
+    frame_bytes = sum(x.size // x.stack * image_dtype(x).itemsize for x in images.values())
+    # The pools take memory only as they fill, so a short run may have a large buffer.
+    filled = min(algo.replay_size, cfg.total_frames // cfg.env.action_repeat)
+    check_room(algo.replay_size, filled * frame_bytes, torch.device("cpu"))
+    pools = {key: ImagePool(*x.image_shape[1:], image_dtype(x)) for key, x in images.items()}
+    return replay, ReplayImages(replay, pools)

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import sys
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,7 +26,8 @@ from omegaconf.errors import OmegaConfBaseException
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError, needs_traceback
 from torchrl_wpo.cli.overrides import as_hydra_reads, open_swept_groups
-from torchrl_wpo.config.schema import Config, unknown_key
+from torchrl_wpo.config.parsing import unknown_key
+from torchrl_wpo.config.schema import Config
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -179,12 +179,5 @@ def run_command(task: Callable[[DictConfig], Any], config_name: str) -> None:
         if needs_traceback(error):
             raise
         fail(error)
-    except RecursionError as error:
-        if not any("defaults_list" in line for line in traceback.format_tb(error.__traceback__)):
-            raise
-        sys.exit(
-            "Error: A config lists itself in its defaults. To extend ours from a file named "
-            "config.yaml, write defaults: [torchrl_wpo, _self_]."
-        )
     except KeyboardInterrupt:
         sys.exit(130)

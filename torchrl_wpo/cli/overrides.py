@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.runs.resume import GROUPS, saved_groups
+from torchrl_wpo.config.parsing import GROUPS
 from torchrl_wpo.runs.saved_run import SavedRun
 
 _TEXT_KEYS = (
@@ -59,10 +59,10 @@ def resumed_groups(arguments: list[str]) -> list[str]:
     """Overrides that choose the resumed run's groups, so that Hydra knows their keys."""
     given = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
     try:
-        groups = saved_groups(SavedRun(given["resume"].strip("'\"")))
+        saved = SavedRun(given["resume"].strip("'\"")).read_config().model_dump()
     except (KeyError, RunError):  # no resume, or a fault that the run itself will name
         return []
-    return [f"{group}={option}" for group, option in groups.items() if group not in given]
+    return [f"{group}={saved[group][key]}" for group, key in GROUPS.items() if group not in given]
 
 
 def overridden_paths(overrides: list[str]) -> list[list[str]]:

@@ -65,8 +65,8 @@ def _play(
         if not all(part[alive].isfinite().all() for part in (flat, *images)):
             raise NotFinite("An observation of the evaluation")
         read.check(flat[alive])
-        distribution, memory = agent.think(flat, images, memory)
-        action = agent.likeliest(distribution)
+        distributions, memory = agent.distributions(flat, images, memory)
+        action = agent.likeliest(distributions)
         observations, reward, terminated, truncated = env.advance(action, alive)
         total += torch.where(alive, reward, 0.0)
         alive = alive & ~(terminated | truncated)

@@ -6,11 +6,10 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
-from torchrl_wpo.collectors.search import Holding, Search
+from torchrl_wpo.collectors.search import HeldActions, SparseRewardSearch
 
 CHOICE = "policy_action"
 """The key of the action as the policy drew it, before it is scaled for the environment."""
-LOG_PROB = "policy_log_prob"
 
 
 class Explorer(nn.Module):
@@ -24,12 +23,14 @@ class Explorer(nn.Module):
         search: says when random actions take the place of the agent's.
     """
 
-    def __init__(self, agent: Agent, log_prob: bool = False, search: Search | None = None) -> None:
+    def __init__(
+        self, agent: Agent, log_prob: bool = False, search: SparseRewardSearch | None = None
+    ) -> None:
         super().__init__()
-        self.agent, self.search, self._holding = agent, search, Holding()
+        self.agent, self.search, self._holding = agent, search, HeldActions()
         remembers = bool(agent.memory_size)
         self.in_keys = agent.observations.keys + [RESTART] * remembers
-        self.out_keys = ["action", CHOICE] + [LOG_PROB] * log_prob + [MEMORY] * remembers
+        self.out_keys = ["action", CHOICE] + agent.log_prob_keys * log_prob + [MEMORY] * remembers
         self._memory: Tensor | None = None
 
     def choose(self, row: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -42,12 +43,12 @@ class Explorer(nn.Module):
         if size := self.agent.memory_size:
             before = flat.new_zeros(len(flat), size) if self._memory is None else self._memory
             chosen[MEMORY] = self._memory = before.masked_fill(row[RESTART], 0)
-        distribution, self._memory = self.agent.think(flat, images, self._memory)
-        choice = distribution.sample()
+        distribution, self._memory = self.agent.distributions(flat, images, self._memory)
+        choice = self.agent.sample(distribution)
         if self.search is not None and self.search.active:
             choice = self._holding(self.agent.actions.uniform_like(choice))
-        if LOG_PROB in self.out_keys:
-            chosen[LOG_PROB] = distribution.log_prob(choice)
+        if self.agent.log_prob_keys[0] in self.out_keys:
+            chosen |= self.agent.log_probs(distribution, choice)
         return chosen | {CHOICE: choice, "action": self.agent.actions(choice)}
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

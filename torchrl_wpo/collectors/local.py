@@ -6,11 +6,11 @@ from torch import Tensor
 
 from torchrl_wpo.agent.agent import RESTART
 from torchrl_wpo.collectors.explorer import Explorer
-from torchrl_wpo.collectors.samplers import Sampler
+from torchrl_wpo.collectors.regression import RegressionCollector
 from torchrl_wpo.envs.batch import Batch
 
 
-class LocalCollector(Sampler):
+class LocalCollector(RegressionCollector):
     """Gives the batches that TorchRL's ``Collector`` would, on the environments' device.
 
     That class would step ``env`` as an ``EnvBase``. Around an environment that is itself one, its

@@ -17,7 +17,7 @@ def _is_a_cost(reward: Tensor, vector: Tensor) -> bool:
     return bool((centred - fitted).abs().max() <= 1e-3 * centred.abs().max())
 
 
-class Search(nn.Module):
+class SparseRewardSearch(nn.Module):
     """Decides when random actions take the policy's place.
 
     Until a reward depends on the state or an episode terminates, a policy can only learn to do
@@ -55,7 +55,7 @@ class Search(nn.Module):
         self.active.fill_(self._start <= frames.stop < end)
 
 
-class Holding:
+class HeldActions:
     """Repeats each action for a random number of steps.
 
     Fresh draws cancel one another, so they seldom take a slow system far from its start. A run of

@@ -1,1 +1,1 @@
-"""Holding and checking collected data."""
+"""HeldActions and checking collected data."""

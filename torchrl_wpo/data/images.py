@@ -1,4 +1,4 @@
-"""Holding the images of a replay buffer, each once."""
+"""HeldActions the images of a replay buffer, each once."""
 
 import hashlib
 import itertools
@@ -96,9 +96,9 @@ class ReplayImages:
         # Rows that have been overwritten leave their images behind.
         written = self._replay.write_count
         if written - max(self._tidied, len(self._replay)) > len(self._replay) // 10:
-            self._tidied = written
+            self._tidied, stored = written, self._replay.storage[:]
             for key, pool in self.pools.items():
-                pool.keep(torch.cat([self._replay.column(k) for k in (key, ("next", key))]))
+                pool.keep(torch.cat([stored[key], stored["next", key]]))
         for side in (rows, rows.get("next")):
             side.update({key: pool.put(side.get(key)) for key, pool in self.pools.items()})
 

@@ -1,12 +1,12 @@
-"""The replay buffer."""
+"""The replay buffer, and its sampler."""
 
 from typing import Any
 
 import psutil
 import torch
-from tensordict import NestedKey, TensorDict
+from tensordict import TensorDict
 from torch import Tensor
-from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.data import LazyTensorStorage, RandomSampler, ReplayBuffer, Storage
 
 from torchrl_wpo._errors import RunError
 
@@ -26,40 +26,39 @@ def check_room(capacity: int, needed: int, device: torch.device) -> None:
         )
 
 
-class Replay(ReplayBuffer):
-    """A buffer that knows whether it fits, and whose state is the filled rows, with no copy.
+class RecencySampler(RandomSampler):
+    """Draws the k-th oldest row with a weight of about kᵖ, where p is ``recency``.
 
-    TorchRL's state holds the whole capacity, and its dumps hold a pickle. With ``recency`` p, the
-    k-th oldest row is drawn with a weight of about kᵖ.
+    A row's *rank* counts from the oldest. Its *index* is its place in the storage.
     """
 
-    def __init__(
-        self, capacity: int, row_bytes: int, device: torch.device, recency: float = 0
-    ) -> None:
-        check_room(capacity, capacity * row_bytes, device)
-        super().__init__(storage=LazyTensorStorage(capacity, device=device))
+    def __init__(self, recency: float) -> None:
+        super().__init__()
         self._recency = recency
 
-    def ranks(self, count: int) -> Tensor:
-        """Draw rows by their ranks, which count from the oldest."""
-        size = len(self)
-        share = torch.rand(count, dtype=torch.float64, device=self.storage.device)
-        return (size * share ** (1 / (1 + self._recency))).long().clamp_max(size - 1)
+    def extend(self, index: Tensor) -> None:
+        self._newest = index[-1]
 
-    def places(self, ranks: Tensor) -> Tensor:
-        """Where the storage holds the rows of these ranks."""
-        return (ranks + self.write_count) % len(self)
+    def draw_ranks(self, storage: Storage, count: int) -> Tensor:
+        share = torch.rand(count, dtype=torch.float64, device=storage.device)
+        ranks = len(storage) * share ** (1 / (1 + self._recency))
+        return ranks.long().clamp_max(len(storage) - 1)
 
-    def column(self, key: NestedKey) -> Tensor:
-        """One value of every row, by its place, with no copy."""
-        return self.storage[:].get(key)
+    def index_of(self, storage: Storage, ranks: Tensor) -> Tensor:
+        return (self._newest + 1 + ranks) % len(storage)
 
-    def rows(self, ranks: Tensor) -> TensorDict:
-        """The buffer's own indexing would copy the places to the host."""
-        return self.storage.get(self.places(ranks))
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[str, Any]]:
+        return self.index_of(storage, self.draw_ranks(storage, batch_size)), {}
 
-    def draw(self, count: int) -> TensorDict:
-        return self.rows(self.ranks(count))
+
+class Replay(ReplayBuffer):
+    """A buffer whose state is its filled rows, with no copy.
+
+    TorchRL's own state holds the whole capacity, and its dumps hold a pickle.
+    """
+
+    def __init__(self, capacity: int, device: torch.device, sampler: RecencySampler) -> None:
+        super().__init__(storage=LazyTensorStorage(capacity, device=device), sampler=sampler)
 
     def state_dict(self) -> dict[str, Any]:
         if not len(self):

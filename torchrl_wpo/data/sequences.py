@@ -1,12 +1,14 @@
 """Sequences of steps, for networks that have memory."""
 
 import math
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.data import Storage
 
-from torchrl_wpo.data.replay import Replay
+from torchrl_wpo.data.replay import RecencySampler
 
 # An update learns from this many steps at the end of each sequence. The rest fill the memory.
 _TRAINED_STEPS = 8
@@ -29,13 +31,13 @@ def windows(rows: TensorDictBase, longest: int) -> TensorDictBase:
     return rows[:, starts.unsqueeze(-1) + torch.arange(length)].reshape(-1, length)
 
 
-class ReplaySequences:
-    """Draws sequences from a buffer in which the environments' batches lie side by side.
+class SequenceSampler(RecencySampler):
+    """Draws ``[sequences, steps]`` from a buffer where the environments' batches lie side by side.
 
     Each row holds the distance back to its environment's step before.
 
     Args:
-        replay: the buffer.
+        recency: as for :class:`RecencySampler`, of the last step that is trained.
         length: the steps of a sequence, up to the last that is trained.
         n_steps: the steps of a return. A sequence goes on far enough to hold them.
         restart: the key that marks a row which does not follow from the one before.
@@ -44,8 +46,9 @@ class ReplaySequences:
         trained: the positions in a sequence of the steps to learn from.
     """
 
-    def __init__(self, replay: Replay, length: int, n_steps: int, restart: str) -> None:
-        self._replay, self._length, self._n_steps, self._restart = replay, length, n_steps, restart
+    def __init__(self, recency: float, length: int, n_steps: int, restart: str) -> None:
+        super().__init__(recency)
+        self._length, self._n_steps, self._restart = length, n_steps, restart
         self.trained = slice(length - min(_TRAINED_STEPS, math.ceil(length / 2)), length)
         self._last: tuple[int, Tensor] | None = None
 
@@ -56,23 +59,23 @@ class ReplaySequences:
         back[:, 0], restart = 0, rows.get(self._restart).clone()
         if self._last is not None:
             steps_before, episodes_before = self._last
-            lanes = torch.arange(count, device=rows.device)
-            back[:, 0] = lanes * steps + (count - 1 - lanes) * steps_before + 1
+            envs = torch.arange(count, device=rows.device)
+            back[:, 0] = envs * steps + (count - 1 - envs) * steps_before + 1
             # An asynchronous batch may come from another worker than the last.
             restart[:, 0, 0] |= (episodes[:, 0] != episodes_before).to(restart.device)
         self._last = steps, episodes[:, -1].clone()
         rows.update({_BACK: back, self._restart: restart})
 
-    def draw(self, count: int) -> TensorDictBase:
-        """``[count, steps]``. Where the past is not in the buffer, its oldest row is repeated."""
-        replay = self._replay
-        ranks, back = [replay.ranks(count)], replay.column(_BACK)
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[str, Any]]:
+        """Where the past is not in the buffer, its oldest row is repeated."""
+        ranks, back = [self.draw_ranks(storage, batch_size)], storage[:].get(_BACK)
         for _ in range(self._length - 1):
-            earlier = ranks[0] - back[replay.places(ranks[0])]
+            earlier = ranks[0] - back[self.index_of(storage, ranks[0])]
             ranks.insert(0, torch.where(earlier < 0, ranks[0], earlier))
         # A return stops at the end of its batch, so it never reaches a row of another environment.
         ranks += [ranks[-1] + ahead for ahead in range(1, self._n_steps)]
-        chosen = torch.stack(ranks, 1).clamp_max(len(replay) - 1)
-        rows = replay.rows(chosen.flatten()).reshape(chosen.shape)
-        rows.get(self._restart)[:, 1:, 0] |= chosen.diff() == 0
-        return rows
+        return self.index_of(storage, torch.stack(ranks, 1).clamp_max(len(storage) - 1)), {}
+
+    def restart_at_repeats(self, rows: TensorDictBase, index: Tensor) -> None:
+        """Mark the drawn ``rows`` that only repeat the one before."""
+        rows.get(self._restart)[:, 1:, 0] |= index.diff() == 0

@@ -1,5 +1,5 @@
 """Environments, and the translation between their spaces and the policy's tensors."""
 
-from torchrl_wpo.envs.tabular import FiniteMDPEnv
+from torchrl_wpo.envs.finite_mdp import FiniteMDPEnv
 
 __all__ = ["FiniteMDPEnv"]

@@ -54,7 +54,7 @@ class Batch(EnvBase):
                 return Categorical(2, (count, *shape), dtype=torch.bool)
             return Unbounded((count, *shape), dtype=getattr(torch, dtype))
 
-        specs = [spec(leaf.stacked_shape, leaf.dtype) for leaf in spaces.leaves]
+        specs = [spec(field.stacked_shape, field.dtype) for field in spaces.fields]
         self.observation_spec = Composite(dict(zip(self._names, specs, strict=True)), shape=[count])
         self.action_spec = spec(spaces.action.shape, spaces.action.dtype)
         self.reward_spec = spec((1,), "float64")
@@ -97,13 +97,13 @@ class Batch(EnvBase):
                 stack.callback(lanes.close, env)
 
 
-class Copies(Batch):
+class SerialEnvs(Batch):
     """Separate environments, stepped in turn. Each action is taken ``repeat`` times."""
 
     def __init__(self, envs: Sequence[Any], spaces: Spaces, repeat: int = 1) -> None:
         super().__init__(envs, spaces, len(envs))
         self._lanes, self._repeat = [lanes.make_lane(env) for env in envs], repeat
-        self._arrays = [np.zeros((len(envs), *leaf.shape), leaf.dtype) for leaf in spaces.leaves]
+        self._arrays = [np.zeros((len(envs), *field.shape), field.dtype) for field in spaces.fields]
         # These are the seeds that Gymnasium's vector environments and TorchRL's batches give.
         self._counts_up = repeat == 1 and isinstance(envs[0], gym.Env)
 
@@ -117,14 +117,14 @@ class Copies(Batch):
         return range(self.count) if which is None else which.numpy().nonzero()[0].tolist()
 
     def _keep(self, index: int, observation: Any) -> None:
-        for array, leaf in zip(self._arrays, self.spaces.leaves, strict=True):
-            array[index] = self._lanes[index].array(observation, leaf)
+        for array, field in zip(self._arrays, self.spaces.fields, strict=True):
+            array[index] = self._lanes[index].array(observation, field)
 
     def _forbids_more(self, index: int, observation: Any) -> bool:
         """Whether a choice has become forbidden, so that an action may not be repeated."""
         if self._repeat == 1 or (mask := self.spaces.mask) is None:
             return False
-        now = self._lanes[index].array(observation, self.spaces.leaves[mask])
+        now = self._lanes[index].array(observation, self.spaces.fields[mask])
         return bool((self._arrays[mask][index] & (now == 0)).any())
 
     def _observations(self) -> list[Tensor]:
@@ -164,7 +164,8 @@ class OwnBatch(Batch):
         self._action_keys, self._action_device, self._shape = keys, device, env.batch_size
         self._outcomes, self._ends_whole = lanes.Outcomes(env), len(env.reset_keys) == 1
         self._layout = [
-            (leaf, (self.count, *leaf.shape), getattr(torch, leaf.dtype)) for leaf in spaces.leaves
+            (field, (self.count, *field.shape), getattr(torch, field.dtype))
+            for field in spaces.fields
         ]
 
     def seed_copies(self, seed: int) -> int:
@@ -172,9 +173,9 @@ class OwnBatch(Batch):
 
     def _observations(self, state: TensorDictBase) -> list[Tensor]:
         arrays = []
-        for leaf, shape, dtype in self._layout:
-            array = state.get(leaf.path, None)
-            array = leaf.pick(state) if array is None else array  # which names what is missing
+        for field, shape, dtype in self._layout:
+            array = state.get(field.path, None)
+            array = field.pick(state) if array is None else array  # which names what is missing
             array = array.detach() if array.requires_grad else array
             array = array.to(self.home, dtype, copy=True)
             arrays.append(array if array.shape == shape else array.reshape(shape))

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.actions import Action, joined
-from torchrl_wpo.envs.spaces import Leaf, Path, name_of
+from torchrl_wpo.envs.spaces import ObservationField, Path, name_of
 
 
 def walk(space: gym.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -25,9 +25,9 @@ def walk(space: gym.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, space
 
 
-def observations(env: gym.Env) -> tuple[list[Leaf], list[Path]]:
-    """The leaves that have a fixed shape, and the paths of the others."""
-    whole, leaves, others = env.observation_space, [], []
+def observations(env: gym.Env) -> tuple[list[ObservationField], list[Path]]:
+    """The fields that have a fixed shape, and the paths of the others."""
+    whole, fields, others = env.observation_space, [], []
     for path, space in walk(whole):
         names = tuple(takewhile(lambda part: isinstance(part, str), path))
         if names == ("state",) and "observation" not in getattr(whole, "spaces", ()):
@@ -35,17 +35,23 @@ def observations(env: gym.Env) -> tuple[list[Leaf], list[Path]]:
         key: Any = names or ("observation",)
         if isinstance(space, spaces.Discrete):
             alone = all(isinstance(part, str) for part in path)
-            leaves.append(Leaf(path, key, (), "int64", (int(space.n),), (int(space.start),), alone))
+            fields.append(
+                ObservationField(
+                    path, key, (), "int64", (int(space.n),), (int(space.start),), alone
+                )
+            )
         elif isinstance(space, spaces.MultiDiscrete):
             classes, start = (tuple(x.flatten().tolist()) for x in (space.nvec, space.start))
-            leaves.append(Leaf(path, key, space.shape, "int64", classes, start))
+            fields.append(ObservationField(path, key, space.shape, "int64", classes, start))
         elif isinstance(space, spaces.Box | spaces.MultiBinary):
-            leaves.append(Leaf(path, key, space.shape, str(space.dtype)))
+            fields.append(ObservationField(path, key, space.shape, str(space.dtype)))
         elif isinstance(space, spaces.Text | spaces.OneOf) and space.is_np_flattenable:
-            leaves.append(Leaf(path, key, (spaces.flatdim(space),), "float32", flattened=True))
+            fields.append(
+                ObservationField(path, key, (spaces.flatdim(space),), "float32", flattened=True)
+            )
         else:
             others.append(path)
-    return leaves, others
+    return fields, others
 
 
 def action(env: gym.Env) -> Action:

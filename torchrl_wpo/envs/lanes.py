@@ -14,23 +14,23 @@ from torchrl.envs import EnvBase
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import gym_spaces
 from torchrl_wpo.envs.actions import Action
-from torchrl_wpo.envs.spaces import Leaf
+from torchrl_wpo.envs.spaces import ObservationField
 from torchrl_wpo.envs.torchrl_specs import as_path
 
 
-def as_array(value: Any, leaf: Leaf) -> np.ndarray:
+def as_array(value: Any, field: ObservationField) -> np.ndarray:
     if isinstance(value, Tensor):
         value = value.float() if value.dtype == torch.bfloat16 else value
         value = value.numpy(force=True)
     try:
-        return np.asarray(value).reshape(leaf.shape)
+        return np.asarray(value).reshape(field.shape)
     except ValueError:
         raise RunError(
-            f"The observation {leaf.name!r} does not have its space's shape, {list(leaf.shape)}."
+            f"The observation {field.name!r} does not have its space's shape, {list(field.shape)}."
         ) from None
 
 
-class GymLane:
+class GymAdapter:
     """A Gymnasium environment. Its ``info`` is never read."""
 
     def __init__(self, env: gym.Env) -> None:
@@ -67,11 +67,11 @@ class GymLane:
                 raise RunError(f"The reward must be one number: it has shape {list(reward.shape)}.")
         return observation, float(reward), bool(terminated), bool(truncated)
 
-    def array(self, observation: Any, leaf: Leaf) -> np.ndarray:
-        value = leaf.pick(observation)
-        if leaf.flattened:
-            value = gym.spaces.flatten(self._spaces[leaf.path], value)
-        return as_array(value, leaf)
+    def array(self, observation: Any, field: ObservationField) -> np.ndarray:
+        value = field.pick(observation)
+        if field.flattened:
+            value = gym.spaces.flatten(self._spaces[field.path], value)
+        return as_array(value, field)
 
 
 class Outcomes:
@@ -105,7 +105,7 @@ def keys_of(action: Action, env: EnvBase) -> list[Any]:
     return [part.key for part in action.parts] or [env.action_key]
 
 
-class TorchLane:
+class TorchRLAdapter:
     """A TorchRL environment with no batch of its own."""
 
     def __init__(self, env: EnvBase) -> None:
@@ -127,12 +127,12 @@ class TorchLane:
         reward, terminated, truncated = self._outcomes(step.get("next"))
         return step.get("next"), float(reward), bool(terminated), bool(truncated)
 
-    def array(self, observation: Any, leaf: Leaf) -> np.ndarray:
-        return as_array(leaf.pick(observation), leaf)
+    def array(self, observation: Any, field: ObservationField) -> np.ndarray:
+        return as_array(field.pick(observation), field)
 
 
-def make_lane(env: Any) -> GymLane | TorchLane:
-    return GymLane(env) if isinstance(env, gym.Env) else TorchLane(env)
+def make_lane(env: Any) -> GymAdapter | TorchRLAdapter:
+    return GymAdapter(env) if isinstance(env, gym.Env) else TorchRLAdapter(env)
 
 
 def has_own_batch(env: Any) -> bool:

@@ -11,8 +11,7 @@ import torch
 from gymnasium import wrappers
 
 from torchrl_wpo.envs import gym_spaces
-from torchrl_wpo.envs.finite_mdp import FiniteMDP
-from torchrl_wpo.envs.tabular import FiniteMDPEnv
+from torchrl_wpo.envs.finite_mdp import FiniteMDP, FiniteMDPEnv
 
 # These change no observation, action or reward. Values are defined without a time limit.
 _HARMLESS = (
@@ -57,7 +56,7 @@ def read_mdp(env: Any, gamma: float, max_entries: float = math.inf) -> FiniteMDP
     if states * actions * states > max_entries:
         raise NoTable("its table is too large")
     outcomes, start = _arrays(core) if own else _toy_text(core, states, actions)
-    _try_out(env, outcomes, start)
+    _check_against_steps(env, outcomes, start)
     transition, reward = np.zeros((states, actions, states)), np.zeros((states, actions))
     if isinstance(core, FiniteMDPEnv):
         transition, reward = core.transitions, core.rewards
@@ -65,7 +64,8 @@ def read_mdp(env: Any, gamma: float, max_entries: float = math.inf) -> FiniteMDP
         for pair in np.ndindex(states, actions):
             for probability, after, gain, terminated in outcomes(*pair):
                 reward[pair] += probability * gain
-                transition[pair][after] += probability * (not terminated)
+                if not terminated:
+                    transition[pair][after] += probability
     return FiniteMDP(torch.tensor(transition), torch.tensor(reward), torch.tensor(start), gamma)
 
 
@@ -95,7 +95,9 @@ def _toy_text(env: Any, states: int, actions: int) -> tuple[Callable[..., Outcom
     return lambda *pair: table[pair], start
 
 
-def _try_out(env: gym.Env, outcomes: Callable[..., Outcomes], start: np.ndarray) -> None:
+def _check_against_steps(
+    env: gym.Env, outcomes: Callable[..., Outcomes], start: np.ndarray
+) -> None:
     """A subclass, or an option, may make ``step`` or ``reset`` depart from the table."""
     seen: dict[Any, Counter[Any]] = defaultdict(Counter)
     choices = np.random.default_rng(0).integers(env.action_space.n, size=_TRIAL_STEPS)  # type: ignore[attr-defined]
@@ -110,8 +112,9 @@ def _try_out(env: gym.Env, outcomes: Callable[..., Outcomes], start: np.ndarray)
         state, over = int(after), terminated or truncated
     for pair, counts in seen.items():
         chances: dict[Any, float] = defaultdict(float, enumerate(start) if pair is None else ())
-        for probability, after, reward, terminated in outcomes(*pair) if pair else ():
-            chances[after, np.float32(reward).item(), terminated] += probability
+        if pair is not None:
+            for probability, after, reward, terminated in outcomes(*pair):
+                chances[after, np.float32(reward).item(), terminated] += probability
         if any(_surprise(n, counts.total(), chances[x]) > _IMPOSSIBLE for x, n in counts.items()):
             where = f"action {pair[1]} in state {pair[0]}" if pair else "reset()"
             raise UntrustedTable(f"{where} does not do what its table says")

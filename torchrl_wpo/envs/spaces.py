@@ -1,7 +1,8 @@
 """What a run knows of its environment's observations and actions, as plain values that it saves."""
 
+import dataclasses
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -14,12 +15,12 @@ Path = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
-class Leaf:
+class ObservationField:
     """One array of an observation.
 
     Attributes:
         path: the keys and positions that lead to it. It is empty if the array is the whole.
-        key: TorchRL's name for it. Leaves are ordered by this.
+        key: TorchRL's name for it. Fields are ordered by this.
         shape: its shape.
         dtype: the name of the type in which we hold it.
         classes: for indices, the number of values that each element takes.
@@ -50,10 +51,17 @@ class Leaf:
     critic: bool = True
 
     def __str__(self) -> str:
-        kind = (
-            f" of {max(self.classes)} values" if self.classes else " (an image)" * bool(self.image)
-        )
-        return f"{self.name!r} {list(self.shape)}{kind}" + f" × {self.stack}" * (self.stack > 1)
+        text = f"{self.name!r} {list(self.shape)}"
+        if self.classes:
+            text += f" of {max(self.classes)} values"
+        if self.image:
+            text += " (an image)"
+        return f"{text} × {self.stack}" if self.stack > 1 else text
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """All that decides which of a network's inputs each of its elements becomes."""
+        return self.name, self.shape, self.classes, self.start, self.stack, self.image
 
     @property
     def name(self) -> str:
@@ -93,54 +101,55 @@ class Spaces:
     """All that is needed to build a policy for an environment, without the environment.
 
     Attributes:
-        leaves: the arrays that the actor or the critic reads, in order.
+        fields: the arrays that the actor or the critic reads, in order.
         action: what it gives.
-        mask: the position among ``leaves`` of the one that allows and forbids choices.
+        mask: the position among ``fields`` of the one that allows and forbids choices.
         variance_floor: what the normaliser adds to each variance.
         features: a finite MDP's ``[states, actions, d]``. Only the shape is saved here, since
             the policy that uses them saves their values.
         gymnasium: whether the environment is Gymnasium's, and not TorchRL's.
     """
 
-    leaves: tuple[Leaf, ...]
+    fields: tuple[ObservationField, ...]
     action: Action
     mask: int | None = None
     variance_floor: float = 1e-70
-    features: Tensor | None = field(default=None, compare=False)
+    features: Tensor | None = dataclasses.field(default=None, compare=False)
     gymnasium: bool = False
 
     @property
     def keys(self) -> list[str]:
-        """The leaves' keys in our batches, where no name of the user's appears."""
-        return [f"observation_{index}" for index in range(len(self.leaves))]
+        """The fields' keys in our batches, where no name of the user's appears."""
+        return [f"observation_{index}" for index in range(len(self.fields))]
 
     @property
     def is_asymmetric(self) -> bool:
         """Whether the actor and the critic read different arrays."""
-        return any(leaf.actor != leaf.critic for leaf in self.leaves)
+        return any(field.actor != field.critic for field in self.fields)
 
     def to_plain(self) -> dict[str, Any]:
         shape = None if self.features is None else list(self.features.shape)
-        return asdict(replace(self, features=None)) | {"features": shape}
+        values = asdict(replace(self, features=None)) | {"features": shape}
+        return {"leaves": values.pop("fields"), **values}
 
     @classmethod
     def from_plain(cls, values: dict[str, Any]) -> Self:
-        shape = values["features"]
+        values, shape = dict(values), values["features"]
         made: dict[str, Any] = {
-            "leaves": tuple(Leaf(**_tuples(leaf)) for leaf in values["leaves"]),
+            "fields": tuple(ObservationField(**_tuples(field)) for field in values.pop("leaves")),
             "action": _action(values["action"]),
             "features": shape and torch.zeros(shape, dtype=torch.float64),
         }
         return cls(**values | made)
 
-    def check_fits(self, leaves: list[Leaf], action: Action) -> None:
+    def check_fits(self, fields: list[ObservationField], action: Action) -> None:
         """Refuse an environment that has changed since these spaces were saved."""
-        shapes = {leaf.path: leaf.shape for leaf in leaves}
-        for leaf in self.leaves:
-            if (shape := shapes.get(leaf.path)) != leaf.shape:
+        shapes = {field.path: field.shape for field in fields}
+        for field in self.fields:
+            if (shape := shapes.get(field.path)) != field.shape:
                 now = "lacks it" if shape is None else f"gives shape {list(shape)}"
                 raise RunError(
-                    f"The run reads the observation {leaf.name!r} with shape {list(leaf.shape)}, "
+                    f"The run reads the observation {field.name!r} with shape {list(field.shape)}, "
                     f"and the environment now {now}."
                 )
         if str(action) != str(self.action):

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from torchrl_wpo.envs.batch import Batch, Step
-from torchrl_wpo.envs.spaces import Leaf
+from torchrl_wpo.envs.spaces import ObservationField
 
 
 def pushed(
-    leaves: Sequence[Leaf],
+    fields: Sequence[ObservationField],
     stacks: Sequence[Tensor] | None,
     arrays: Sequence[Tensor],
     starts: Tensor | None = None,
@@ -20,11 +20,11 @@ def pushed(
     Where there are no ``stacks`` yet, or an episode ``starts``, the observation fills the stack.
     """
     result = []
-    for index, (leaf, array) in enumerate(zip(leaves, arrays, strict=True)):
-        if leaf.stack == 1:
+    for index, (field, array) in enumerate(zip(fields, arrays, strict=True)):
+        if field.stack == 1:
             result.append(array)
             continue
-        stack = filled = array.unsqueeze(1).repeat_interleave(leaf.stack, 1)
+        stack = filled = array.unsqueeze(1).repeat_interleave(field.stack, 1)
         if stacks is not None:
             stack = torch.cat([stacks[index][:, 1:], filled[:, :1]], 1)
             if starts is not None:
@@ -34,7 +34,7 @@ def pushed(
 
 
 class Stacked(Batch):
-    """``inner``, with each observation in a stack of its leaf's length."""
+    """``inner``, with each observation in a stack of its field's length."""
 
     def __init__(self, inner: Batch) -> None:
         super().__init__(inner.envs, inner.spaces, inner.count, inner.home)
@@ -50,16 +50,16 @@ class Stacked(Batch):
 
     def _update(self, stacks: list[Tensor], which: Tensor | None) -> list[Tensor]:
         if which is not None and self._stacks is not None:
-            for new, old, leaf in zip(stacks, self._stacks, self.spaces.leaves, strict=True):
-                if leaf.stack > 1:
+            for new, old, field in zip(stacks, self._stacks, self.spaces.fields, strict=True):
+                if field.stack > 1:
                     new[~which] = old[~which]
         self._stacks = stacks
         return [stack.clone() for stack in stacks]
 
     def begin(self, which: Tensor | None = None) -> list[Tensor]:
-        return self._update(pushed(self.spaces.leaves, None, self._inner.begin(which)), which)
+        return self._update(pushed(self.spaces.fields, None, self._inner.begin(which)), which)
 
     def advance(self, action: Tensor, which: Tensor | None = None) -> Step:
         step = self._inner.advance(action, which)
-        stacks = pushed(self.spaces.leaves, self._stacks, step.observations)
+        stacks = pushed(self.spaces.fields, self._stacks, step.observations)
         return step._replace(observations=self._update(stacks, which))

@@ -23,7 +23,7 @@ from torchrl.envs import (
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.actions import Action, joined
-from torchrl_wpo.envs.spaces import Leaf, Path
+from torchrl_wpo.envs.spaces import ObservationField, Path
 from torchrl_wpo.objectives.entropy_targets import class_counts
 
 _USUAL_COUNTERS = ("step_count", "episode_reward", "is_init", "traj_count")
@@ -37,9 +37,9 @@ def _dtype(spec: Any) -> str:
     return str(spec.dtype).removeprefix("torch.")
 
 
-def observations(env: EnvBase) -> tuple[list[Leaf], list[Path]]:
-    """The leaves that have a fixed shape, and the paths of the others."""
-    leaves: list[Leaf] = []
+def observations(env: EnvBase) -> tuple[list[ObservationField], list[Path]]:
+    """The fields that have a fixed shape, and the paths of the others."""
+    fields: list[ObservationField] = []
     others: list[Path] = []
     for key, spec in env.observation_spec_unbatched.items(True, True):
         path, shape = as_path(key), tuple(spec.shape)
@@ -50,8 +50,12 @@ def observations(env: EnvBase) -> tuple[list[Leaf], list[Path]]:
         if isinstance(spec, Categorical) and not isinstance(spec, Binary):
             classes = class_counts(spec)
         discrete = isinstance(spec, Categorical | OneHot)
-        leaves.append(Leaf(path, path, shape, _dtype(spec), classes, (0,) * len(classes), discrete))
-    return leaves, others
+        fields.append(
+            ObservationField(
+                path, path, shape, _dtype(spec), classes, (0,) * len(classes), discrete
+            )
+        )
+    return fields, others
 
 
 def action(env: EnvBase) -> Action:

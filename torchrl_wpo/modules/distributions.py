@@ -118,36 +118,13 @@ class LowRankNormal(Distribution):
         return self.scale.square().diag_embed() + self.factor @ self.factor.mT
 
 
-class Hybrid(Distribution):
-    """A vector and, independently, some choices. A sample is the vector, then the indices."""
+def diagonal_normal(loc: Tensor, scale: Tensor) -> Distribution:
+    return D.Independent(D.Normal(loc, scale, validate_args=False), 1, validate_args=False)
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
 
-    def __init__(self, vector: Any, choices: Any) -> None:
-        self.vector, self.choices = vector, choices
-        super().__init__(choices.batch_shape, validate_args=False)
-
-    @staticmethod
-    def join(vector: Tensor, indices: Tensor) -> Tensor:
-        return torch.cat([vector, indices.to(vector.dtype)], -1)
-
-    @staticmethod
-    def split(value: Tensor, choices: int) -> tuple[Tensor, Tensor]:
-        return value[..., :-choices], value[..., -choices:].long()
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.join(self.vector.sample(sample_shape), self.choices.sample(sample_shape))
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        vector, indices = self.split(value, self.choices.event_shape[0])
-        return self.vector.log_prob(vector) + self.choices.log_prob(indices)
-
-    def entropy(self) -> Tensor:
-        return self.vector.entropy() + self.choices.entropy()
-
-    @property
-    def deterministic_sample(self) -> Tensor:
-        return self.join(likeliest(self.vector), likeliest(self.choices))
+def diagonal_beta(concentration1: Tensor, concentration0: Tensor) -> Distribution:
+    beta = D.Beta(concentration1, concentration0, validate_args=False)
+    return D.Independent(beta, 1, validate_args=False)
 
 
 def likeliest(distribution: Any) -> Tensor:
@@ -195,7 +172,7 @@ class SquashedGaussian(Squashed):
         return self.squash(self.base_dist.rsample(sample_shape))
 
     def rsample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
-        """Like :meth:`sample_and_log_prob`, reparameterised. ``SACLoss`` calls this."""
+        """A reparameterised sample, scored before the squash. ``SACLoss`` calls this."""
         latent = self.base_dist.rsample(sample_shape)
         return self.squash(latent), self._log_prob(latent)
 
@@ -208,8 +185,7 @@ class TanhDiagonalNormal(SquashedGaussian):
     """``TanhNormal`` on ``[-1, 1]``, without the checks that slow it and stop ``torch.export``."""
 
     def __init__(self, loc: Tensor, scale: Tensor) -> None:
-        base = D.Independent(D.Normal(loc, scale, validate_args=False), 1, validate_args=False)
-        super().__init__(base, loc, -1.0, 1.0)
+        super().__init__(diagonal_normal(loc, scale), loc, -1.0, 1.0)
 
 
 def _bounded(loc: Tensor, tanh_loc: bool, upscale: Tensor | float) -> Tensor:

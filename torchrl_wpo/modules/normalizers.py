@@ -177,7 +177,7 @@ class ReturnRange(RewardScaler):
         low, high = torch.where(second.sum() >= 0, second, 0.0)  # else fewer than three are known
         center = torch.zeros_like(low).clamp(-low, high)
         # What the range has reached stays in it. Its bins must also stay apart in float32.
-        moved = (self.center - center).abs() * (self.center != 0)
+        moved = torch.where(self.center == 0, 0.0, (self.center - center).abs())
         self.scale.add_(moved).clamp_(min=1e-4 * center.abs())
         self.center.copy_(center)
         return reward.clamp(-low, high)

@@ -20,9 +20,7 @@ from torchrl.checkpoint import (
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.spaces import Spaces
 
-# Format 2 adds the run's spaces to the metadata. Format 1's follow from its environment.
-# Format 3 adds a head's limits to the weights. Those of earlier formats come from the config.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 3  # migrations.py says what each format changed
 _log = logging.getLogger(__name__)
 
 
@@ -59,7 +57,10 @@ class Checkpoints:
     def save(self, components: Mapping[str, Any], frames: int, keep: int, spaces: Spaces) -> None:
         """Raises ``OSError`` on failure, and leaves the older checkpoints as they were."""
         for leftover in self.folder.glob(".checkpoint-*"):  # from a save that was killed
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
         rotation = CheckpointRotation(self.folder, keep_last=keep)
         with _writing():
             rotation.save(_checkpoint(components), step=frames, metadata=_metadata(spaces))
@@ -84,7 +85,7 @@ class Checkpoints:
         _load(self.best, components)
 
     def spaces(self) -> Spaces | None:
-        """The spaces that the run saved, or ``None`` if it has format 1."""
+        """The spaces that the run saved, or ``None`` if it saved none."""
         for path in self.paths():
             try:
                 metadata = Checkpoint.manifest(path).get("metadata", {})

@@ -18,7 +18,7 @@ SUFFIXES = (".pt2", ".onnx")
 
 def signature(agent: Agent) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The shape and type of each input of an export, by its name, without a batch."""
-    inputs = {x.name: (x.stacked_shape, getattr(torch, x.dtype)) for x in agent.observations.leaves}
+    inputs = {x.name: (x.stacked_shape, getattr(torch, x.dtype)) for x in agent.observations.fields}
     if agent.memory_size:
         inputs[_unused(MEMORY, inputs)] = ((agent.memory_size,), torch.float32)
     return inputs
@@ -69,7 +69,8 @@ class _AnyBatch(nn.Module):
             for _ in array.shape:
                 like = like.unsqueeze(-1)
             likes.append(like * torch.zeros(array.shape))
-        likes += inputs[-1:] * bool(agent.memory_size)
+        if agent.memory_size:
+            likes.append(inputs[-1])
         return _as_returned(agent, [x.reshape_as(like) for x, like in zip(out, likes, strict=True)])
 
 
@@ -104,7 +105,9 @@ def _write_onnx(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path: Pa
         if isinstance(part, Normalizer):  # the exporter would round so small a number to zero
             part.variance, part.epsilon = part.variance + part.epsilon, 0
     outputs = [f"action.{part.name}" for part in agent.actions.action.parts] or ["action"]
-    outputs = [_unused(name, names) for name in outputs + ["next_memory"] * bool(agent.memory_size)]
+    if agent.memory_size:
+        outputs.append("next_memory")
+    outputs = [_unused(name, names) for name in outputs]
     program = torch.export.export(rows, example, dynamic_shapes=shapes).run_decompositions({})
     _drop_the_unused(program)
     # Its optimiser drops constants that are close to 0 or 1, which a tiny observation needs.

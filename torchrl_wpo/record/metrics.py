@@ -51,3 +51,22 @@ class Metrics:
         means = {name: fmean(values) for name, values in self._values.items()}
         self._values.clear()
         return means
+
+
+def covariance_metrics(distribution: Any) -> dict[str, Tensor]:
+    """Means over the states, or nothing if the policy has no covariance between actions.
+
+    ``policy_correlation`` is the largest size of a correlation between two actions.
+    ``policy_condition`` is the scale in the widest direction over that in the narrowest.
+    """
+    unsquashed = getattr(distribution, "base_dist", distribution)
+    if (covariance := getattr(unsquashed, "covariance_matrix", None)) is None:
+        return {}
+    covariance = covariance.double().cpu()
+    scale = covariance.diagonal(dim1=-2, dim2=-1).sqrt()
+    correlation = (covariance / scale.unsqueeze(-1) / scale.unsqueeze(-2)).tril(-1)
+    spectrum = torch.linalg.eigvalsh(covariance)
+    return {
+        "policy_correlation": correlation.abs().amax((-2, -1)).mean(),
+        "policy_condition": (spectrum[..., -1] / spectrum[..., 0]).sqrt().mean(),
+    }

@@ -59,7 +59,8 @@ def group_runs(paths: list[Path], metric: str) -> dict[str, dict[str, list[Curve
     for folder in map(SavedRun, sorted(found)):
         if curve := folder.read_metric(metric):
             cfg = folder.read_config()
-            title = cfg.env.title + _EXACT * ALGORITHMS[cfg.algo.name].needs_table(cfg)
+            exact = ALGORITHMS[cfg.algo.name].needs_table(cfg)
+            title = cfg.env.title + _EXACT if exact else cfg.env.title
             runs[title].append((_settings(cfg), cfg.seed, curve))
     panels: dict[str, dict[str, list[Curve]]] = {env: defaultdict(list) for env in runs}
     for env, members in runs.items():

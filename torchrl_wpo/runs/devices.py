@@ -25,7 +25,9 @@ def _fault(name: str) -> str | None:
 
 def find_device(cfg: Config) -> torch.device:
     name, count = cfg.device, torch.cuda.device_count()
-    present = ["cpu"] + ["cuda"] * bool(count) + [f"cuda:{index}" for index in range(count)]
+    present = ["cpu"]
+    if count:
+        present += ["cuda", *(f"cuda:{index}" for index in range(count))]
     if name == "auto":
         name = "cuda" if count else "cpu"
     if name not in present:

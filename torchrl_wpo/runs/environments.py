@@ -4,7 +4,7 @@ import logging
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -16,10 +16,10 @@ from torchrl_wpo.collectors.evaluation import Episodes
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs import lanes
 from torchrl_wpo.envs.batch import Batch
-from torchrl_wpo.envs.format_1 import spaces_of_format_1
 from torchrl_wpo.envs.inference import fitting, reader_of
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.migrations import upgrade_spaces
 from torchrl_wpo.record.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
@@ -30,9 +30,8 @@ FindSpaces = Callable[[Any], Spaces]
 
 
 def saved_spaces(cfg: Config, folder: RunFolder) -> FindSpaces:
-    if (stored := folder.checkpoints.spaces()) is None:
-        return partial(spaces_of_format_1, action_repeat=cfg.env.action_repeat)
-    return partial(fitting, stored)
+    stored = folder.checkpoints.spaces()
+    return lambda env: fitting(upgrade_spaces(stored, env, cfg.env.action_repeat), env)
 
 
 class RunEnvs:

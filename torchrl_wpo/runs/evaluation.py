@@ -10,7 +10,8 @@ from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.environments import is_dm_control, make_env
 from torchrl_wpo.builders.loggers import make_destination
 from torchrl_wpo.collectors.evaluation import episode_returns
-from torchrl_wpo.config.schema import Count, Natural, Schema, parse
+from torchrl_wpo.config.parsing import parse
+from torchrl_wpo.config.values import Count, Natural, Schema
 from torchrl_wpo.record.export import SUFFIXES, check_destination, export_policy, signature
 from torchrl_wpo.record.video import record_video
 from torchrl_wpo.runs.environments import RunEnvs, saved_spaces
@@ -44,7 +45,7 @@ def _exported(agent: Agent, path: Path) -> str:
     return f"{path} takes {', '.join(signature(agent))}"
 
 
-def review(values: dict[str, Any]) -> Iterator[str]:
+def evaluate_run(values: dict[str, Any]) -> Iterator[str]:
     """Do what the values of ``conf/evaluate.yaml`` ask, and yield a line about each result."""
     options = parse(_Options, values)
     if options.run is None:

@@ -16,8 +16,7 @@ from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.collectors import check_collector, count_envs, make_collector
 from torchrl_wpo.builders.loggers import make_destination
 from torchrl_wpo.collectors.evaluation import episode_returns
-from torchrl_wpo.config import per_env
-from torchrl_wpo.config.limits import check_sizes
+from torchrl_wpo.config.parsing import resolve_sizes
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.envs.mdp_reader import NoTable, UntrustedTable, read_mdp
@@ -56,7 +55,6 @@ class Run(Loop):
     ) -> None:
         self.cfg, self._saved_run, self._watch, self._job = cfg, folder, watch, job or Job({})
         self.resumes = bool(folder.checkpoints.paths())
-        check_sizes(cfg.model_dump(), waiting=cfg.per_env)
         device = find_device(cfg)
         make_destination(cfg)  # so that it is refused before an environment is made
         check_collector(cfg)
@@ -67,8 +65,7 @@ class Run(Loop):
             spaces = (lambda env: start.spaces(find(env), env)) if start else find
             stays = cfg.collector.name == "local" and ALGORITHMS[cfg.algo.name].neural
             self.envs = on_failure.enter_context(RunEnvs(cfg, spaces, training=True, stays=stays))
-            per_env.scale(cfg, count_envs(cfg, self.envs))
-            check_sizes(cfg.model_dump())
+            resolve_sizes(cfg, count_envs(cfg, self.envs))
             if cfg.device == "auto" and self.envs.evaluation.home.type == "cuda":
                 device = self.envs.evaluation.home
             if cfg.env.from_python and not self.resumes:
@@ -89,7 +86,7 @@ class Run(Loop):
             acting = make_agent(cfg, envs.spaces)
             if start:
                 start.load_policy(acting)
-            learner = algorithm.make_learner(cfg, copy.deepcopy(acting).to(device), device)
+            learner = algorithm.make_learner(cfg, copy.deepcopy(acting).to(device))
         except (TypeError, ValueError, RuntimeError) as error:  # options, or too large a network
             if raised_by_user(error):
                 raise
@@ -98,13 +95,13 @@ class Run(Loop):
             start.load_critic(learner)
         envs.check_step(acting.to(envs.evaluation.home))
         mdp = self._read_mdp(bool(acting.memory_size), needed=algorithm.needs_table(cfg))
-        self._sampler = algorithm.make_sampler(cfg, acting, envs, mdp)
+        self._own_collector = algorithm.make_collector(cfg, acting, envs, mdp)
         # By default, an evaluation does not keep the training episodes from ever ending.
-        waits = envs.shared and cfg.eval.interval is None and self._sampler is None
+        waits = envs.shared and cfg.eval.interval is None and self._own_collector is None
         reporting = Reporting(
             task=cfg.env.title,
             algorithm=cfg.algo.name,
-            unit=self._sampler.unit if self._sampler else "frame",
+            unit=self._own_collector.unit if self._own_collector else "frame",
             total=cfg.total_frames,
             log_interval=cfg.log_interval,
             eval_interval=cfg.eval.interval or max(cfg.total_frames // 10, 1),
@@ -151,11 +148,11 @@ class Run(Loop):
             return None
 
     def make_collector(self, seed: int) -> Any:
-        if self._sampler is None:
+        if self._own_collector is None:
             report = self.folder.worker_error
             return make_collector(self.cfg, self.acting, self.envs, self.learner, seed, report)
-        self._sampler.set_seed(seed)
-        return self._sampler
+        self._own_collector.set_seed(seed)
+        return self._own_collector
 
     def train(self, *, resume: bool) -> dict[str, Any]:
         # A run is one learner. Any other rank is a collector's worker, or another run.

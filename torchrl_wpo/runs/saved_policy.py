@@ -9,14 +9,15 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.agents import make_agent
 from torchrl_wpo.collectors.evaluation import episode_returns
-from torchrl_wpo.config.schema import Config, Eval, parse
+from torchrl_wpo.config.parsing import parse
+from torchrl_wpo.config.schema import Config, EvalConfig
 from torchrl_wpo.envs.inference import fitting_the_actor
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.record.progress import Progress
 from torchrl_wpo.runs.environments import RunEnvs, saved_spaces
 from torchrl_wpo.runs.saved_run import SavedRun
-from torchrl_wpo.runs.user_objects import Given
+from torchrl_wpo.runs.user_objects import UserObjects
 
 
 def check_trust(imports: Mapping[str, str | None], trust: bool, switch: str) -> None:
@@ -39,7 +40,7 @@ def restored(
 
 
 def load_agent(folder: SavedRun, cfg: Config, checkpoint: str, trust: bool) -> Agent:
-    """Only a run of format 1, which saved no spaces, has its environment made."""
+    """A saved run's agent. Its environment is made only if the run saved no spaces."""
     spaces = folder.checkpoints.spaces()
     imports = cfg.imports().items()
     needed = {key: path for key, path in imports if spaces is None or not key.startswith("env.")}
@@ -62,12 +63,12 @@ def evaluate_agent(
         options: keys of ``eval``. ``None`` keeps the run's value.
         trust: whether the config's code may be imported.
     """
-    section = cfg.env if env is None else Given(env).in_place_of(cfg.env)
+    section = cfg.env if env is None else UserObjects(env).in_place_of(cfg.env)
     own = {f"env.{key}": path for key, path in section.imports().items() if path}
     named_by_run = {key: x for key, x in own.items() if env is None or "wrappers" in key}
     check_trust(named_by_run, trust, "trust=True to load(), or pass the environment")
     chosen = {key: value for key, value in options.items() if value is not None}
-    plan = parse(Eval, cfg.eval.model_dump() | chosen)
+    plan = parse(EvalConfig, cfg.eval.model_dump() | chosen)
     cfg = cfg.model_copy(update={"env": section, "eval": plan})
     spaces = agent.observations.spaces
     with (

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import cloudpickle
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.config import parse_config
-from torchrl_wpo.builders.networks.own import PYTHON
-from torchrl_wpo.config.schema import Config
+from torchrl_wpo.config.parsing import parse_config
+from torchrl_wpo.config.schema import PYTHON, Config
+from torchrl_wpo.migrations import upgrade_pickle
 from torchrl_wpo.record.run_folder import RunFolder, write_whole
 
 _log = logging.getLogger(__name__)
@@ -18,13 +18,10 @@ class SavedRun(RunFolder):
     def read_config(self) -> Config:
         return parse_config(self.read_values())
 
-    def write_config(self, cfg: Config) -> None:
-        self.write_values(cfg.model_dump(exclude_unset=True))
-
     def write_modules(self, cfg: Config) -> None:
         """Pickle the networks that came from Python. Their trained weights are in checkpoints."""
         self.path.mkdir(parents=True, exist_ok=True)
-        for role, module in cfg.network.given.items():
+        for role, module in cfg.network.objects.items():
             try:
                 pickled = cloudpickle.dumps(module)
             except Exception as error:  # each object refuses in its own way
@@ -37,11 +34,11 @@ class SavedRun(RunFolder):
         for role in roles:
             path = self.path / f"{role}.pkl"
             if (
-                role not in cfg.network.given
+                role not in cfg.network.objects
                 and getattr(cfg.network, role, None) == PYTHON
                 and path.exists()
             ):
                 try:
-                    cfg.network.given[role] = cloudpickle.loads(path.read_bytes())
+                    cfg.network.objects[role] = upgrade_pickle(path.read_bytes())
                 except Exception as error:
                     raise RunError(f"{path} cannot be read, so pass {role}=. {error!r}") from error

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.config import parse_config
+from torchrl_wpo.config.parsing import parse_config
+from torchrl_wpo.config.resume import resumed_config
 from torchrl_wpo.runs.requeue import Job
-from torchrl_wpo.runs.resume import resumed_config
 from torchrl_wpo.runs.run import Run
 from torchrl_wpo.runs.saved_run import SavedRun
-from torchrl_wpo.runs.user_objects import ROLES, Given
+from torchrl_wpo.runs.user_objects import ROLES, UserObjects
 
 
 def open_run(
     values: dict[str, Any],
     overridden: list[list[str]],
     new_folder: str | Path,
-    given: Given | None = None,
+    given: UserObjects | None = None,
     watch: Callable[..., bool] | None = None,
 ) -> Run:
     """A new run, or the one that ``values["resume"]`` names.
@@ -31,7 +31,7 @@ def open_run(
         given: the objects that came from Python.
         watch: is called as ``Reporting.watch`` is, with the config first.
     """
-    given, resume = given or Given(), values.pop("resume", None)
+    given, resume = given or UserObjects(), values.pop("resume", None)
     folder = SavedRun(new_folder if resume is None else str(resume))
     job = Job(values)
     # The objects from Python are not in the config, so a like run elsewhere may be another's.
@@ -42,7 +42,7 @@ def open_run(
         folder, resume, overridden = SavedRun(earlier), earlier, [["device"]]
     if resume is not None:
         folder.require_checkpoint("resume")
-        cfg = resumed_config(folder, values, overridden)
+        cfg = resumed_config(folder.read_config(), values, overridden)
         given.attach(cfg)
         given.warn_if_named_otherwise(cfg)
         folder.read_modules(cfg, ROLES)

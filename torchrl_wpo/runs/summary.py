@@ -22,7 +22,7 @@ def summary(cfg: Config, learner: Learner, folder: Path) -> str:
         for name, weight in learner.loss.named_parameters()
         if name.startswith(("qvalue_network", "critic_network"))
     ]
-    seen = [", ".join(map(str, view.observations.leaves)) for view in agent.views]
+    seen = [", ".join(map(str, view.observations.fields)) for view in agent.views]
     rows = {
         "environment": cfg.env.title,
         "observation": "; the critic reads ".join(seen),
@@ -44,7 +44,7 @@ def choices(cfg: Config, learner: Learner, envs: RunEnvs) -> dict[str, Any]:
     switches = {"compile": "compiles", "cuda_graph": "captures", "bfloat16": "bfloat16"}
     usual = {
         "policy": "gaussian" if agent.actions.dimensions else "categorical",
-        "network": "cnn" if agent.observations.image_leaves else "mlp",
+        "network": "cnn" if agent.observations.image_fields else "mlp",
     }
     names = {key: getattr(cfg, key).name for key in usual}
     return {

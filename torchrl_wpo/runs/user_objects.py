@@ -11,15 +11,14 @@ import gymnasium as gym
 from torchrl.envs import EnvBase
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.networks.own import PYTHON
-from torchrl_wpo.config.schema import Config, Env
+from torchrl_wpo.config.schema import PYTHON, Config, EnvConfig
 
 _log = logging.getLogger(__name__)
 ROLES = ("encoder", "critic")
 
 
 @dataclass(frozen=True)
-class Given:
+class UserObjects:
     """``fit``'s arguments of these names. ``None`` leaves the choice to the config."""
 
     env: Any = None
@@ -69,11 +68,11 @@ class Given:
     def attach(self, cfg: Config) -> None:
         """Put the objects in place of whatever the config names."""
         if self.env is not None and self.env_name is None:
-            cfg.env.given["env"] = self.env
+            cfg.env.objects["env"] = self.env
         for role, module in self.modules().items():
             if not getattr(cfg.network, role, None):
                 raise RunError(f"This run was not trained with its own {role}, so it takes none.")
-            cfg.network.given[role] = module
+            cfg.network.objects[role] = module
 
     def warn_if_named_otherwise(self, cfg: Config) -> None:
         """A resumed run's config goes on naming what it named, whatever is given in its place."""
@@ -92,7 +91,7 @@ class Given:
                 "load and evaluate will use. If they differ, start a new run with init_from."
             )
 
-    def in_place_of(self, own: Env) -> Env:
+    def in_place_of(self, own: EnvConfig) -> EnvConfig:
         """A run's ``env`` section, for the given environment. Wrappers and repeats stay."""
         values = own.model_dump() | self._env_values()
         if self.env_name is not None:
@@ -100,9 +99,9 @@ class Given:
         else:
             same_kind = not self.is_env and (own.from_python or own.factory is not None)
             values["pixels"] = False
-        section = Env.model_validate(values | {"kwargs": own.kwargs if same_kind else {}})
+        section = EnvConfig.model_validate(values | {"kwargs": own.kwargs if same_kind else {}})
         if self.env_name is None:
-            section.given["env"] = self.env
+            section.objects["env"] = self.env
         return section
 
 

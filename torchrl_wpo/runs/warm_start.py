@@ -7,13 +7,13 @@ from functools import reduce
 from typing import Any
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.actions import ActionWriter
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.config.schema import Config
-from torchrl_wpo.envs.actions import ActionWriter
-from torchrl_wpo.envs.format_1 import spaces_of_format_1
-from torchrl_wpo.envs.spaces import Leaf, Spaces
+from torchrl_wpo.envs.spaces import ObservationField, Spaces
+from torchrl_wpo.migrations import upgrade_policy_state, upgrade_warm_start
 from torchrl_wpo.runs.saved_run import SavedRun
 from torchrl_wpo.trainers.learners.base import Learner
 
@@ -62,7 +62,7 @@ class WarmStart:
         """Weights of the same shapes can still stand for another policy."""
         old, new = self._old, self._cfg
         kinds = [ALGORITHMS[cfg.algo.name] for cfg in (old, new)]
-        if len({(kind.off_policy, kind.make_actor) for kind in kinds}) > 1:
+        if len({(kind.off_policy, kind.make_agent) for kind in kinds}) > 1:
             raise self._misfit(
                 f"algo={old.algo.name} there and algo={new.algo.name} here build their policies "
                 "from different layers"
@@ -79,33 +79,26 @@ class WarmStart:
 
     def spaces(self, new: Spaces, env: Any) -> Spaces:
         """The new run's spaces, with observations measured as the old run measured them."""
-        old = self._folder.checkpoints.spaces()
-        if old is None:
-            old = spaces_of_format_1(env, self._old.env.action_repeat)
-            asked = self._cfg.env
-            is_plain = asked.frame_stack == 1 and not (
-                asked.observations or asked.critic_observations
-            )
-            if is_plain and list(map(_layout, old.leaves)) != list(map(_layout, new.leaves)):
-                _log.warning(
-                    "The run in init_from was saved by version 0.2, so this one also reads every "
-                    "array as that version did, as a plain vector with no images or action mask."
-                )
-                new = replace(old, action=new.action)
-        before, now = ([leaf for leaf in spaces.leaves if leaf.actor] for spaces in (old, new))
-        if list(map(_layout, before)) != list(map(_layout, now)):
-            told = (", ".join(map(str, leaves)) for leaves in (before, now))
+        asked, repeat = self._cfg.env, self._old.env.action_repeat
+        is_plain = asked.frame_stack == 1 and not (asked.observations or asked.critic_observations)
+        stored = self._folder.checkpoints.spaces()
+        old, new = upgrade_warm_start(stored, new, env, repeat, is_plain=is_plain)
+        before, now = ([field for field in spaces.fields if field.actor] for spaces in (old, new))
+        if [x.layout for x in before] != [x.layout for x in now]:
+            told = (", ".join(map(str, fields)) for fields in (before, now))
             raise self._misfit("its policy reads {}, and this one reads {}".format(*told))
         actions = [ActionWriter(spaces.action) for spaces in (old, new)]
         if len({(action.dimensions, action.classes, action.bounded) for action in actions}) > 1:
-            raise self._misfit(f"its action is {_told(old)}, and this one is {_told(new)}")
-        critics = ([_layout(x) for x in spaces.leaves if x.critic] for spaces in (old, new))
+            raise self._misfit(
+                f"its action is {_describe_action(old)}, and this one is {_describe_action(new)}"
+            )
+        critics = ([x.layout for x in spaces.fields if x.critic] for spaces in (old, new))
         self._same_views = next(critics) == next(critics) and old.is_asymmetric == new.is_asymmetric
         taken = dict(zip(now, before, strict=True))
         if self._same_views:
-            taken = dict(zip(new.leaves, old.leaves, strict=True))
-        leaves = tuple(_measured_like(leaf, taken.get(leaf, leaf)) for leaf in new.leaves)
-        return replace(new, leaves=leaves, variance_floor=old.variance_floor)
+            taken = dict(zip(new.fields, old.fields, strict=True))
+        fields = tuple(_measured_like(field, taken.get(field, field)) for field in new.fields)
+        return replace(new, fields=fields, variance_floor=old.variance_floor)
 
     def load_policy(self, agent: Agent) -> None:
         """The action's bounds stay those of the new environment."""
@@ -114,8 +107,7 @@ class WarmStart:
             {key: value for key, value in state.items() if not key.startswith(own)}
             for state in (self._agent.values, agent.state_dict())
         )
-        # Before format 3, a head's limits were only in the config, from which it now has them.
-        old = {key: value for key, value in new.items() if ".stored_" in key} | old
+        old = upgrade_policy_state(old, new)
         if reason := _difference(old, new):
             raise self._misfit(f"the policy's {reason}{self._settings_apart(_POLICY_KEYS)}")
         agent.load_state_dict(old, strict=False)
@@ -154,18 +146,14 @@ class WarmStart:
         return f" ({'; '.join(apart)})" if apart else ""
 
 
-def _layout(leaf: Leaf) -> tuple[Any, ...]:
-    return leaf.name, leaf.shape, leaf.classes, leaf.start, leaf.stack, leaf.image
+def _measured_like(field: ObservationField, old: ObservationField) -> ObservationField:
+    dtype = old.dtype if old.origin and field.dtype != "float64" else field.dtype
+    return replace(field, origin=old.origin, unit=old.unit, dtype=dtype)
 
 
-def _measured_like(leaf: Leaf, old: Leaf) -> Leaf:
-    dtype = old.dtype if old.origin and leaf.dtype != "float64" else leaf.dtype
-    return replace(leaf, origin=old.origin, unit=old.unit, dtype=dtype)
-
-
-def _told(spaces: Spaces) -> str:
+def _describe_action(spaces: Spaces) -> str:
     unbounded = None in spaces.action.low + spaces.action.high
-    return f"{spaces.action}{' with no bounds' * unbounded}"
+    return f"{spaces.action} with no bounds" if unbounded else str(spaces.action)
 
 
 def _critic_state(learner: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import MEMORY, Agent
 from torchrl_wpo.collectors.workers import worker_failure
 from torchrl_wpo.data import finite
-from torchrl_wpo.record.covariance import covariance_metrics
+from torchrl_wpo.record.metrics import covariance_metrics
 from torchrl_wpo.record.progress import Progress, RandomState
 from torchrl_wpo.record.run_folder import RunFolder
 from torchrl_wpo.trainers.learners.base import Learner
@@ -186,8 +186,9 @@ class Loop:
     def _describe_covariance(self, rows: TensorDictBase) -> None:
         read = self.acting.observations
         arrays = read.arrays(rows)
-        policy, _ = self.acting.think(read(*arrays), read.images(*arrays), rows.get(MEMORY, None))
-        values = covariance_metrics(policy)
+        memory = rows.get(MEMORY, None)
+        parts, _ = self.acting.distributions(read(*arrays), read.images(*arrays), memory)
+        values = covariance_metrics(parts[0])
         self._reporter.metrics.add(values)
         self._has_covariance = bool(values)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from torchrl_wpo.agent.agent import Agent
-from torchrl_wpo.collectors.samplers import policy_table
+from torchrl_wpo.collectors.regression import policy_table
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.record.curves import save_curves
 from torchrl_wpo.record.export import export_policy

@@ -36,6 +36,8 @@ def hearing_warnings(stop: Callable[[], None]) -> Iterator[list[str]]:
         stop()
 
     with ExitStack() as stack:
-        for number in WARNINGS if threading.current_thread() is threading.main_thread() else ():
-            stack.callback(signal.signal, number, signal.signal(number, hear) or signal.SIG_DFL)
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            for number in WARNINGS:
+                previous = signal.signal(number, hear) or signal.SIG_DFL
+                stack.callback(signal.signal, number, previous)
         yield heard

@@ -1,52 +1,32 @@
-"""What the algorithms that learn from each batch once share: their keys, critic and steps."""
+"""``algo=npg``, ``algo=trpo`` and ``algo=ppo``, which learn from each batch once."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from tensordict.nn import TensorDictModule
-from torch import nn
+from torchrl.modules.distributions.utils import has_analytic_entropy
+from torchrl.objectives import ClipPPOLoss
 
-from torchrl_wpo.agent.agent import RESTART, Agent
-from torchrl_wpo.builders.actors import make_encoder, make_network, own_critic
-from torchrl_wpo.builders.networks.record import Layers
-from torchrl_wpo.config.schema import Algo, Config, Count, Positive, Schema, Share
-from torchrl_wpo.modules.encoders import Encoded
-from torchrl_wpo.modules.networks import orthogonal_init
+from torchrl_wpo.agent.agent import Agent
+from torchrl_wpo.builders.critics import make_value_network
+from torchrl_wpo.config.algorithms import NaturalStepConfig, NPGConfig, PPOConfig
+from torchrl_wpo.config.schema import Config
+from torchrl_wpo.config.values import Schema
 from torchrl_wpo.objectives import NPGLoss
-from torchrl_wpo.trainers.learners.base import Learner
-from torchrl_wpo.trainers.learners.on_policy import CRITIC_MEMORY, OnPolicyLearner
+from torchrl_wpo.trainers.learners.on_policy import OnPolicyLearner
 from torchrl_wpo.trainers.steppers.line_search import LineSearchStepper
+from torchrl_wpo.trainers.steppers.update import UpdateStepper
 
 # On a CPU, the activations of more rows than this are slow to allocate and to read.
 _CHUNK_ROWS = 2**14
+# A divergence is a sum over the action's entries, so one limit moves each of many entries less.
+_KL_PER_ENTRY, _MOST_KL = 0.01, 0.025
 
 
-class OnPolicy(Algo):
-    gae_lambda: Share
-
-
-class Stepped(OnPolicy):
-    critic_steps: Count
-    step_size: Positive
-    schedule: Literal["constant", "geometric"]
-
-
-def make_critic(cfg: Config, agent: Agent, device: torch.device) -> TensorDictModule:
-    view = agent.critic_view
-    encoder = make_encoder(cfg, view.observations)
-    size, keys = (encoder or view.observations).size, view.keys
-    if (network := own_critic(cfg, [size], 1)) is None:
-        network = make_network(cfg, Layers([size, *cfg.algo.critic_hidden, 1], nn.Tanh))
-        orthogonal_init(network.hidden)
-    if encoder is not None:
-        network = Encoded(encoder, network)
-        keys = keys + [CRITIC_MEMORY, RESTART] * bool(encoder.memory_size)
-    # A batch's values must be the same at each use, so dropout and batch statistics are off.
-    return TensorDictModule(network.eval(), keys, ["state_value"]).to(device)
-
-
-def make_learner(cfg: Config, agent: Agent, update: Any, critic: Any, **options: Any) -> Learner:
+def gae_learner(
+    cfg: Config, agent: Agent, update: Any, critic: TensorDictModule, **options: Any
+) -> OnPolicyLearner:
     options |= cfg.algo.model_dump(include={"gamma", "gae_lambda"})
     length = cfg.network.sequence_length
     return OnPolicyLearner(agent, update, critic, sequence_length=length, **options)
@@ -58,15 +38,12 @@ def loss_options(loss: Schema) -> dict[str, Any]:
 
 
 def natural_stepper(
-    algo: Stepped, agent: Agent, critic: Any, options: dict[str, Any], **search: Any
+    algo: NaturalStepConfig, agent: Agent, critic: Any, options: dict[str, Any], **search: Any
 ) -> LineSearchStepper:
     """The stepper of an ``NPGLoss`` that has the keywords ``options``."""
-    on_cpu = next(agent.parameters()).is_cpu
-    in_chunks = on_cpu and not agent.memory_size and "regression" not in options
-    loss = NPGLoss(agent.actor(), critic, log_explained_variance=False, **options)
-    loss.set_keys(sample_log_prob="action_log_prob")  # of all the action's parts together
+    in_chunks = agent.device.type == "cpu" and not agent.memory_size and "regression" not in options
     return LineSearchStepper(
-        loss,
+        NPGLoss(agent.actor(), critic, log_explained_variance=False, **options),
         optimizer=partial(torch.optim.Adam, lr=algo.lr, fused=True),
         critic_steps=algo.critic_steps,
         step_size=algo.step_size,
@@ -74,3 +51,38 @@ def natural_stepper(
         chunk_size=_CHUNK_ROWS if in_chunks else None,
         **search,
     )
+
+
+def make_npg(cfg: Config, agent: Agent) -> OnPolicyLearner:
+    """NPG and TRPO, which differ only in their line search."""
+    algo, critic = cfg.algo, make_value_network(cfg, agent)
+    assert isinstance(algo, NPGConfig)
+    options, search = loss_options(algo.loss), algo.line_search.model_dump(exclude={"enabled"})
+    if options["max_kl"] == "auto":
+        options["max_kl"] = min(_KL_PER_ENTRY * agent.actions.entries, _MOST_KL)
+    search["backtrack"] = algo.line_search.enabled
+    update = natural_stepper(algo, agent, critic, options, **search)
+    learner = gae_learner(cfg, agent, update, critic)
+    learner.chosen = {"loss": {"max_kl": options["max_kl"]}}
+    return learner
+
+
+class _CapturablePPOLoss(ClipPPOLoss):
+    """TorchRL checks on the host that the entropy is finite, which no graph can hold."""
+
+    def _get_entropy(self, dist: Any, adv_shape: torch.Size) -> torch.Tensor:
+        parts = dist.dists.values() if hasattr(dist, "dists") else [dist]
+        if all(map(has_analytic_entropy, parts)):
+            return sum(x.entropy().reshape(*adv_shape, -1).sum(-1, keepdim=True) for x in parts)
+        return super()._get_entropy(dist, adv_shape)
+
+
+def make_ppo(cfg: Config, agent: Agent) -> OnPolicyLearner:
+    """TorchRL's own loss, as a baseline."""
+    algo, critic = cfg.algo, make_value_network(cfg, agent)
+    assert isinstance(algo, PPOConfig)
+    switches: dict[str, Any] = {name: value is True for name, value in cfg.update}
+    kind = _CapturablePPOLoss if switches["compile"] or switches["cuda_graph"] else ClipPPOLoss
+    loss = kind(agent.actor(), critic, **loss_options(algo.loss))
+    update = UpdateStepper(loss, lr=algo.lr, max_grad_norm=algo.max_grad_norm, **switches)
+    return gae_learner(cfg, agent, update, critic, epochs=algo.epochs, batch_size=algo.batch_size)

@@ -7,8 +7,8 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.trainers import OptimizationStepper
 
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
-from torchrl_wpo.collectors.explorer import CHOICE, LOG_PROB
-from torchrl_wpo.collectors.search import Search
+from torchrl_wpo.collectors.explorer import CHOICE
+from torchrl_wpo.collectors.search import SparseRewardSearch
 
 
 class Learner(OptimizationStepper):
@@ -30,11 +30,11 @@ class Learner(OptimizationStepper):
     n_steps = 1
     averaging_steps = 0
     reads_log_prob = False
-    search: Search | None = None
+    search: SparseRewardSearch | None = None
 
     def __init__(self, agent: Agent, update: Any, **parts: Any) -> None:
         self.agent, self.update, self.loss = agent, update, update.loss
-        self.device = next(agent.parameters()).device
+        self.device = agent.device
         self.chosen: dict[str, Any] = {}
         self.parts = {"loss": self.loss, "update": update, **parts}
 
@@ -50,8 +50,7 @@ class Learner(OptimizationStepper):
             "action": batch.get(CHOICE),
             "next": {**self._read(after), "reward": reward, **flags},
         }
-        if LOG_PROB in batch:
-            values["action_log_prob"] = batch.get(LOG_PROB)
+        values |= {key: batch.get(key) for key in self.agent.log_prob_keys if key in batch}
         if self.agent.memory_size:
             values |= {key: batch.get(key) for key in (MEMORY, RESTART)}
         return TensorDict(values, batch.shape).to(self.device)

@@ -18,26 +18,26 @@ class Encoding(nn.Module):
 
     Args:
         agent: the policy.
-        critic_encoder: the encoder of a critic that has a view of its own, if it needs one.
+        critic_encoder: the critics' encoder, if they have one. It may be the agent's.
         shift: the most pixels by which each image is moved at random.
         trained: the steps of each sequence to learn from, or ``None`` if rows come singly.
-
-    Attributes:
-        critic_size: the number of features that the critics are given.
-        joint_batch: set it if the critics normalise states and next states together. The gradient
+        joint_batch: whether the critics normalise states and next states together. The gradient
             must then pass through both. Otherwise it would keep pushing the two apart, though one
             encoder makes them, until the features were all alike.
     """
 
     def __init__(
-        self, agent: Agent, critic_encoder: Encoder | None, shift: int, trained: slice | None
+        self,
+        agent: Agent,
+        critic_encoder: Encoder | None,
+        shift: int,
+        trained: slice | None,
+        joint_batch: bool,
     ) -> None:
         super().__init__()
         self.actor, self.critic = agent.encoder, critic_encoder
-        encoder = critic_encoder if agent.privileged else agent.encoder
-        self.critic_size = (encoder or agent.critic_view.observations).size
         self._keys = [view.keys for view in agent.views]
-        self._shift, self._trained, self.joint_batch = shift, trained, False
+        self._shift, self._trained, self.joint_batch = shift, trained, joint_batch
         self.train()
 
     def _embed(self, encoder: Encoder, keys: list[str], rows: TensorDictBase) -> Tensor:

@@ -1,29 +1,64 @@
 """Learning from replay: WPO and SAC."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from tensordict import TensorDictBase
-from torch import nn
+from torch import Tensor, nn
 from torchrl.data import MultiStep
 from torchrl.trainers import Trainer
 
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.collectors.explorer import CHOICE
-from torchrl_wpo.collectors.search import Search
+from torchrl_wpo.collectors.search import SparseRewardSearch
 from torchrl_wpo.data.images import ReplayImages
 from torchrl_wpo.data.replay import Replay
-from torchrl_wpo.data.sequences import ReplaySequences
+from torchrl_wpo.data.sequences import SequenceSampler
 from torchrl_wpo.modules import RewardScaler
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
 
 _UPDATES_PER_DRAW = 25
-# As a share of the largest return. With no floor, α would sink while a sparse task pays nothing.
-_LEAST_ALPHA = 1e-5
-# Logits are drawn to Q/α, and cannot fit it while α is far below the gaps between the choices'
-# values. Those differ a hundredfold between tasks, so that α moves this many times Adam's step.
-_DISCRETE_HASTE = 10
+_LEAST_ALPHA_SHARE = 1e-5
+_DISCRETE_ALPHA_GAIN = 10
+
+
+class TemperatureSchedule:
+    """What ``alpha_init=auto`` does to α, beside Adam's steps.
+
+    Args:
+        log_alpha: the loss's parameter. If the action has discrete parts, their entry is the last.
+        returns: holds the scale of the returns.
+        discrete: whether the action has such parts.
+    """
+
+    def __init__(self, log_alpha: Tensor, returns: RewardScaler, discrete: bool) -> None:
+        self._log_alpha, self._returns, self._discrete = log_alpha, returns, discrete
+
+    @contextmanager
+    def following_the_returns(self) -> Iterator[None]:
+        """α keeps its share of the returns' scale, as that changes within the block.
+
+        The share has a floor, or α would sink while a sparse task pays nothing.
+        """
+        log_alpha = self._log_alpha.detach()
+        log_share = (log_alpha - self._returns.scale.log()).clamp_min(math.log(_LEAST_ALPHA_SHARE))
+        yield
+        log_alpha.copy_(log_share + self._returns.scale.log())
+
+    @contextmanager
+    def amplifying_discrete_steps(self) -> Iterator[None]:
+        """The discrete parts' log α moves several times as far as the block's updates move it.
+
+        Logits are drawn to Q/α, and cannot fit it while α is far below the gaps between the
+        choices' values. Those gaps differ a hundredfold between tasks.
+        """
+        log_alpha = self._log_alpha.detach().view(-1)
+        before = log_alpha[-1].clone()
+        yield
+        if self._discrete:
+            log_alpha[-1] += ((_DISCRETE_ALPHA_GAIN - 1) * (log_alpha[-1] - before)).clamp(-1, 1)
 
 
 class OffPolicyLearner(Learner):
@@ -36,16 +71,15 @@ class OffPolicyLearner(Learner):
         reward_scaler: follows the largest discounted return.
 
     Keyword Args:
-        rescale_alpha: α keeps its share of that return as the return grows.
+        rescale_alpha: α follows a :class:`TemperatureSchedule`.
         n_steps: the steps of each return.
         batch_size: the rows of each update.
         updates_per_step: updates for each step of one environment. It may be a fraction.
         warmup_frames: the frames before the first update.
         actor_interval: the actor moves in one of this many updates.
         action_repeat: the frames in a step.
-        averaging_steps: as in :class:`Learner`.
+        averaging_steps: the policy that users get is an average over about this many steps.
         images: holds the buffer's images, if it has any.
-        sequences: draws from the buffer, if the networks have memory.
         search_frames: the most frames to spend in a search for a sparse reward.
         critic_encoder: the encoder that only the critics have, if there is one.
     """
@@ -66,35 +100,34 @@ class OffPolicyLearner(Learner):
         action_repeat: int,
         averaging_steps: int,
         images: ReplayImages | None = None,
-        sequences: ReplaySequences | None = None,
         search_frames: int = 0,
         critic_encoder: nn.Module | None = None,
     ) -> None:
         super().__init__(agent, update, replay=replay)
-        self.images, self._sequences = images, sequences
-        self.search = Search(warmup_frames, search_frames) if search_frames else None
+        self.images = images
+        self._sequences = replay.sampler if isinstance(replay.sampler, SequenceSampler) else None
+        self.search = SparseRewardSearch(warmup_frames, search_frames) if search_frames else None
         optional = {"images": images, "critic_encoder": critic_encoder, "search": self.search}
         self.parts |= {name: part for name, part in optional.items() if part is not None}
         self.replay, self.reward_scaler = replay, reward_scaler
         self.n_steps, self.averaging_steps = n_steps, averaging_steps
-        self._rescale_alpha, self._batch_size = rescale_alpha, batch_size
+        self._batch_size = batch_size
         self._updates_per_step, self._warmup_frames = updates_per_step, warmup_frames
         self._actor_interval, self._repeat = actor_interval, action_repeat
         self._n_step = MultiStep(reward_scaler.gamma, n_steps)
         self._n_step.done_keys = ("done",)  # or "terminated" would stay that of the first step
         self.loss.multi_step_rows.marked = True
-        if rescale_alpha:  # else only a categorical loss needs it, and saves it
-            self.parts["rewards"] = reward_scaler
+        self._temperature = None
+        if rescale_alpha:
+            discrete = bool(agent.actions.classes)
+            self._temperature = TemperatureSchedule(self.loss.log_alpha, reward_scaler, discrete)
+            self.parts["rewards"] = reward_scaler  # else only a categorical loss needs and saves it
 
     def store(self, batch: TensorDictBase) -> None:
         rows = self.transitions(batch)
         self.observe(rows)
-        old_scale = self.reward_scaler.scale.clone()
-        self.reward_scaler.update(rows["next", "reward"], rows["next", "terminated"])
-        if self._rescale_alpha:
-            log_alpha = self.loss.log_alpha.detach()
-            log_share = (log_alpha - old_scale.log()).clamp_min(math.log(_LEAST_ALPHA))
-            log_alpha.copy_(log_share + self.reward_scaler.scale.log())
+        with self._temperature.following_the_returns() if self._temperature else nullcontext():
+            self.reward_scaler.update(rows["next", "reward"], rows["next", "terminated"])
         if self.images is not None:
             self.images.pack(rows)
         if self._sequences is not None:
@@ -105,17 +138,20 @@ class OffPolicyLearner(Learner):
     def batches(self, count: int) -> Iterable[TensorDictBase]:
         """Standardised rows, or sequences of them, for ``count`` updates."""
         if self._sequences is None:
-            rows = self.replay.draw(count * self._batch_size)
+            rows = self.replay.sample(count * self._batch_size)
         else:
             trained = self._sequences.trained
             each = math.ceil(self._batch_size / (trained.stop - trained.start))
-            rows = self._sequences.draw(count * each)
+            rows, info = self.replay.sample(count * each, return_info=True)
+            self._sequences.restart_at_repeats(rows, info["index"])
         shape = (count, -1, *rows.shape[1:])
         if self.images is None:
             return self.normalized(rows).reshape(shape).unbind(0)
         return map(self.normalized, map(self.images.unpack, rows.reshape(shape).unbind(0)))
 
-    def _follow_search(self, search: Search, batch: TensorDictBase, frames: int) -> None:
+    def _follow_search(
+        self, search: SparseRewardSearch, batch: TensorDictBase, frames: int
+    ) -> None:
         reward = batch["next", "reward"].reshape(*batch.shape, 1)
         vector = batch[CHOICE].reshape(*batch.shape, -1)[..., : self.agent.actions.dimensions]
         collected = range(frames - batch.numel() * self._repeat, frames)
@@ -129,15 +165,17 @@ class OffPolicyLearner(Learner):
         before, after = (
             int(max(n, 0) * self._updates_per_step) for n in (steps - sub_batch.numel(), steps)
         )
-        outputs, log_alpha = [], self.loss.log_alpha.detach().view(-1)
-        discrete = log_alpha[-1].clone()
-        for start in range(before, after, _UPDATES_PER_DRAW):  # one large draw is cheaper
-            count = min(_UPDATES_PER_DRAW, after - start)
+        with self._temperature.amplifying_discrete_steps() if self._temperature else nullcontext():
+            return self._learn(range(before, after))
+
+    def _learn(self, numbers: range) -> TensorDictBase:
+        """Take the updates that have these numbers, and return the means of their outputs."""
+        outputs = []
+        for start in numbers[::_UPDATES_PER_DRAW]:  # one large draw is cheaper
+            count = min(_UPDATES_PER_DRAW, numbers.stop - start)
             for number, batch in enumerate(self.batches(count), start):
                 if number % self._actor_interval:
                     self.update.critics(batch)
                 else:
                     outputs.append(self.update(batch))
-        if self._rescale_alpha and self.agent.actions.classes:
-            log_alpha[-1] += ((_DISCRETE_HASTE - 1) * (log_alpha[-1] - discrete)).clamp(-1, 1)
         return mean_of(outputs)

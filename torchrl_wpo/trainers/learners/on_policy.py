@@ -62,9 +62,9 @@ class OnPolicyLearner(Learner):
     def estimate(self, rows: TensorDictBase) -> TensorDictBase:
         """Normalised transitions, with their log-probabilities, advantages and value targets."""
         (flat, *images), rows = self.agent.pick(rows), self.normalized(rows)
-        if "action_log_prob" not in rows:  # then the policy has not moved since it acted
-            distribution, _ = self.agent.think(flat, images, rows.get(MEMORY, None))
-            rows.set("action_log_prob", distribution.log_prob(rows.get("action")))
+        if self.agent.log_prob_keys[0] not in rows:  # then the policy has not moved since it acted
+            distributions, _ = self.agent.distributions(flat, images, rows.get(MEMORY, None))
+            rows.update(self.agent.log_probs(distributions, rows.get("action")))
         scale = self._returns.scale
         rows["next", "reward"] = rows["next", "reward"] / scale
         if self.agent.memory_size:
@@ -78,11 +78,8 @@ class OnPolicyLearner(Learner):
 
     def _recall_values(self, rows: TensorDictBase) -> None:
         """Run a critic that has memory along each environment, from where it left that episode."""
-        encoder, network, pick = (
-            self._value.encoder,
-            self._value.network,
-            self.agent.critic_view.pick,
-        )
+        encoder, network = self._value.encoder, self._value.network
+        pick = self.agent.critic_view.pick
         episodes, stored = rows.pop("episode"), torch.zeros_like(rows.get(MEMORY))
         waiting, kept = self._carried or (episodes[:0, 0], stored[:0, 0])
         goes_on = torch.isin(waiting, episodes[:, 0])

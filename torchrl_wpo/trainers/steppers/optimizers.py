@@ -62,8 +62,9 @@ class GrowingOptimizer:
     def state_dict(self) -> dict[str, Any]:
         """``"groups"`` lists the weights of each group, unless one group holds them all."""
         state = {"optimizer": {} if self.optimizer is None else self.optimizer.state_dict()}
-        is_whole = self._groups == [list(range(self._count))] * bool(self._count)
-        return state if is_whole else {**state, "groups": [list(group) for group in self._groups]}
+        if self._groups == [list(range(self._count))] or not (self._groups or self._count):
+            return state
+        return {**state, "groups": [list(group) for group in self._groups]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("groups", self._groups) != self._groups:

@@ -16,7 +16,6 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchrl_wpo import _private
-from torchrl_wpo.trainers.steppers.products import multiply_with_onednn, onednn_pays
 
 _ONE_AT_A_TIME = threading.Lock()  # tracing changes global state
 
@@ -50,12 +49,14 @@ class Traced:
 
 
 class _Program:
-    """Attributes:
-    run: takes the state and a batch's tensors. It gives the outputs, and then the gradients.
-    state: the other tensors that the function used.
-    names: the keys of the outputs.
-    reached: the keys of the batch that get a gradient.
-    first: what ``run`` would have given in place of the real call.
+    """The compiled record of one real call of ``function`` on ``batch``.
+
+    Attributes:
+        run: takes the state and a batch's tensors. It gives the outputs, and then the gradients.
+        state: the other tensors that the function used.
+        names: the keys of the outputs.
+        reached: the keys of the batch that get a gradient.
+        first: what ``run`` would have given in place of the real call.
     """
 
     def __init__(self, function: Callable[[Any], TensorDictBase], batch: TensorDictBase) -> None:
@@ -72,8 +73,6 @@ class _Program:
         inputs = [x.detach().contiguous().clone().requires_grad_(x.requires_grad) for x in values]
         with _private.as_if_compiling():
             module = make_fx(call)(*inputs)
-        if onednn_pays():
-            multiply_with_onednn(module.graph)
         self.state = _state_as_inputs(module)
         module.recompile()
         self.run = _private.compile_graph(module, [*self.state, *(x.detach() for x in inputs)])

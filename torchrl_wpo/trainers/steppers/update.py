@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from torchrl_wpo.trainers.steppers.optimizers import (
     target_actor_waiting,
 )
 from torchrl_wpo.trainers.steppers.tracing import Traced
-from torchrl_wpo.trainers.steppers.watcher import Watcher
 
 _log = logging.getLogger(__name__)
 _WARM_UP_CALLS = 5
@@ -38,6 +36,7 @@ class UpdateStepper:
         after_step: called last, to move targets or project weights. It must not sync the host.
         max_grad_norm: clips the gradient.
         compile: compile the whole update as one graph. See :class:`Traced` for what that allows.
+            The loss's settings must then stay as they are.
         cuda_graph: capture the whole update. Batches must then keep their shape.
         bfloat16: run the networks under autocast. The losses keep their geometry in float32.
         encode: turns each batch into the loss's, and is trained with it. It is not compiled.
@@ -70,7 +69,6 @@ class UpdateStepper:
         self._max_grad_norm = max_grad_norm
         self._updates: dict[bool, Callable[[TensorDictBase], TensorDictBase]] = {}
         self._calls = {False: 0, True: 0}
-        self._settings = Watcher(loss)
         self.announce: Callable[[str], Any] | None = None
 
     @property
@@ -95,36 +93,30 @@ class UpdateStepper:
         with nullcontext() if whole else target_actor_waiting(self.loss):
             for action in self._after_step:
                 action()
-        return out.detach()
-
-    def _compiling(self, whole: bool) -> Iterator[Callable[[TensorDictBase], TensorDictBase]]:
-        announce, self.announce = self.announce, None
-        if announce:
-            announce("Compiling the update, which can take a minute the first time.")
-        adam = partial(plain_adam_step, self.optimizer)
-        traced = Traced(partial(self._step, whole=whole, step=adam))
-
-        def with_encoder(batch: TensorDictBase) -> TensorDictBase:
-            self.optimizer.zero_grad()
-            out = traced(batch)
-            self.optimizer.step()  # only the encoder has a gradient
-            return out
-
-        yield from repeat(traced if self._encode is None else with_encoder)
+        return out.exclude("composite_entropy").detach()
 
     def _prepare(self, whole: bool) -> Callable[[TensorDictBase], TensorDictBase]:
-        eager = partial(self._step, whole=whole, step=self.optimizer.step)
-        # The first call is eager, so that state which is made lazily is there to be compiled.
-        steps: Iterator[Any] = chain(
-            [eager], self._compiling(whole) if self.compiles else repeat(eager)
-        )
+        """The update of the whole loss or of its critics, compiled and captured as was asked."""
+        adam = partial(plain_adam_step, self.optimizer)
+        traced = Traced(partial(self._step, whole=whole, step=adam))
 
         @_without_subnormals()
         def update(batch: TensorDictBase) -> TensorDictBase:
             if self._encode is not None:
                 with self._autocast():
                     batch = self._encode(batch)
-            return next(steps)(batch)
+            # The first call is eager, so that state which is made lazily is there to be compiled.
+            if not self.compiles or self._calls[whole] == 1:
+                return self._step(batch, whole, self.optimizer.step)
+            if self.announce is not None:
+                self.announce("Compiling the update, which can take a minute the first time.")
+                self.announce = None
+            if self._encode is None:
+                return traced(batch)
+            self.optimizer.zero_grad()
+            out = traced(batch)
+            self.optimizer.step()  # only the encoder has a gradient
+            return out
 
         if self.captures:
             return CudaGraphModule(
@@ -133,9 +125,6 @@ class UpdateStepper:
         return update
 
     def _run(self, batch: TensorDictBase, whole: bool) -> TensorDictBase:
-        self._adam.grow()
-        if (self.compiles or self.captures) and self._settings.changed():
-            self._updates.clear()  # a compiled or captured update holds the old ones
         if whole not in self._updates:
             self._updates[whole], self._calls[whole] = self._prepare(whole), 0
         self._calls[whole] += 1
@@ -163,7 +152,7 @@ class UpdateStepper:
         return self._run(batch, whole=True)
 
     def critics(self, batch: TensorDictBase) -> TensorDictBase:
-        """The same for the loss's ``critic_loss`` alone. The actor, its target and moments stay."""
+        """Take a step on the critics' loss alone. The actor, its target and its moments stay."""
         return self._run(batch, whole=False)
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,17 +3,9 @@
 from typing import Any
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.builders.config import parse_config
-from torchrl_wpo.config.schema import Config, unknown_key
-from torchrl_wpo.runs.saved_run import SavedRun
+from torchrl_wpo.config.parsing import GROUPS, parse_config, unknown_key
+from torchrl_wpo.config.schema import Config
 
-GROUPS = {
-    "algo": "name",
-    "policy": "name",
-    "network": "name",
-    "collector": "name",
-    "logger": "backend",
-}
 _MAY_CHANGE = (
     "total_frames",
     "device",
@@ -27,32 +19,23 @@ _MAY_CHANGE = (
     "stop",
     "summary",
 )
-# These are taken with the keys that are newer than the run, so that an override finds its key.
-_WHOLE = {"algo", "network", "env", "stop", "summary", "init_from"}
 
 
-def saved_groups(folder: SavedRun) -> dict[str, str]:
-    """The option that a run took from each of Hydra's groups."""
-    saved = folder.read_config().model_dump()
-    return {group: saved[group][key] for group, key in GROUPS.items()}
-
-
-def resumed_config(folder: SavedRun, composed: dict[str, Any], paths: list[list[str]]) -> Config:
+def resumed_config(stored: Config, composed: dict[str, Any], paths: list[list[str]]) -> Config:
     """``paths`` lead to the values in ``composed`` that the user has overridden."""
-    stored = folder.read_config()
-    values = stored.model_dump(exclude_unset=True) | stored.model_dump(include=_WHOLE)
+    values = stored.model_dump(exclude_unset=True) | stored.model_dump(include={"network"})
     for path in sorted(paths, key=len):
         if path[0] == "resume" or path[0] not in composed:  # Hydra's own, or an experiment's name
             continue
         if path[0] not in values:
             raise RunError(unknown_key(path[0]))
-        *parents, leaf = path
+        *parents, name = path
         given, saved = composed, values
         for parent in parents:
             given, saved = given[parent], _section(saved, parent)
-        new, old = given.get(leaf), saved.get(leaf)
-        if not parents and leaf in GROUPS:
-            new, old = given[leaf][GROUPS[leaf]], saved[leaf][GROUPS[leaf]]
+        new, old = given.get(name), saved.get(name)
+        if not parents and name in GROUPS:
+            new, old = given[name][GROUPS[name]], saved[name][GROUPS[name]]
         if new == old:  # a pre-empted job repeats its whole command line
             continue
         if path[0] not in _MAY_CHANGE:
@@ -60,7 +43,7 @@ def resumed_config(folder: SavedRun, composed: dict[str, Any], paths: list[list[
                 f"{'.'.join(path)} is {old} in this run, and cannot change on resume. "
                 f"These can: {', '.join(_MAY_CHANGE)}."
             )
-        saved[leaf] = given.get(leaf)
+        saved[name] = given.get(name)
     return parse_config(values)
 
 

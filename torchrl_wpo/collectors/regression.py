@@ -1,4 +1,4 @@
-"""Stand-ins for a collector. Those here give ``"rows"`` for the log-linear regression."""
+"""Collectors whose ``"rows"`` come with their Q and advantage, for the log-linear regression."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from torchrl_wpo.envs.batch import Batch
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 
 
-class Sampler(ABC):
+class RegressionCollector(ABC):
     """As much of a collector as ``Trainer`` uses. It holds the agent itself, so needs no sync.
 
     Attributes:
@@ -51,7 +51,7 @@ def policy_table(agent: Agent) -> Tensor:
     return logits.double().softmax(-1)
 
 
-class ExactSampler(Sampler):
+class ExactCollector(RegressionCollector):
     """Each pair with its exact Q and advantage, weighted by its occupancy. It counts 1 frame."""
 
     unit = "iteration"
@@ -77,7 +77,7 @@ class ExactSampler(Sampler):
         return TensorDict(rows=rows)
 
 
-class PaperSampler(Sampler):
+class UnbiasedCollector(RegressionCollector):
     """The unbiased sampler of Yuan et al. (2023), one sample from each environment in a batch.
 
     It stops with probability 1−γ to draw a state from the discounted occupancy, and sums the

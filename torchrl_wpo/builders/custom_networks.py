@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.config.schema import PYTHON, Config
 from torchrl_wpo.config.targets import maker
 
-PYTHON = "python"
-"""The value of ``network.encoder`` or ``network.critic`` for an object given to ``fit``."""
 _ROWS = 3
 
 
-class OwnCritic(nn.Module):
+class CustomCritic(nn.Module):
     """Gives a critic one batch dimension, and its inputs joined unless it takes them ``apart``."""
 
     def __init__(self, module: nn.Module, apart: bool, outputs: int) -> None:
@@ -39,9 +38,9 @@ def _required(function: Any) -> list[str]:
 def _build(cfg: Any, role: str, sizes: Sequence[int], **named: Any) -> nn.Module:
     """A new module. Its maker's parameters that have no value get ``named`` ones, or ``sizes``."""
     key, source = f"network.{role}", getattr(cfg, role)
-    if source == PYTHON and role not in cfg.given:
+    if source == PYTHON and role not in cfg.objects:
         raise RunError(f"{key} came from Python, and was not saved: pass {role}= again.")
-    make = cfg.given[role] if role in cfg.given else maker(key, source)
+    make = cfg.objects[role] if role in cfg.objects else maker(key, source)
     if isinstance(make, nn.Module):
         return copy.deepcopy(make)
     if not callable(make):
@@ -63,7 +62,7 @@ def _build(cfg: Any, role: str, sizes: Sequence[int], **named: Any) -> nn.Module
     return copy.deepcopy(module)  # it may be one that the maker returns every time
 
 
-def _tried(module: nn.Module, role: str, shapes: Sequence[Sequence[int]]) -> int:
+def _count_features(module: nn.Module, role: str, shapes: Sequence[Sequence[int]]) -> int:
     """The number of features that the module gives. This also sizes its lazy layers."""
     shapes = [[_ROWS, *shape] for shape in shapes]
     told = f"network.{role} is given float32 of shape {' and '.join(map(str, shapes))}"
@@ -79,24 +78,30 @@ def _tried(module: nn.Module, role: str, shapes: Sequence[Sequence[int]]) -> int
     return math.prod(output.shape[1:])
 
 
-def encoder(cfg: Any, shape: tuple[int, ...]) -> tuple[nn.Module, int]:
+def custom_encoder(cfg: Any, shape: tuple[int, ...]) -> tuple[nn.Module, int]:
     """The encoder of one vector or image, and the number of its features."""
     module = _build(cfg, "encoder", shape[:1], shape=shape)
-    return module, _tried(module, "encoder", [shape])
+    return module, _count_features(module, "encoder", [shape])
 
 
-def critic(cfg: Any, sizes: Sequence[int], outputs: int) -> nn.Module:
+def has_custom_critic(cfg: Config) -> bool:
+    return bool(getattr(cfg.network, "critic", None))
+
+
+def custom_critic(cfg: Any, sizes: Sequence[int], outputs: int) -> CustomCritic:
     """A critic of inputs of these sizes. It may give one value, whatever ``outputs`` would suit."""
     module = _build(cfg, "critic", sizes, out_features=outputs)
     apart = len(_required(module.forward)) > 1
-    found = _tried(module, "critic", [[size] for size in (sizes if apart else [sum(sizes)])])
+    found = _count_features(
+        module, "critic", [[size] for size in (sizes if apart else [sum(sizes)])]
+    )
     if found not in (1, outputs):
-        bins = f", or algo.critic_bins={outputs}" * (outputs > 1)
+        bins = f", or algo.critic_bins={outputs}" if outputs > 1 else ""
         raise RunError(f"network.critic gives {found} numbers for each row, and must give 1{bins}.")
-    return OwnCritic(module, apart, found)
+    return CustomCritic(module, apart, found)
 
 
-def set_apart(twins: Sequence[nn.Module]) -> None:
+def redraw_copies(twins: Sequence[nn.Module]) -> None:
     """Give new weights to any critic that is a copy of the first, since equal twins stay equal."""
     for twin in twins[1:]:
         pairs = zip(twin.parameters(), twins[0].parameters(), strict=True)

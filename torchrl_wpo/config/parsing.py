@@ -1,0 +1,110 @@
+"""Turning plain values into a checked config, with errors that name the key."""
+
+import copy
+import re
+from functools import reduce
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.config.algorithms import OffPolicyConfig
+from torchrl_wpo.config.schema import Config
+from torchrl_wpo.config.values import Schema
+from torchrl_wpo.migrations import upgrade_config
+
+SchemaT = TypeVar("SchemaT", bound=Schema)
+GROUPS = {
+    "algo": "name",
+    "policy": "name",
+    "network": "name",
+    "collector": "name",
+    "logger": "backend",
+}
+"""Hydra's groups, each with the key that holds the name of the chosen option."""
+_LEAST_WARM_UP, _MOST_WARM_UP = 1000, 5000
+_PER_ENV_KEYS = (
+    "total_frames",
+    "log_interval",
+    "eval.interval",
+    "checkpoint.interval",
+    "algo.frames_per_batch",
+    "algo.warmup_frames",
+    "algo.batch_size",
+    "algo.replay_size",
+    "algo.updates_per_step",
+)
+
+
+def value_at(values: Any, path: list[str]) -> Any:
+    """The value at a path in a plain config, or ``None`` if there is none."""
+    for name in path:
+        values = values.get(name) if isinstance(values, dict) else None
+    return values
+
+
+def unknown_key(key: str) -> str:
+    group, dot, _ = key.partition(".")
+    where = f" of the chosen {group}" if dot and group in GROUPS else ""
+    return f"{key} is not a config key{where}. The flag --cfg job lists the keys."
+
+
+def parse(schema: type[SchemaT], values: Any) -> SchemaT:
+    """Check plain values against a schema, and name the first key that is wrong."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    # The location also holds the members of unions, which are no keys.
+    path, node = [], values
+    for part in fault["loc"]:
+        if isinstance(node, dict) and (part in node or part == fault["loc"][-1]):
+            path.append(str(part))
+            node = node.get(part)
+    key, value = ".".join(path), fault["input"]
+    if fault["type"] == "extra_forbidden":
+        raise RunError(unknown_key(key))
+    if fault["type"] == "missing":
+        raise RunError(f"The config has no {key}.")
+    if fault["type"] == "less_than_equal":
+        raise RunError(f"{key}={value} is too large: the limit is {fault['ctx']['le']:,}.")
+    hint = " Put it in quotes." if fault["type"] == "string_type" else ""
+    reason = fault["msg"].removeprefix("Value error, ").replace("Input", "it")
+    raise RunError(f"{key}={value!r} is not valid: {reason}.{hint}")
+
+
+def parse_config(values: Any) -> Config:
+    """The config of a run. A value such as ``8*envs`` is 1 until :func:`resolve_sizes`."""
+    values, per_env = upgrade_config(copy.deepcopy(values)), {}
+    for key in _PER_ENV_KEYS:
+        *parents, name = key.split(".")
+        text = value_at(values, [*parents, name])
+        if isinstance(text, str) and "envs" in text:
+            _value_for(key, text, envs=1)  # so that a wrong form is refused at once
+            value_at(values, parents)[name], per_env[key] = 1, text
+    cfg = parse(Config, values)
+    cfg.per_env.update(per_env)
+    return cfg
+
+
+def resolve_sizes(cfg: Config, envs: int) -> None:
+    """Work out the warm-up and the values for ``envs`` environments. A run saves the numbers."""
+    while cfg.per_env:
+        key, text = cfg.per_env.popitem()
+        *parents, name = key.split(".")
+        setattr(reduce(getattr, parents, cfg), name, _value_for(key, text, envs))
+    if isinstance(cfg.algo, OffPolicyConfig) and cfg.algo.warmup_frames == "auto":
+        cfg.algo.warmup_frames = min(max(cfg.total_frames // 10, _LEAST_WARM_UP), _MOST_WARM_UP)
+    parse(Config, cfg.model_dump())  # the numbers must keep their limits
+
+
+def _value_for(key: str, text: str, envs: int) -> float:
+    is_ratio = key == "algo.updates_per_step"
+    if match := re.fullmatch(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?)\s*([*/])\s*envs\s*", text):
+        number, operator = float(match[1]), match[2]
+        if is_ratio:
+            return number * envs if operator == "*" else number / envs
+        if operator == "*" and number.is_integer():
+            return int(number) * envs
+    form = "a number, as in 2/envs" if is_ratio else "a whole number, as in 8*envs"
+    raise RunError(f"{key}={text} is not valid: it should begin with {form}.")

@@ -1,0 +1,163 @@
+"""All that brings what earlier versions stored up to date. The rest sees only today's forms.
+
+Format 2 of the checkpoints added the run's spaces to their metadata. Format 3 added a head's limits
+to its weights.
+"""
+
+import io
+import logging
+import math
+import pickle
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import gymnasium as gym
+import torch
+from gymnasium import spaces
+
+from torchrl_wpo.envs import gym_spaces
+from torchrl_wpo.envs.inference import held_dtype, in_order, reader_of
+from torchrl_wpo.envs.spaces import ObservationField, Spaces
+
+_log = logging.getLogger(__name__)
+
+# Each key that an earlier config lacks, with the value that keeps that config's meaning.
+_ANY_RUN = {
+    "env": {
+        "observations": None,
+        "critic_observations": None,
+        "wrappers": [],
+        "frame_stack": 1,
+        "pixels": False,
+        "from_python": False,
+    },
+    "eval": {"share_env": False},
+    "network": {"name": "mlp"},
+    "stop": {"eval_return": None},
+    "summary": True,
+    "init_from": None,
+}
+_OFF_POLICY = {
+    "critic_bins": 51,
+    "actor_interval": 1,
+    "averaging_steps": 0,
+    "replay_recency": 0,
+    "robust_range": False,
+    "entropy_per_action": -1,
+    "search_frames": 0,
+}
+_WPO_LOSS = {
+    "reweight": "auto",
+    "max_log_odds": None,
+    "metric": "fisher",
+    "target_entropy_weight": 0.98,
+}
+_BY_NAME: list[tuple[str, tuple[str, ...], dict[str, Any]]] = [
+    ("algo", ("wpo", "sac"), _OFF_POLICY),
+    ("algo", ("wpo",), {"loss": _WPO_LOSS}),
+    ("algo", ("log_linear_npg", "q_npg"), {"backtrack": False}),
+    ("policy", ("cholesky",), {"limit": "entries"}),
+    ("policy", ("mixture", "custom"), {"block_fisher": False}),
+]
+
+# The modules that have gone, and whose layers an encoder.pkl or a critic.pkl may name.
+_MOVED_MODULES = {"torchrl_wpo.trainers.policies": "torchrl_wpo.modules.networks"}
+
+
+def upgrade_config(values: Any) -> Any:
+    """A plain config with the keys that were added since it was written. It checks nothing."""
+    values = _with_defaults(values, _ANY_RUN)
+    for group, names, defaults in _BY_NAME:
+        section = values.get(group) if isinstance(values, dict) else None
+        if isinstance(section, dict) and section.get("name") in names:
+            values[group] = _with_defaults(section, defaults)
+    return values
+
+
+def _with_defaults(values: Any, defaults: Any) -> Any:
+    if not (isinstance(values, dict) and isinstance(defaults, dict)):
+        return values
+    return values | {key: _with_defaults(values.get(key, x), x) for key, x in defaults.items()}
+
+
+def upgrade_policy_state(stored: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
+    """An agent's stored state, with any head's limits that it lacks.
+
+    Before format 3 they were only in the config. ``built`` is the state of an agent made from that.
+    """
+    return {key: value for key, value in built.items() if ".stored_" in key} | stored
+
+
+def upgrade_pickle(data: bytes) -> Any:
+    """Unpickle a network of the user's, which may name our modules by their earlier paths."""
+    return _Unpickler(io.BytesIO(data)).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("cloudpickle.cloudpickle", "subimport"):  # how it stores a module
+            return lambda path: import_module(_MOVED_MODULES.get(path, path))
+        return super().find_class(_MOVED_MODULES.get(module, module), name)
+
+
+def upgrade_warm_start(
+    stored: Spaces | None, new: Spaces, env: Any, action_repeat: int, *, is_plain: bool
+) -> tuple[Spaces, Spaces]:
+    """The spaces of the run in ``init_from``, and those of the new run.
+
+    A new run whose config ``is_plain``, with no stacks and no chosen observations, reads its
+    observations as a run of format 1 did, so that the weights fit.
+    """
+    old = upgrade_spaces(stored, env, action_repeat)
+    differs = [x.layout for x in old.fields] != [x.layout for x in new.fields]
+    if stored is None and is_plain and differs:
+        _log.warning(
+            "The run in init_from was saved by version 0.2, so this one also reads every "
+            "array as that version did, as a plain vector with no images or action mask."
+        )
+        new = replace(old, action=new.action)
+    return old, new
+
+
+def upgrade_spaces(stored: Spaces | None, env: Any, action_repeat: int) -> Spaces:
+    """The spaces of a stored run. Format 1 saved none, so its own follow from the environment.
+
+    Such a run read every numeric observation as it came, counters too, and masked nothing.
+    """
+    if stored is not None:
+        return stored
+    fields, action = reader_of(env).observations(env)[0], reader_of(env).action(env)
+    if not isinstance(env, gym.Env):
+        fields = in_order([_with_equal_classes(field) for field in fields])
+    elif isinstance(env.observation_space, spaces.Dict):
+        kinds = dict(gym_spaces.walk(env.observation_space))
+        fields = [_in_a_dict(field, kinds[field.path], action_repeat > 1) for field in fields]
+        fields = in_order([field for field in fields if not field.flattened])
+    fields = [replace(field, dtype=held_dtype(field.dtype)) for field in fields if field.size]
+    # The checkpoint holds the bounds themselves. Here they only say which actions are squashed.
+    largest = torch.finfo(torch.float32).max
+    bounded = [high - low < largest for low, high in zip(action.low, action.high, strict=True)]
+    low, high = (
+        tuple(bound if both else None for bound, both in zip(side, bounded, strict=True))
+        for side in (action.low, action.high)
+    )
+    action = replace(action, low=low, high=high)
+    return Spaces(tuple(fields), action, variance_floor=1e-8, gymnasium=isinstance(env, gym.Env))
+
+
+def _with_equal_classes(field: ObservationField) -> ObservationField:
+    if not field.classes:
+        return field
+    count = math.prod(field.shape)
+    return replace(field, classes=(max(field.classes),) * count, start=(0,) * count, discrete=True)
+
+
+def _in_a_dict(field: ObservationField, space: Any, repeated: bool) -> ObservationField:
+    """A vector environment made several indices into reals. A run that repeated used none."""
+    if not repeated:
+        several = isinstance(space, spaces.MultiDiscrete)
+        return replace(field, classes=(), start=()) if several else field
+    if isinstance(space, spaces.MultiBinary):
+        return replace(field, discrete=True)
+    return _with_equal_classes(field)
