@@ -57,6 +57,7 @@ class Agent(View):
     Attributes:
         privileged: the critic's view, if it is not the actor's.
         memory_size: the length of the vector that it remembers from step to step. It may be 0.
+        has_past: whether it has such a memory, or reads stacks of observations.
         action_keys: the key of each part of the action, for the losses.
         log_prob_keys: the key of each part's log-probability, for the losses.
     """
@@ -75,6 +76,7 @@ class Agent(View):
         self.actions, self.network = actions, network
         self.encoder = encoder and encoder.eval()
         self.memory_size = encoder.memory_size if encoder else 0
+        self.has_past = bool(self.memory_size) or any(field.stack > 1 for field in spaces.fields)
         self.privileged: View | None = None
         if spaces.is_asymmetric:
             reader = ObservationReader(spaces, critic=True)

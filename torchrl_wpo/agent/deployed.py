@@ -12,9 +12,9 @@ from torchrl.envs import ExplorationType, exploration_type
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import RESTART, Agent
+from torchrl_wpo.agent.stacking import pushed
 from torchrl_wpo.envs.actions import Action
 from torchrl_wpo.envs.spaces import ObservationField
-from torchrl_wpo.envs.stacking import pushed
 from torchrl_wpo.modules.networks import one_hots
 
 PAST = "policy_past"
@@ -36,7 +36,7 @@ class Deployed(TensorDictModule):
         super().__init__(agent.eval(), list(keys), [x.key for x in read.spaces.action.arrays])
         self._spaces, self._fields = read.spaces, read.fields
         self.one_hot_actions = read.spaces.gymnasium or read.spaces.action.arrays[0].one_hot
-        self._has_past = bool(agent.memory_size) or any(field.stack > 1 for field in read.fields)
+        self._has_past = agent.has_past
         self._held: dict[str, Any] = {}  # out of the module's sight, so never among its state
 
     def reset(self) -> None:

@@ -2,24 +2,25 @@
 
 import logging
 import math
-import multiprocessing
+import multiprocessing.util
 import os
 import signal
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
-from torchrl.envs import Compose, EnvBase, InitTracker, RewardSum, TransformedEnv
+from torchrl.envs import EnvBase
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from torchrl_wpo._errors import RunError, require_extra
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms import ALGORITHMS
-from torchrl_wpo.builders.environments import is_lent, make_env
+from torchrl_wpo.builders.environments import is_lent, make_batch
+from torchrl_wpo.collectors.collector import TransitionCollector
 from torchrl_wpo.collectors.explorer import Explorer
-from torchrl_wpo.collectors.local import LocalCollector
-from torchrl_wpo.collectors.workers import Guarded
+from torchrl_wpo.collectors.workers import WorkerCollector
 from torchrl_wpo.config.schema import Config, EnvConfig
 from torchrl_wpo.envs.randomness import seed_everything
 from torchrl_wpo.envs.spaces import Spaces
@@ -57,10 +58,10 @@ def _warn_of_sizes(cfg: Config, learner: Learner, envs: int, steps: int) -> None
         )
     if steps < least:
         aim = "algo.n_steps" if off_policy else "what the advantages need"
+        preset = ", or use preset=many_envs" if many else ""
         _log.warning(
-            f"A batch holds {steps} step{'s' * (steps > 1)} of each environment, which cuts the "
-            f"returns short of {aim}. Raise algo.frames_per_batch to {envs * least}"
-            f"{', or use preset=many_envs' * many}."
+            f"A batch holds only {steps} of each environment's steps, which cuts the returns "
+            f"short of {aim}. Raise algo.frames_per_batch to {envs * least}{preset}."
         )
     elif many and (updates := getattr(cfg.algo, "updates_per_step", 0) * envs) >= 4 * _MANY_ENVS:
         _log.warning(
@@ -72,28 +73,27 @@ def _warn_of_sizes(cfg: Config, learner: Learner, envs: int, steps: int) -> None
 def make_collector(
     cfg: Config, agent: Agent, local: Any, learner: Learner, seed: int, report: Path
 ) -> Any:
-    """An endless collector. Its ``update_policy_weights_()`` sends ``agent``'s weights on."""
-    kind, workers = cfg.collector.name, cfg.collector.workers
-    # A policy that remembers must be told where each episode starts. An asynchronous worker drops
-    # a batch if the learner keeps it waiting, so it must add up its own returns.
-    transforms = [InitTracker] * bool(agent.memory_size) + [RewardSum] * (kind == "async")
-    env = partial(_workers_env, cfg.env, local.spaces, transforms, report, os.getpid())
-    envs = [partial(env, seed + 2**16 * worker) for worker in range(workers)]
-    count = count_envs(cfg, local)
+    """An endless collector. Its ``update_policy_weights_()`` sends ``agent``'s weights on.
+
+    ``local`` is the run's ``RunEnvs``. A worker writes the traceback of a failure to ``report``.
+    """
+    kind, count = cfg.collector.name, count_envs(cfg, local)
     steps = math.ceil(cfg.algo.frames_per_batch / count)
     _warn_of_sizes(cfg, learner, count, steps)
-    policy = Explorer(agent, kind == "async" and learner.reads_log_prob, learner.search)
-    if kind == "local":
-        local.training.seed_copies(seed)
-        return LocalCollector(local.training, policy, steps)
+    policy = Explorer(
+        agent, local.layout, kind == "async" and learner.reads_log_prob, learner.search
+    )
     batch = count * steps
+    if kind == "local":
+        local.training.set_seed(seed)
+        return TransitionCollector(
+            local.training, policy, frames_per_batch=batch, track_traj_ids=policy.has_past
+        )
+
+    env = partial(_workers_env, cfg.env, local.spaces, os.getpid())
+    envs = [partial(env, seed + 2**16 * worker) for worker in range(cfg.collector.workers)]
     # RayCollector does not take −1 for "no end".
-    options: dict[str, Any] = {
-        "frames_per_batch": batch,
-        "total_frames": batch * 2**40,
-        "trust_policy": True,
-    }
-    as_given = {"auto_register_policy_transforms": False}
+    options = {"frames_per_batch": batch, "total_frames": batch * 2**40, "trust_policy": True}
     if kind == "ray":
         from torchrl.collectors.distributed import RayCollector
 
@@ -101,7 +101,7 @@ def make_collector(
             envs,
             policy,
             sync=True,
-            collector_kwargs=[dict(as_given) for _ in envs],
+            collector_class=WorkerCollector,
             ray_init_config=dict(cfg.collector.ray_init),
             remote_configs={"num_cpus": cfg.collector.cpus_per_worker, "num_gpus": 0},
             **options,
@@ -110,18 +110,18 @@ def make_collector(
         return collector
     if multiprocessing.get_start_method(allow_none=True) not in (None, *_START_METHODS):
         multiprocessing.set_start_method("spawn", force=True)  # a child cannot use joblib's own
-    # Atomic, so that a worker never acts on half of an update.
-    options["weight_sync_schemes"] = {"policy": SharedMemWeightSyncScheme(atomic=True)}
-    if kind == "sync":
-        return MultiSyncCollector(
-            envs, policy, cat_results=0, use_buffers=True, **options, **as_given
-        )
-    return MultiAsyncCollector(envs, policy, use_buffers=True, **options, **as_given)
+    return (MultiSyncCollector if kind == "sync" else MultiAsyncCollector)(
+        envs,
+        policy,
+        collector_class=partial(WorkerCollector, report=report),
+        use_buffers=False,
+        # Atomic, so that a worker never acts on half of an update.
+        weight_sync_schemes={"policy": SharedMemWeightSyncScheme(atomic=True)},
+        **options,
+    )
 
 
-def _workers_env(
-    cfg: EnvConfig, spaces: Spaces, transforms: list[Any], report: Path, run_pid: int, seed: int
-) -> EnvBase:
+def _workers_env(cfg: EnvConfig, spaces: Spaces, run_pid: int, seed: int) -> EnvBase:
     if os.getpid() != run_pid and multiprocessing.parent_process() is not None:
         # A signal to the whole job reaches workers too. They let the first pass, so that the
         # run can finish its batch, save, and stop them.
@@ -131,6 +131,8 @@ def _workers_env(
             signal.signal(number, signal.SIG_IGN)
     if os.getpid() != run_pid:
         seed_everything(seed)
-    env = Guarded(make_env(cfg, cfg.num_envs, spaces), report)
+    opened = ExitStack()
+    env = make_batch(cfg, cfg.num_envs, spaces, opened)
+    multiprocessing.util.Finalize(None, opened.close, exitpriority=0)  # as the worker exits
     env.set_seed(seed)
-    return TransformedEnv(env, Compose(*(make() for make in transforms))) if transforms else env
+    return env

@@ -14,12 +14,10 @@ from torchrl.envs import DMControlEnv, EnvBase, ParallelEnv, SerialEnv, Transfor
 from torchrl_wpo._errors import RunError, locate, raised_by_user, require_extra
 from torchrl_wpo.builders.wrappers import wrapped
 from torchrl_wpo.config.schema import EnvConfig
-from torchrl_wpo.envs import FiniteMDPEnv, lanes, torchrl_specs
-from torchrl_wpo.envs.batch import Batch, OwnBatch, SerialEnvs
-from torchrl_wpo.envs.inference import ObservationOptions, infer_spaces
+from torchrl_wpo.envs import FiniteMDPEnv, adapters, torchrl_specs
 from torchrl_wpo.envs.pixels import Rendered
+from torchrl_wpo.envs.serial import SerialEnvs
 from torchrl_wpo.envs.spaces import Spaces
-from torchrl_wpo.envs.stacking import Stacked
 
 DM_CONTROL = "dm_control/"
 _PIXELS = 84
@@ -66,7 +64,7 @@ def make_base_env(cfg: EnvConfig, *, first: bool = False, **kwargs: Any) -> gym.
         env = TransformedEnv(env, Rendered(side, cfg.action_repeat))
     with ExitStack() as on_failure:
         if not is_lent(cfg):
-            on_failure.callback(lanes.close, env)
+            on_failure.callback(adapters.close, env)
         env = wrapped(env, cfg.wrappers, warn=first)
         on_failure.pop_all()
     return env
@@ -129,22 +127,21 @@ def make_another(cfg: EnvConfig, others: list[Any], **kwargs: Any) -> Any:
     return env
 
 
-def as_batch(cfg: EnvConfig, envs: list[Any], spaces: Spaces, stays: bool = False) -> Batch:
-    own = lanes.has_own_batch(envs[0])
-    if own and cfg.action_repeat > 1:
+def as_batch(cfg: EnvConfig, envs: list[Any], spaces: Spaces) -> EnvBase:
+    """The copies as one batched environment. One that has a batch of its own stays as it is."""
+    if not adapters.has_own_batch(envs[0]):
+        return SerialEnvs(envs, spaces, cfg.action_repeat)
+    if cfg.action_repeat > 1:
         raise RunError("An EnvBase with a batch of its own needs env.action_repeat=1.")
-    batch = OwnBatch(envs[0], spaces, stays) if own else SerialEnvs(envs, spaces, cfg.action_repeat)
-    batch.borrowed = is_lent(cfg)
-    return Stacked(batch) if any(field.stack > 1 for field in spaces.fields) else batch
+    return envs[0]
 
 
-def make_env(cfg: EnvConfig, count: int, spaces: Spaces | None = None, **kwargs: Any) -> Batch:
-    """``count`` copies of the environment, or one that has a batch of its own."""
+def make_batch(
+    cfg: EnvConfig, count: int, spaces: Spaces, opened: ExitStack, **kwargs: Any
+) -> EnvBase:
+    """``count`` copies, or one environment that has a batch of its own. ``opened`` closes them."""
     envs: list[Any] = []
-    with ExitStack() as opened:
-        while not envs or (len(envs) < count and not lanes.has_own_batch(envs[0])):
-            envs.append(make_another(cfg, envs, **kwargs))
-            opened.callback(lanes.close, envs[-1])
-        batch = as_batch(cfg, envs, spaces or infer_spaces(envs[0], ObservationOptions(), 0))
-        opened.pop_all()
-    return batch
+    while not envs or (len(envs) < count and not adapters.has_own_batch(envs[0])):
+        envs.append(make_another(cfg, envs, **kwargs))
+        opened.callback(adapters.close, envs[-1])
+    return as_batch(cfg, envs, spaces)

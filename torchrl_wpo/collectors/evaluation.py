@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torchrl.envs import EnvBase
 
 from torchrl_wpo.agent.agent import Agent
+from torchrl_wpo.agent.stacking import pushed
 from torchrl_wpo.data.finite import NotFinite
-from torchrl_wpo.envs.batch import Batch
+from torchrl_wpo.envs.layout import EnvLayout, reset_all
 from torchrl_wpo.envs.randomness import own_randomness
+from torchrl_wpo.envs.serial import SerialEnvs
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +37,11 @@ class Episodes(NamedTuple):
 
 @torch.no_grad()
 def episode_returns(
-    agent: Agent, env: Batch, plan: Episodes, on_step: Callable[[], None] = lambda: None
+    agent: Agent,
+    env: EnvBase,
+    layout: EnvLayout,
+    plan: Episodes,
+    on_step: Callable[[], None] = lambda: None,
 ) -> Tensor:
     """The returns of ``plan.episodes`` episodes, which start alike in every call.
 
@@ -42,34 +49,46 @@ def episode_returns(
     """
     with torch.random.fork_rng(devices=[]):
         unused_seed = int(torch.randint(2**31, ()))
-    returns, seed = [], plan.seed
+    returns, seed, count = [], plan.seed, env.batch_size.numel()
     with own_randomness(plan.seed):
-        for played in range(0, plan.episodes, env.count):
-            seed = env.seed_copies(seed)
-            wanted = torch.arange(env.count, device=env.home) < plan.episodes - played
-            returns.append(_play(agent, env, plan, wanted, on_step)[wanted])
+        for played in range(0, plan.episodes, count):
+            seed = env.set_seed(seed)
+            wanted = torch.arange(count, device=layout.device) < plan.episodes - played
+            returns.append(_play(agent, env, layout, plan, wanted, on_step)[wanted])
         # Copies may share a generator with those that train, which must not repeat themselves.
-        env.seed_copies(unused_seed)
+        env.set_seed(unused_seed)
     return torch.cat(returns).cpu()
 
 
 def _play(
-    agent: Agent, env: Batch, plan: Episodes, alive: Tensor, on_step: Callable[[], None]
+    agent: Agent,
+    env: EnvBase,
+    layout: EnvLayout,
+    plan: Episodes,
+    alive: Tensor,
+    on_step: Callable[[], None],
 ) -> Tensor:
-    observations, total = env.begin(), torch.zeros_like(alive, dtype=torch.float64)
-    read, memory = agent.observations, None
+    """Each copy's return over one episode, or 0 where it is not ``alive`` at the start."""
+    state, total = reset_all(env), torch.zeros_like(alive, dtype=torch.float64)
+    read, stacks, memory = agent.observations, None, None
     for _ in itertools.islice(itertools.count(), plan.max_steps):
         on_step()
-        arrays = read.select(observations)
+        stacks = pushed(layout.spaces.fields, stacks, layout.observations(state))
+        arrays = read.select(stacks)
         flat, images = read(*arrays), read.images(*arrays)
         if not all(part[alive].isfinite().all() for part in (flat, *images)):
             raise NotFinite("An observation of the evaluation")
         read.check(flat[alive])
         distributions, memory = agent.distributions(flat, images, memory)
-        action = agent.likeliest(distributions)
-        observations, reward, terminated, truncated = env.advance(action, alive)
+        layout.write_action(state, agent.likeliest(distributions))
+        if isinstance(env, SerialEnvs):  # its copies can wait once their episodes have ended
+            after = state = env.step(state.set("_step", alive)).get("next")
+        else:
+            step, state = env.step_and_maybe_reset(state)
+            after = step.get("next")
+        reward, done, _ = layout.outcome(after)
         total += torch.where(alive, reward, 0.0)
-        alive = alive & ~(terminated | truncated)
+        alive = alive & ~done
         if not alive.any():
             break
     if not total.isfinite().all():

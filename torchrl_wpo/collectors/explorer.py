@@ -1,55 +1,86 @@
 """The policy as a collector calls it."""
 
-from collections.abc import Mapping
-
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
+from torchrl_wpo.agent.stacking import pushed
 from torchrl_wpo.collectors.search import HeldActions, SparseRewardSearch
+from torchrl_wpo.envs.layout import EnvLayout
 
 CHOICE = "policy_action"
 """The key of the action as the policy drew it, before it is scaled for the environment."""
+PREFIX = "torchrl_wpo_"
+"""It keeps what the policy records apart from the keys of the user's environment."""
 
 
 class Explorer(nn.Module):
-    """Samples an agent's actions, for a collector.
-
-    It holds the agent's memory, and needs the environment to mark the start of each episode.
+    """Samples an agent's actions, and records what a learner needs of each step.
 
     Args:
         agent: the policy.
+        layout: where the environment keeps its observations and its action.
         log_prob: record each action's log-probability, for a learner whose policy will have moved.
         search: says when random actions take the place of the agent's.
+
+    Attributes:
+        has_past: whether it carries a memory or stacks of observations from step to step. It then
+            needs the collector's ids of trajectories, to see where episodes start.
+        out_keys: the keys of what it records. Each starts with ``PREFIX``.
     """
 
     def __init__(
-        self, agent: Agent, log_prob: bool = False, search: SparseRewardSearch | None = None
+        self,
+        agent: Agent,
+        layout: EnvLayout,
+        log_prob: bool = False,
+        search: SparseRewardSearch | None = None,
     ) -> None:
         super().__init__()
-        self.agent, self.search, self._holding = agent, search, HeldActions()
-        remembers = bool(agent.memory_size)
-        self.in_keys = agent.observations.keys + [RESTART] * remembers
-        self.out_keys = ["action", CHOICE] + agent.log_prob_keys * log_prob + [MEMORY] * remembers
+        self.agent, self.layout, self.search = agent, layout, search
+        self._log_prob, self._held_actions = log_prob, HeldActions()
+        self.has_past = agent.has_past
+        keys = [*layout.spaces.keys, CHOICE]
+        if log_prob:
+            keys += agent.log_prob_keys
+        if agent.memory_size:
+            keys += [MEMORY, RESTART]
+        self.out_keys = [PREFIX + key for key in keys]
+        self._episodes: Tensor | None = None
+        self._stacks: list[Tensor] | None = None
         self._memory: Tensor | None = None
 
-    def choose(self, row: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The values of ``out_keys``, from those of ``in_keys``."""
-        read, chosen = self.agent.observations, {}
-        arrays = [row[key] for key in read.keys]
+    def _starts(self, tensordict: TensorDictBase) -> Tensor:
+        """Which copies are at the first step of an episode."""
+        episodes = tensordict["collector", "traj_ids"].flatten().to(self.layout.device)
+        before, self._episodes = self._episodes, episodes
+        return episodes != (-1 if before is None else before)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        agent, read, spaces = self.agent, self.agent.observations, self.layout.spaces
+        arrays = self.layout.observations(tensordict)
+        if self.has_past:
+            starts = self._starts(tensordict)
+            arrays = self._stacks = pushed(spaces.fields, self._stacks, arrays, starts)
+        record = dict(zip(spaces.keys, arrays, strict=True))
+
+        arrays = read.select(arrays)
         # A NaN would crash the sampling here. The check of the batch names it instead.
         flat, *images = (x.nan_to_num(0, 0, 0) for x in (read(*arrays), *read.images(*arrays)))
         read.check(flat)
-        if size := self.agent.memory_size:
-            before = flat.new_zeros(len(flat), size) if self._memory is None else self._memory
-            chosen[MEMORY] = self._memory = before.masked_fill(row[RESTART], 0)
-        distribution, self._memory = self.agent.distributions(flat, images, self._memory)
-        choice = self.agent.sample(distribution)
+        if agent.memory_size:
+            if self._memory is None:
+                self._memory = flat.new_zeros(len(flat), agent.memory_size)
+            record[RESTART] = starts.unsqueeze(-1)
+            record[MEMORY] = self._memory = self._memory.masked_fill(record[RESTART], 0)
+        distributions, self._memory = agent.distributions(flat, images, self._memory)
+        choice = agent.sample(distributions)
         if self.search is not None and self.search.active:
-            choice = self._holding(self.agent.actions.uniform_like(choice))
-        if self.agent.log_prob_keys[0] in self.out_keys:
-            chosen |= self.agent.log_probs(distribution, choice)
-        return chosen | {CHOICE: choice, "action": self.agent.actions(choice)}
+            choice = self._held_actions(agent.actions.uniform_like(choice))
+        record[CHOICE] = choice
+        if self._log_prob:
+            record |= agent.log_probs(distributions, choice)
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return tensordict.update(self.choose(tensordict))
+        for key, value in record.items():
+            tensordict.set(PREFIX + key, value.reshape(*tensordict.shape, *value.shape[1:]))
+        return self.layout.write_action(tensordict, agent.actions(choice))

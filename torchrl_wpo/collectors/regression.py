@@ -8,8 +8,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_wpo.agent.agent import Agent
-from torchrl_wpo.envs.batch import Batch
+from torchrl_wpo.agent.stacking import pushed
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
+from torchrl_wpo.envs.layout import EnvLayout
+from torchrl_wpo.envs.serial import SerialEnvs
 
 
 class RegressionCollector(ABC):
@@ -34,7 +36,7 @@ class RegressionCollector(ABC):
     def set_seed(self, seed: int) -> None:  # noqa: B027
         pass
 
-    def reset(self) -> None:  # noqa: B027
+    def restart(self) -> None:  # noqa: B027
         pass
 
     def update_policy_weights_(self) -> None:  # noqa: B027
@@ -91,16 +93,22 @@ class UnbiasedCollector(RegressionCollector):
             that of the uniform action, or that of the policy's own.
     """
 
-    def __init__(self, env: Batch, agent: Agent, gamma: float, *, advantage: bool) -> None:
+    def __init__(self, env: SerialEnvs, agent: Agent, gamma: float, *, advantage: bool) -> None:
         self._env, self._agent, self._gamma, self._advantage = env, agent, gamma, advantage
-        self._frames = 0
+        self._layout, self._frames = EnvLayout(env, env.spaces), 0
+        self._stacks: list[Tensor] | None = None
 
     def set_seed(self, seed: int) -> None:
         self._env.set_seed(seed)
 
-    def _flat(self, observations: list[Tensor]) -> Tensor:
-        read = self._agent.observations
-        return read(*read.select(observations))
+    def _flat(self, state: TensorDictBase, stepped: Tensor) -> Tensor:
+        """The policy's vector in each copy. The stacks of those that have not stepped stay."""
+        read, fields = self._agent.observations, self._env.spaces.fields
+        stacks = pushed(fields, self._stacks, self._layout.observations(state))
+        for new, old in zip(stacks, self._stacks or stacks, strict=True):
+            new[~stepped] = old[~stepped]
+        self._stacks = stacks
+        return read(*read.select(stacks))
 
     def _roll(
         self, flat: Tensor, horizons: Tensor, first: Tensor | None = None
@@ -120,17 +128,21 @@ class UnbiasedCollector(RegressionCollector):
             action[active] = self._agent.distribution(seen).sample()
             if time == 0 and first is not None:
                 action = torch.where(first < 0, action, first)
-            step = self._env.advance(self._agent.actions(action), active)
-            flat = self._flat(step.observations)
-            returns += step.reward * active
-            alive &= ~(step.terminated & active)
+            state = TensorDict({"_step": active}, len(active))
+            self._layout.write_action(state, self._agent.actions(action))
+            after = self._env.step(state).get("next")
+            reward, _, terminated = self._layout.outcome(after)  # zeros where none was taken
+            flat = self._flat(after, active)
+            returns += reward
+            alive &= ~terminated
             self._frames += int(active.sum())
         return flat, returns, alive
 
     def sample(self) -> TensorDictBase:
-        count, self._frames, read = self._env.count, 0, self._agent.observations
+        count, self._frames, read = len(self._env.envs), 0, self._agent.observations
         horizons = torch.empty(2, count).geometric_(1 - self._gamma).long()
-        start = self._flat(self._env.begin())
+        self._stacks = None
+        start = self._flat(self._env.reset(), torch.ones(count, dtype=torch.bool))
         observation, _, alive = self._roll(start, horizons[0] - 1)
         observation = torch.where(alive.unsqueeze(-1), observation, start)
         if (allowed := read.mask(observation)) is None:
@@ -140,7 +152,7 @@ class UnbiasedCollector(RegressionCollector):
             action = allowed.float().multinomial(1).squeeze(-1)
         baseline = (torch.rand(count) < 0.5) & self._advantage
         _, returns, _ = self._roll(
-            observation, horizons[1] * alive, action.masked_fill(baseline, -1)
+            observation, horizons[1].masked_fill(~alive, 0), action.masked_fill(baseline, -1)
         )
         rows = TensorDict(
             observation=observation,

@@ -1,59 +1,43 @@
-"""Bringing the cause of a worker's failure to the process that learns."""
+"""Collecting in a worker, and bringing the cause of its failure to the process that learns."""
 
-import math
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from tensordict import TensorDict, TensorDictBase
 
-from torchrl_wpo.envs.batch import Batch, Step
+from torchrl_wpo.collectors.collector import TransitionCollector
 
 
 class WorkerFailed(RuntimeError):
     """The message holds the worker's own traceback, if it left one."""
 
 
-class Guarded(Batch):
-    """A worker's environments. After an exception they pay NaN, which stops the run.
+class WorkerCollector(TransitionCollector):
+    """The collector inside a worker. After an exception it writes the traceback to ``report``.
 
-    If the worker died instead, TorchRL would wait a minute for it, and then name another error.
-
-    Args:
-        inner: the environments.
-        report: the file to which the traceback is written.
+    It then gives empty batches. If it died, TorchRL would wait a minute and name another error.
+    With no ``report``, the exception is raised.
     """
 
-    def __init__(self, inner: Batch, report: Path) -> None:
-        super().__init__([inner], inner.spaces, inner.count)
-        self._report, self._failed = report, False
-        self._last = [self.observation_spec[key].zero() for key in inner.spaces.keys]
+    def __init__(self, *arguments: Any, report: Path | None = None, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._report, self._copying = report, ExitStack()
+        self._copying.enter_context(self.policy.layout.copying_outputs(self.env))
 
-    def _try(self, method: str, *arguments: Any) -> Any:
+    def iterator(self) -> Iterator[TensorDictBase]:
         try:
-            return None if self._failed else getattr(self.envs[0], method)(*arguments)
+            yield from super().iterator()
         except Exception:
-            self._failed = True
-            try:
-                self._report.write_text(traceback.format_exc(), "utf-8")
-            except OSError:  # the run's folder is on another machine
-                traceback.print_exc()
-            return None
-
-    def seed_copies(self, seed: int) -> int:
-        return self._try("seed_copies", seed)
-
-    def begin(self, which: Tensor | None = None) -> list[Tensor]:
-        self._last = self._try("begin", which) or self._last
-        return self._last
-
-    def advance(self, action: Tensor, which: Tensor | None = None) -> Step:
-        if (step := self._try("advance", action, which)) is not None:
-            return step
-        never = torch.zeros(self.count, dtype=torch.bool)
-        return Step(self._last, torch.full((self.count,), math.nan).double(), never, never)
+            if self._report is None:
+                raise
+            self._report.write_text(traceback.format_exc(), "utf-8")
+        shape = self.n_env, self.frames_per_batch
+        while True:
+            yield TensorDict({("collector", "traj_ids"): torch.zeros(shape).long()}, shape)
 
 
 def worker_failure(collector: Any, report: Path) -> WorkerFailed | None:

@@ -19,7 +19,7 @@ _NO_BOUND = 1e18
 class Action:
     """One array of an action, or several of them.
 
-    Several arrays travel through the collectors as one float64 vector, which holds them in turn.
+    The agent gives several arrays as one float64 vector, which holds them in turn.
 
     Attributes:
         key: TorchRL's name for it.

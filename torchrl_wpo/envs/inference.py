@@ -13,8 +13,8 @@ import torch
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import gym_spaces, torchrl_specs
 from torchrl_wpo.envs.actions import Action
+from torchrl_wpo.envs.adapters import as_array, first_observation
 from torchrl_wpo.envs.finite_mdp import FiniteMDPEnv
-from torchrl_wpo.envs.lanes import as_array, first_observation
 from torchrl_wpo.envs.spaces import ObservationField, Path, Spaces, name_of
 
 _log = logging.getLogger(__name__)

@@ -123,6 +123,11 @@ class Spaces:
         return [f"observation_{index}" for index in range(len(self.fields))]
 
     @property
+    def action_keys(self) -> list[str]:
+        """The key of each of the action's arrays, where no name of the user's appears."""
+        return [f"action_{index}" for index in range(len(self.action.arrays))]
+
+    @property
     def is_asymmetric(self) -> bool:
         """Whether the actor and the critic read different arrays."""
         return any(field.actor != field.critic for field in self.fields)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tensordict import NestedKey
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor
 from torchrl.data import Binary, Categorical, NonTensor, OneHot
 from torchrl.envs import (
     ActionMask,
@@ -83,6 +84,32 @@ def _array(key: tuple[str, ...], spec: Any) -> Action:
         return Action(key, shape, _dtype(spec), classes[0], one_hot=one_hot)
     starts = (0,) * len(classes)
     return Action(key, shape, _dtype(spec), one_hot=one_hot, classes=classes, starts=starts)
+
+
+def action_keys(action: Action, env: EnvBase) -> list[Any]:
+    """The key in ``env`` of each of the action's arrays."""
+    return [part.key for part in action.parts] or [env.action_key]
+
+
+class OutcomeReader:
+    """Finds the reward and the flags in what a TorchRL environment's step returns."""
+
+    def __init__(self, env: EnvBase) -> None:
+        rewards = dict(env.full_reward_spec_unbatched.items(True, True))
+        if sum(spec.shape.numel() for spec in rewards.values()) != 1:
+            shapes = {key: list(spec.shape) for key, spec in rewards.items()}
+            raise RunError(
+                f"The reward must be one number, and this environment's is {shapes}. For several "
+                "agents, use the losses in a loop of your own."
+            )
+        group = min(map(as_path, env.done_keys), key=len)[:-1]
+        self.keys = (*rewards, (*group, "done"), (*group, "terminated"))
+
+    def __call__(self, after: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
+        """The reward, ``done`` and ``terminated``, each in the shape of ``after``."""
+        reward, done, terminated = (after.get(key).reshape(*after.shape, -1) for key in self.keys)
+        terminated = terminated.any(-1)
+        return reward.squeeze(-1), done.any(-1) | terminated, terminated
 
 
 def innermost(env: EnvBase) -> EnvBase:

@@ -9,43 +9,21 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from torchrl_wpo.data.sequences import episode_numbers
-
 
 class Metrics:
     """Means of the losses' outputs, and of the returns of the episodes that have ended."""
 
     def __init__(self) -> None:
         self._values: dict[str, list[float]] = defaultdict(list)
-        self._unfinished: tuple[Tensor, Tensor] | None = None  # episodes, and their returns so far
 
     def add(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             self._values[f"train/{name}"].append(float(value))
 
     def add_episodes(self, batch: TensorDictBase) -> None:
-        """Follow the episodes of ``[environments, steps]``, from one batch to the next."""
-        if (sums := batch.get(("next", "episode_reward"), None)) is not None:
-            if whole := sums[batch["next", "done"]].tolist():
-                self._values["train/return"] += whole
-            return
-        episodes = episode_numbers(batch["collector", "traj_ids"]).flatten()
-        rewards, ends = (batch["next", key].flatten() for key in ("reward", "done"))
-        last = episodes[ends]
-        if self._unfinished is not None:
-            episodes, rewards = map(
-                torch.cat, zip(self._unfinished, (episodes, rewards), strict=True)
-            )
-        episodes, places = episodes.unique(return_inverse=True)
-        returns = rewards.new_zeros(len(episodes)).index_add(0, places, rewards)
-        ended = torch.isin(episodes, last)
-        self._unfinished = episodes[~ended], returns[~ended]
-        if len(last):
-            self._values["train/return"] += returns[ended].tolist()
-
-    def forget_episodes(self) -> None:
-        """Drop those in progress, which will never end."""
-        self._unfinished = None
+        """Take the return of each episode that ends in a collected batch."""
+        if returns := batch["next", "episode_reward"][batch["next", "done"]].tolist():
+            self._values["train/return"] += returns
 
     def take(self) -> dict[str, float]:
         means = {name: fmean(values) for name, values in self._values.items()}

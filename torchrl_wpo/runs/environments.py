@@ -8,15 +8,18 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
+from torch import Tensor
+from torchrl.envs import EnvBase
 
 from torchrl_wpo._errors import RunError, raised_by_user
 from torchrl_wpo.agent.agent import Agent
+from torchrl_wpo.agent.stacking import pushed
 from torchrl_wpo.builders.environments import as_batch, core_of, is_lent, make_another
-from torchrl_wpo.collectors.evaluation import Episodes
+from torchrl_wpo.collectors.evaluation import Episodes, episode_returns
 from torchrl_wpo.config.schema import Config
-from torchrl_wpo.envs import lanes
-from torchrl_wpo.envs.batch import Batch
+from torchrl_wpo.envs import adapters
 from torchrl_wpo.envs.inference import fitting, reader_of
+from torchrl_wpo.envs.layout import EnvLayout, reset_all
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.migrations import upgrade_spaces
@@ -41,25 +44,25 @@ class RunEnvs:
         cfg: the config.
         find_spaces: gives the spaces, from the first environment.
         training: whether the run will also collect experience.
-        stays: leave the tensors of a batched environment on its own device.
+        on_device: leave the tensors of a batched environment on its own device.
 
     Attributes:
         first: the first environment that was built, as the user made it.
         spaces: what the policy reads and gives.
         evaluation: the copies that are evaluated in.
-        shared: whether those also train.
+        layout: where the copies keep their observations and their action.
+        shared: whether the copies that are evaluated in also train.
     """
 
     def __init__(
-        self, cfg: Config, find_spaces: FindSpaces, *, training: bool, stays: bool = False
+        self, cfg: Config, find_spaces: FindSpaces, *, training: bool, on_device: bool = False
     ) -> None:
-        self._cfg, self._opened, self._stays = cfg, ExitStack(), stays
-        self._trains = training
-        self._release: list[Callable[[], Any]] = []
+        self._cfg, self._opened = cfg, ExitStack()
+        self._trains, self._on_device = training, on_device
         self._built: list[Any] = []
         self._spare: list[Any] = []
         with ExitStack() as on_failure:
-            on_failure.callback(self.close)
+            on_failure.callback(self._opened.close)
             self.first = self._build()
             self.spaces = find_spaces(self.first)
             self._plan(training and cfg.collector.name == "local")
@@ -71,22 +74,26 @@ class RunEnvs:
             raise RunError("A run is training in that environment: pass another one.")
         if self._trains:
             _IN_TRAINING.add(identity)
-            self._release.append(weakref.finalize(self, _IN_TRAINING.discard, identity))
+            self._opened.callback(weakref.finalize(self, _IN_TRAINING.discard, identity))
+        if not is_lent(self._cfg.env):
+            self._opened.callback(adapters.close, env)
         self._built.append(env)
         self._spare.append(env)
         return env
 
-    def _batch(self, count: int) -> Batch:
+    def _batch(self, count: int) -> EnvBase:
         while len(self._spare) < count:
             self._build()
-        batch = as_batch(self._cfg.env, self._spare[:count], self.spaces, self._stays)
+        batch = as_batch(self._cfg.env, self._spare[:count], self.spaces)
         del self._spare[:count]
-        self._opened.callback(batch.close)
+        self.layout = EnvLayout(batch, self.spaces, on_device=self._on_device)
+        if adapters.has_own_batch(self.first):
+            self._opened.enter_context(self.layout.copying_outputs(batch))
         return batch
 
     def _plan(self, trains_here: bool) -> None:
         cfg, share = self._cfg, self._cfg.eval.share_env
-        alone = lanes.has_own_batch(self.first) or is_lent(cfg.env)
+        alone = adapters.has_own_batch(self.first) or is_lent(cfg.env)
         self._train_copies = 1 if alone else cfg.env.num_envs
         self.shared = trains_here and (alone if share == "auto" else share)
         copies = 1 if self._train_copies == 1 else min(cfg.eval.episodes, MAX_EVAL_ENVS)
@@ -105,13 +112,15 @@ class RunEnvs:
         self.evaluation = self._batch(copies)
 
     @cached_property
-    def training(self) -> Batch:
+    def training(self) -> EnvBase:
         return self.evaluation if self.shared else self._batch(self._train_copies)
 
     @property
     def copies_per_worker(self) -> int:
-        own_batch = lanes.has_own_batch(self.first)
-        return self.evaluation.count if own_batch or self.shared else self._train_copies
+        own_batch = adapters.has_own_batch(self.first)
+        return (
+            self.evaluation.batch_size.numel() if own_batch or self.shared else self._train_copies
+        )
 
     def episodes(self) -> Episodes:
         """What an evaluation plays."""
@@ -121,6 +130,9 @@ class RunEnvs:
         limited = reader_of(self.first).has_time_limit(self.first)
         return Episodes(count, None if limited else _STEPS_WITH_NO_LIMIT, seed, warn=True)
 
+    def evaluate(self, agent: Agent) -> Tensor:
+        return episode_returns(agent, self.evaluation, self.layout, self.episodes())
+
     @torch.no_grad()
     def check_step(self, agent: Agent) -> None:
         """Take one step, since an environment may accept a keyword that it then cannot use."""
@@ -128,24 +140,19 @@ class RunEnvs:
             return
         try:
             with own_randomness(0):
-                self.evaluation.seed_copies(self._cfg.eval.seed)
-                arrays = agent.observations.select(self.evaluation.begin())
+                self.evaluation.set_seed(self._cfg.eval.seed)
+                state = reset_all(self.evaluation)
+                arrays = pushed(self.spaces.fields, None, self.layout.observations(state))
+                arrays = agent.observations.select(arrays)
                 agent.observations.check(agent.observations(*arrays))
-                self.evaluation.advance(agent(*arrays))
+                self.evaluation.step(self.layout.write_action(state, agent(*arrays)))
         except (TypeError, ValueError) as error:
             if raised_by_user(error):
                 raise
             raise RunError(f"The environment's first step fails, with {kwargs}: {error}") from error
 
-    def close(self) -> None:
-        while self._release:
-            self._release.pop()()
-        while self._spare and not is_lent(self._cfg.env):
-            self._opened.callback(lanes.close, self._spare.pop())
-        self._opened.close()
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *raised: object) -> None:
-        self.close()
+        self._opened.close()

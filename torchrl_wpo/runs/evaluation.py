@@ -1,15 +1,14 @@
 """Evaluating, exporting and filming a saved run."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import Agent
-from torchrl_wpo.builders.environments import is_dm_control, make_env
+from torchrl_wpo.builders.environments import is_dm_control, make_batch
 from torchrl_wpo.builders.loggers import make_destination
-from torchrl_wpo.collectors.evaluation import episode_returns
 from torchrl_wpo.config.parsing import parse
 from torchrl_wpo.config.values import Count, Natural, Schema
 from torchrl_wpo.record.export import SUFFIXES, check_destination, export_policy, signature
@@ -71,8 +70,7 @@ def evaluate_run(values: dict[str, Any]) -> Iterator[str]:
         return
     with RunEnvs(cfg, saved_spaces(cfg, folder), training=False) as envs:
         agent, progress = restored(folder, cfg, envs.spaces, options.checkpoint)
-        plan = envs.episodes()
-        returns = episode_returns(agent, envs.evaluation, plan)
+        plan, returns = envs.episodes(), envs.evaluate(agent)
     yield (
         f"return {returns.mean():.2f} ± {returns.std(correction=0):.2f} (standard deviation), "
         f"from {returns.min():.2f} to {returns.max():.2f}, over {len(returns)} episodes, "
@@ -84,7 +82,8 @@ def evaluate_run(values: dict[str, Any]) -> Iterator[str]:
         simulator = is_dm_control(cfg.env)
         native = cfg.env.factory is None and not simulator
         render = {"render_mode": "rgb_array"} if native else {}
-        with closing(make_env(cfg.env, 1, envs.spaces, **render)) as env:
+        with ExitStack() as opened:
+            env = make_batch(cfg.env, 1, envs.spaces, opened, **render)
             record_video(agent, env, plan, video, simulator)
         yield str(video)
         if upload:

@@ -15,7 +15,6 @@ from torchrl_wpo.builders.agents import make_agent, new_spaces
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.collectors import check_collector, count_envs, make_collector
 from torchrl_wpo.builders.loggers import make_destination
-from torchrl_wpo.collectors.evaluation import episode_returns
 from torchrl_wpo.config.parsing import resolve_sizes
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
@@ -63,11 +62,13 @@ class Run(Loop):
         seed_everything(cfg.seed)
         with current(device), ExitStack() as on_failure:
             spaces = (lambda env: start.spaces(find(env), env)) if start else find
-            stays = cfg.collector.name == "local" and ALGORITHMS[cfg.algo.name].neural
-            self.envs = on_failure.enter_context(RunEnvs(cfg, spaces, training=True, stays=stays))
+            on_device = cfg.collector.name == "local" and ALGORITHMS[cfg.algo.name].neural
+            self.envs = on_failure.enter_context(
+                RunEnvs(cfg, spaces, training=True, on_device=on_device)
+            )
             resolve_sizes(cfg, count_envs(cfg, self.envs))
-            if cfg.device == "auto" and self.envs.evaluation.home.type == "cuda":
-                device = self.envs.evaluation.home
+            if cfg.device == "auto" and self.envs.layout.device.type == "cuda":
+                device = self.envs.layout.device
             if cfg.env.from_python and not self.resumes:
                 cfg.env.name = name_of(self.envs.first)
             with current(device):
@@ -79,7 +80,6 @@ class Run(Loop):
     ) -> None:
         destination = make_destination(cfg)
         algorithm, envs = ALGORITHMS[cfg.algo.name], self.envs
-        self.eval_env = envs.evaluation
         seed_everything(cfg.seed)
         try:
             # This copy acts where the observations are. Workers read it during an update.
@@ -93,7 +93,7 @@ class Run(Loop):
             raise RunError(f"algo={cfg.algo.name} policy={cfg.policy.name}: {error}") from error
         if start:
             start.load_critic(learner)
-        envs.check_step(acting.to(envs.evaluation.home))
+        envs.check_step(acting.to(envs.layout.device))
         mdp = self._read_mdp(bool(acting.memory_size), needed=algorithm.needs_table(cfg))
         self._own_collector = algorithm.make_collector(cfg, acting, envs, mdp)
         # By default, an evaluation does not keep the training episodes from ever ending.
@@ -107,8 +107,7 @@ class Run(Loop):
             eval_interval=cfg.eval.interval or max(cfg.total_frames // 10, 1),
             show_progress=cfg.progress,
             destination=destination,
-            evaluate=partial(episode_returns, env=self.eval_env, plan=envs.episodes()),
-            may_evaluate=lambda: not waits or bool(envs.training.completed.all()),
+            evaluate=envs.evaluate,
             mdp=mdp,
             episodes=list(envs.episodes()[:3]),
             choices=lambda: choices(cfg, learner, envs),
@@ -127,6 +126,7 @@ class Run(Loop):
             save_interval=cfg.checkpoint.interval,
             keep=cfg.checkpoint.keep,
             shares_env=envs.shared,
+            awaits_episodes=waits,
         )
 
     def _read_mdp(self, remembers: bool, *, needed: bool) -> FiniteMDP | None:

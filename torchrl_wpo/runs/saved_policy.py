@@ -8,7 +8,6 @@ from torch import Tensor
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.agents import make_agent
-from torchrl_wpo.collectors.evaluation import episode_returns
 from torchrl_wpo.config.parsing import parse
 from torchrl_wpo.config.schema import Config, EvalConfig
 from torchrl_wpo.envs.inference import fitting_the_actor
@@ -75,4 +74,4 @@ def evaluate_agent(
         own_randomness(0),
         RunEnvs(cfg, lambda made: fitting_the_actor(spaces, made), training=False) as envs,
     ):
-        return episode_returns(agent, envs.evaluation, envs.episodes())
+        return envs.evaluate(agent)

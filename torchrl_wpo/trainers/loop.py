@@ -44,6 +44,7 @@ class Loop:
         save_interval: the frames between two checkpoints.
         keep: the number of checkpoints to keep.
         shares_env: whether an evaluation ends the collector's episodes.
+        awaits_episodes: whether it then waits until every copy has completed one since the last.
 
     Attributes:
         evaluated: the copy of the agent that is evaluated, and that users get.
@@ -63,6 +64,7 @@ class Loop:
         save_interval: int,
         keep: int,
         shares_env: bool = False,
+        awaits_episodes: bool = False,
     ) -> None:
         self.learner, self.agent, self.acting = learner, learner.agent, acting
         self.folder, self.progress = folder, Progress()
@@ -84,6 +86,8 @@ class Loop:
             self._state |= {"agent": self.evaluated, "latest_agent": self.agent}
         self._learning, self._has_covariance = False, True  # until a batch shows that it has none
         self._saved_frames: int | None = None
+        self._awaits_episodes = awaits_episodes
+        self._completed = torch.tensor(False)  # which copies have, since the last evaluation
 
     def restore(self) -> None:
         for damaged in self.folder.checkpoints.load(self._state):
@@ -168,7 +172,9 @@ class Loop:
         return trainer
 
     def _on_batch(self, batch: TensorDictBase) -> TensorDictBase:
-        if "rows" in batch:  # from a sampler
+        if failure := worker_failure(None, self.folder.worker_error):
+            raise failure
+        if "rows" in batch:  # from a RegressionCollector
             finite.check_values(batch["rows", "observation"], "An observation")
             finite.check_values(batch["rows", "value_target"], "A reward")
             self._learning = True
@@ -177,6 +183,8 @@ class Loop:
         for view in self.acting.views:
             finite.check_batch(batch, view.observations.by_name, self.progress.frames, self._repeat)
         self._reporter.metrics.add_episodes(batch)
+        if self._awaits_episodes:
+            self._completed = self._completed | batch["next", "done"].any(1)
         if self._has_covariance:
             self._describe_covariance(batch[:_DESCRIBED_STATES, -1])
         self._learning = True
@@ -207,9 +215,10 @@ class Loop:
             self.evaluated.approach(self.acting, min(steps / self._averaging, 1))
         self._learning = False
         self._trainer.collector.update_policy_weights_()
-        if self._reporter.advance(before) and self._shares_env:
-            self._trainer.collector.reset()
-            self._reporter.metrics.forget_episodes()
+        may_evaluate = not self._awaits_episodes or bool(self._completed.all())
+        if self._reporter.advance(before, may_evaluate) and self._shares_env:
+            self._trainer.collector.restart()
+            self._completed = torch.tensor(False)
         if self._reporter.ended:
             self._trainer.request_stop()
         if self.progress.crossed(self._save_interval, before):

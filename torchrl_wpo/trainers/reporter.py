@@ -36,7 +36,6 @@ class Reporting:
         show_progress: whether to draw the progress bar.
         destination: where the metrics go.
         evaluate: gives an agent's returns.
-        may_evaluate: says whether an evaluation that is due may start now.
         mdp: the task's table, if it has one.
         episodes: plain values that say which episodes ``evaluate`` plays.
         choices: gives the value that each ``auto`` has come to.
@@ -54,7 +53,6 @@ class Reporting:
     show_progress: bool
     destination: Destination
     evaluate: Callable[[Agent], Tensor]
-    may_evaluate: Callable[[], bool]
     mdp: FiniteMDP | None
     episodes: list[Any]
     choices: Callable[[], dict[str, Any]] = dict
@@ -91,12 +89,15 @@ class Reporter:
         if self._mdp is not None and not progress.frames and not folder.read_metric(gap):
             self._loggers.log({gap: self._mdp.gap(policy_table(agent))}, 0)
 
-    def advance(self, before: int) -> bool:
-        """Report on a batch that began at frame ``before``, and say whether it evaluated."""
+    def advance(self, before: int, may_evaluate: bool) -> bool:
+        """Report on a batch that began at frame ``before``, and say whether it evaluated.
+
+        Without ``may_evaluate``, an evaluation that is due waits, unless it is the run's last.
+        """
         plan, progress = self._plan, self._progress
         self._bar.update(progress.frames - before)
         self._due |= progress.crossed(plan.eval_interval, before)
-        evaluate = progress.frames >= plan.total or (self._due and plan.may_evaluate())
+        evaluate = progress.frames >= plan.total or (self._due and may_evaluate)
         if not (evaluate or progress.crossed(plan.log_interval, before)):
             return False
         row = self.metrics.take()

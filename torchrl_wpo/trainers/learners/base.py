@@ -40,20 +40,18 @@ class Learner(OptimizationStepper):
 
     def transitions(self, batch: TensorDictBase) -> TensorDictBase:
         """The batch under the losses' keys, with observations that are not yet standardised."""
-        if self.device.type != "cpu" or not batch.get(CHOICE).is_cpu:
-            batch = batch.to(self.device)
+        batch = batch.to(self.device)
         after = batch.get("next")
-        flags = {name: after.get(name).reshape(*batch.shape, 1) for name in ("done", "terminated")}
-        reward = after.get("reward").reshape(*batch.shape, 1).float()
+        flags = {name: after.get(name) for name in ("done", "terminated")}
         values = {
             **self._read(batch),
             "action": batch.get(CHOICE),
-            "next": {**self._read(after), "reward": reward, **flags},
+            "next": {**self._read(after), "reward": after.get("reward").float(), **flags},
         }
         values |= {key: batch.get(key) for key in self.agent.log_prob_keys if key in batch}
         if self.agent.memory_size:
             values |= {key: batch.get(key) for key in (MEMORY, RESTART)}
-        return TensorDict(values, batch.shape).to(self.device)
+        return TensorDict(values, batch.shape, self.device)
 
     def _read(self, batch: TensorDictBase) -> dict[str, Any]:
         return {key: x for view in self.agent.views for key, x in view.read(batch).items()}

@@ -152,10 +152,9 @@ class OffPolicyLearner(Learner):
     def _follow_search(
         self, search: SparseRewardSearch, batch: TensorDictBase, frames: int
     ) -> None:
-        reward = batch["next", "reward"].reshape(*batch.shape, 1)
         vector = batch[CHOICE].reshape(*batch.shape, -1)[..., : self.agent.actions.dimensions]
         collected = range(frames - batch.numel() * self._repeat, frames)
-        search.update(reward, vector, batch["next", "terminated"], collected)
+        search.update(batch["next", "reward"], vector, batch["next", "terminated"], collected)
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         self.store(sub_batch)

@@ -1,6 +1,5 @@
 """One of the user's environments, behind the same two calls whichever library made it."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +8,13 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import gym_spaces
 from torchrl_wpo.envs.actions import Action
 from torchrl_wpo.envs.spaces import ObservationField
-from torchrl_wpo.envs.torchrl_specs import as_path
+from torchrl_wpo.envs.torchrl_specs import OutcomeReader, action_keys, innermost
 
 
 def as_array(value: Any, field: ObservationField) -> np.ndarray:
@@ -74,42 +73,11 @@ class GymAdapter:
         return as_array(value, field)
 
 
-class Outcomes:
-    """Finds the reward and the flags in what a TorchRL environment's step returns."""
-
-    def __init__(self, env: EnvBase) -> None:
-        rewards = dict(env.full_reward_spec_unbatched.items(True, True))
-        if sum(spec.shape.numel() for spec in rewards.values()) != 1:
-            shapes = {key: list(spec.shape) for key, spec in rewards.items()}
-            raise RunError(
-                f"The reward must be one number, and this environment's is {shapes}. For several "
-                "agents, use the losses in a loop of your own."
-            )
-        (self._reward,) = rewards
-        self._group = min(map(as_path, env.done_keys), key=len)[:-1]
-
-    def __call__(self, after: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
-        """The reward, and whether the episode terminated or was cut short."""
-        shape = after.shape
-        done, terminated = (
-            flag.reshape(shape)
-            if flag.numel() == shape.numel()
-            else flag.reshape(*shape, -1).any(-1)
-            for flag in (after.get((*self._group, name)) for name in ("done", "terminated"))
-        )
-        return after.get(self._reward).reshape(shape), terminated.clone(), done > terminated
-
-
-def keys_of(action: Action, env: EnvBase) -> list[Any]:
-    """The key in ``env`` of each of the action's arrays."""
-    return [part.key for part in action.parts] or [env.action_key]
-
-
 class TorchRLAdapter:
     """A TorchRL environment with no batch of its own."""
 
     def __init__(self, env: EnvBase) -> None:
-        self.env, self._outcomes = env, Outcomes(env)
+        self.env, self._outcome = env, OutcomeReader(env)
 
     def seed(self, seed: int) -> None:
         self.env.set_seed(seed)
@@ -120,18 +88,18 @@ class TorchRLAdapter:
 
     def step(self, action: Action, values: Sequence[Any]) -> tuple[Any, float, bool, bool]:
         env = self.env
-        for key, value in zip(keys_of(action, env), values, strict=True):
+        for key, value in zip(action_keys(action, env), values, strict=True):
             self._state.set(key, torch.tensor(value, device=env.device))
         step = env.step(self._state)
         self._state = env.step_mdp(step)
-        reward, terminated, truncated = self._outcomes(step.get("next"))
-        return step.get("next"), float(reward), bool(terminated), bool(truncated)
+        reward, done, terminated = self._outcome(step.get("next"))
+        return step.get("next"), float(reward), bool(terminated), bool(done and not terminated)
 
     def array(self, observation: Any, field: ObservationField) -> np.ndarray:
         return as_array(field.pick(observation), field)
 
 
-def make_lane(env: Any) -> GymAdapter | TorchRLAdapter:
+def make_adapter(env: Any) -> GymAdapter | TorchRLAdapter:
     return GymAdapter(env) if isinstance(env, gym.Env) else TorchRLAdapter(env)
 
 
@@ -141,16 +109,13 @@ def has_own_batch(env: Any) -> bool:
 
 def first_observation(env: Any, seed: int) -> Any:
     """One observation, of one copy."""
-    lane = make_lane(env)
-    lane.seed(seed)
-    observation = lane.reset()
+    adapter = make_adapter(env)
+    adapter.seed(seed)
+    observation = adapter.reset()
     return observation.reshape(-1)[0] if has_own_batch(env) else observation
 
 
 def close(env: Any) -> None:
-    # TorchRL's own flag is no guide: an environment that has never been started reads as closed.
-    env.close(raise_if_closed=False) if _takes_the_flag(env) else env.close()
-
-
-def _takes_the_flag(env: Any) -> bool:
-    return isinstance(env, EnvBase) and "raise_if_closed" in inspect.signature(env.close).parameters
+    core = innermost(env)
+    if not (isinstance(core, SerialEnv | ParallelEnv) and core.is_closed):  # these would refuse
+        env.close()

@@ -1,0 +1,71 @@
+"""TorchRL's ``Collector``, with its batches in the form that every learner takes."""
+
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.collectors import Collector
+
+from torchrl_wpo.agent.stacking import pushed
+from torchrl_wpo.collectors.explorer import PREFIX, Explorer
+from torchrl_wpo.envs.layout import is_stateless
+
+
+class TransitionCollector(Collector):
+    """Gives ``[environments, steps]``, in which no key of the user's environment appears.
+
+    A batch holds what the :class:`Explorer` recorded. Its ``"next"`` holds the observations,
+    ``reward``, ``done``, ``terminated``, and ``episode_reward``, the whole return of an episode at
+    its last step. The environment stays open at the end, since the run owns it.
+    """
+
+    policy: Explorer
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        # A buffer would be built from the environment's specs, which need not match its output.
+        options |= {"use_buffers": False, "return_same_td": True, "trust_policy": True}
+        options |= {"auto_register_policy_transforms": False, "postproc": None}
+        super().__init__(*arguments, **options)
+        self._earned: Tensor | float = 0.0  # in the episodes that are under way
+        if is_stateless(self.env):
+            self.restart()
+
+    def restart(self) -> None:
+        """Begin the next batch with new episodes, since something else has stepped the copies."""
+        self._earned = 0.0
+        if is_stateless(self.env):
+            self.reset(index=slice(None))
+        else:  # a plain reset() would first zero tensors that the environment may still hold
+            self.reset_at_each_iter = True
+
+    def rollout(self) -> TensorDictBase:
+        rollout, layout = super().rollout(), self.policy.layout
+        self.reset_at_each_iter = False
+        shape, spaces = (self.n_env, rollout.shape[-1]), layout.spaces
+        values = {
+            key.removeprefix(PREFIX): rollout.get(key).flatten(0, rollout.ndim - 1)
+            for key in self.policy.out_keys
+        }
+        stacks = [values[key] for key in spaces.keys]
+        observations = pushed(spaces.fields, stacks, layout.observations(rollout.get("next")))
+        after = dict(zip(spaces.keys, observations, strict=True))
+        reward, done, terminated = layout.outcome(rollout.get("next"))
+        returns = self._episode_returns(reward.view(shape), done.view(shape)).flatten()
+        outcome = {"reward": reward, "done": done, "terminated": terminated}
+        after |= {key: x[:, None] for key, x in (outcome | {"episode_reward": returns}).items()}
+        if self.track_traj_ids:
+            values["collector", "traj_ids"] = rollout["collector", "traj_ids"].flatten()
+        return TensorDict(values | {"next": after}, len(reward)).to(layout.device).view(shape)
+
+    def _episode_returns(self, reward: Tensor, done: Tensor) -> Tensor:
+        """For each of ``[environments, steps]``, its episode's return up to the batch's end."""
+        ended = done.cumsum(1)
+        episode = ended - done.long()
+        returns = reward.new_zeros(len(reward), reward.shape[1] + 1)
+        returns[:, :1] = self._earned
+        returns.scatter_add_(1, episode, reward)
+        self._earned = returns.gather(1, ended[:, -1:])
+        return returns.gather(1, episode)
+
+    def shutdown(self, timeout: float | None = None, **options: Any) -> None:
+        super().shutdown(timeout, **options | {"close_env": False})

@@ -1,0 +1,95 @@
+"""Separate environments as one batched TorchRL environment, in which only our own keys appear."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
+
+from torchrl_wpo import _private
+from torchrl_wpo.envs import adapters
+from torchrl_wpo.envs.spaces import Spaces
+
+
+class SerialEnvs(EnvBase):
+    """Steps its copies in turn, and takes each action ``repeat`` times.
+
+    TorchRL's ``SerialEnv`` takes no Gymnasium environment, and its wrapper for one costs several
+    times a simple task's step. As there, the masks ``"_step"`` and ``"_reset"`` choose copies.
+    """
+
+    def __init__(self, envs: Sequence[Any], spaces: Spaces, repeat: int = 1) -> None:
+        count = len(envs)
+        super().__init__(batch_size=[count])
+        self.envs, self.spaces, self._repeat = list(envs), spaces, repeat
+        self._adapters = [adapters.make_adapter(env) for env in envs]
+        self._arrays = [np.zeros((count, *field.shape), field.dtype) for field in spaces.fields]
+
+        def spec(shape: tuple[int, ...], dtype: str) -> Any:
+            if dtype == "bool":
+                return Categorical(2, (count, *shape), dtype=torch.bool)
+            return Unbounded((count, *shape), dtype=getattr(torch, dtype))
+
+        def composite(keys: list[str], arrays: Sequence[Any]) -> Composite:
+            specs = {key: spec(x.shape, x.dtype) for key, x in zip(keys, arrays, strict=True)}
+            return Composite(specs, shape=[count])
+
+        self.observation_spec = composite(spaces.keys, spaces.fields)
+        self.full_action_spec = composite(spaces.action_keys, spaces.action.arrays)
+        self.reward_spec = spec((1,), "float64")
+        flag = spec((1,), "bool")
+        self.done_spec = Composite(done=flag, terminated=flag.clone(), shape=[count])
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed every copy, and return the seed with which further copies would go on."""
+        # These are the seeds that Gymnasium's vector environments and TorchRL's batches give.
+        counts_up = self._repeat == 1 and isinstance(self.envs[0], gym.Env)
+        for adapter in self._adapters:
+            adapter.seed(seed)
+            seed = seed + 1 if counts_up else _private.next_seed(seed)
+        return seed
+
+    _set_seed = set_seed
+
+    def _chosen(self, mask: Tensor | None) -> Sequence[int]:
+        return range(len(self.envs)) if mask is None else np.flatnonzero(mask.numpy()).tolist()
+
+    def _keep(self, index: int, observation: Any) -> None:
+        for array, field in zip(self._arrays, self.spaces.fields, strict=True):
+            array[index] = self._adapters[index].array(observation, field)
+
+    def _forbids_more(self, index: int, observation: Any) -> bool:
+        """Whether a choice has become forbidden, so that an action may not be repeated."""
+        if self._repeat == 1 or (mask := self.spaces.mask) is None:
+            return False
+        now = self._adapters[index].array(observation, self.spaces.fields[mask])
+        return bool((self._arrays[mask][index] & (now == 0)).any())
+
+    def _output(self, **outcome: np.ndarray) -> TensorDict:
+        arrays = dict(zip(self.spaces.keys, map(np.copy, self._arrays), strict=True)) | outcome
+        return TensorDict({key: torch.from_numpy(x) for key, x in arrays.items()}, self.batch_size)
+
+    def _reset(self, tensordict: TensorDictBase | None, **options: Any) -> TensorDict:
+        for index in self._chosen(None if tensordict is None else tensordict.get("_reset", None)):
+            self._keep(index, self._adapters[index].reset())
+        return self._output()
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDict:
+        actions = [tensordict.get(key).numpy() for key in self.spaces.action_keys]
+        rewards = np.zeros((len(self.envs), 1))
+        done, terminated = np.zeros((2, len(self.envs), 1), bool)
+        for index in self._chosen(tensordict.get("_step", None)):
+            adapter, values = self._adapters[index], [action[index] for action in actions]
+            for _ in range(self._repeat):
+                observation, reward, ended, truncated = adapter.step(self.spaces.action, values)
+                rewards[index] += reward
+                if ended or truncated or self._forbids_more(index, observation):
+                    break
+            done[index], terminated[index] = ended or truncated, ended
+            self._keep(index, observation)
+        return self._output(reward=rewards, done=done, terminated=terminated)
