@@ -7,27 +7,24 @@ python benchmarks/many_envs.py growth
 
 import argparse
 import json
-import sys
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from environments import pendulums
 from learning import HERE, read_results
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from timing import race, report
 
 from torchrl_wpo import fit
-from torchrl_wpo.collectors.local import LocalCollector
-
-sys.path.insert(0, str(HERE.parent / "tests"))
-from batched_envs import pendulums
-from commands import build
+from torchrl_wpo.cli.composition import compose_run
+from torchrl_wpo.collectors.explorer import CHOICE, PREFIX
+from torchrl_wpo.runs.start import open_run
 
 RESULTS = HERE / "results" / "many_envs.jsonl"
-ENV = ["env.factory=batched_envs.pendulums", "env.observations=[circle,thdot]"]
+ENV = ["env.factory=environments.pendulums", "env.observations=[circle,thdot]"]
 ARMS = {
     "TRPO, 1,024 copies": "algo=trpo preset=many_envs +env.kwargs.count=1024",
     "TRPO, 20 copies": "algo=trpo total_frames=300000 +env.kwargs.count=20",
@@ -57,9 +54,10 @@ def learning(device: str, seeds: list[int]) -> None:
                 print(json.dumps(row), file=file)
 
 
-def _run(algo: str, count: int, device: str) -> Any:
+def _run(algo: str, count: int, device: str, *overrides: str) -> Any:
     sizes = [f"+env.kwargs.count={count}", f"+env.kwargs.device={device}", "update.compile=false"]
-    return build(Path("unused"), f"algo={algo}", "preset=many_envs", *ENV, *sizes)
+    sizes += overrides
+    return open_run(*compose_run([f"algo={algo}", "preset=many_envs", *ENV, *sizes], {}, "unused"))
 
 
 def collection(device: str) -> None:
@@ -72,11 +70,19 @@ def collection(device: str) -> None:
         for _ in range(200):
             _, state = bare.step_and_maybe_reset(state.set("action", action))
 
-    idle = SimpleNamespace(choose=lambda row: {"action": action})
-    collector = LocalCollector(_run("trpo", 1024, device).envs.training, idle, 25)
+    collector = _run("trpo", 1024, device, "algo.frames_per_batch=25*envs").make_collector(0)
+    layout, batches = collector.policy.layout, iter(collector)
+
+    def idle(step: TensorDictBase) -> TensorDictBase:
+        """It reads, records and writes as the run's policy does, but runs no network."""
+        for key, array in zip(layout.spaces.keys, layout.observations(step), strict=True):
+            step.set(PREFIX + key, array)
+        return layout.write_action(step.set(PREFIX + CHOICE, action), action)
+
+    collector.policy.forward = idle
     calls: dict[str, Callable[[], Any]] = {
         "the bare environment": step_bare,
-        "collection": lambda: [collector.sample().batch_size for _ in range(8)],
+        "collection": lambda: [next(batches).batch_size for _ in range(8)],
     }
     report(f"many_envs_collection_{device}", race(calls, rounds=15, repeats=1), device)
 
@@ -86,9 +92,9 @@ def growth(device: str) -> None:
 
     def one_round(algo: str, count: int) -> Callable[[], Any]:
         run = _run(algo, count, device)
-        collector = run.make_collector(0)
+        batches = iter(run.make_collector(0))
         progress = SimpleNamespace(collected_frames=10**9)
-        return lambda: run.learner.step(progress, collector.sample())
+        return lambda: run.learner.step(progress, next(batches))
 
     calls = {
         f"{algo}, {count:,} copies": one_round(algo, count)

@@ -83,13 +83,13 @@ def scale_advantage(loss: Any, advantage: Tensor, batch: TensorDictBase, *, upda
 
 @contextmanager
 def after_each_step(env: Any, visit: Callable[[TensorDictBase], None]) -> Iterator[None]:
-    """Within it, ``step_and_maybe_reset`` gives ``visit`` each step's ``"next"`` before a reset."""
+    """Within it, ``step_and_maybe_reset`` gives ``visit`` each step before it resets anything."""
     theirs = env._post_step_mdp_hooks
 
     def hook(step: TensorDictBase, state: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         if theirs is not None:
             step, state = theirs(step, state)
-        visit(step.get("next"))
+        visit(step)
         return step, state
 
     with mock.patch.object(env, "_post_step_mdp_hooks", hook):

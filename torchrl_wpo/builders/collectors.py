@@ -22,6 +22,7 @@ from torchrl_wpo.collectors.collector import TransitionCollector
 from torchrl_wpo.collectors.explorer import Explorer
 from torchrl_wpo.collectors.workers import WorkerCollector
 from torchrl_wpo.config.schema import Config, EnvConfig
+from torchrl_wpo.envs.layout import HOST
 from torchrl_wpo.envs.randomness import seed_everything
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.trainers.learners.base import Learner
@@ -86,8 +87,16 @@ def make_collector(
     batch = count * steps
     if kind == "local":
         local.training.set_seed(seed)
+        # Told the device, TorchRL casts nothing. For a GPU, it would copy the search's flags there.
+        device = HOST if local.training.device == HOST else None
         return TransitionCollector(
-            local.training, policy, frames_per_batch=batch, track_traj_ids=policy.has_past
+            local.training,
+            policy,
+            frames_per_batch=batch,
+            track_traj_ids=agent.has_past,
+            policy_device=device,
+            env_device=device,
+            no_cuda_sync=device is not None,
         )
 
     env = partial(_workers_env, cfg.env, local.spaces, os.getpid())

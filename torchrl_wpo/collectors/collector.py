@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.collectors import Collector
@@ -9,6 +10,8 @@ from torchrl.collectors import Collector
 from torchrl_wpo.agent.stacking import pushed
 from torchrl_wpo.collectors.explorer import PREFIX, Explorer
 from torchrl_wpo.envs.layout import is_stateless
+from torchrl_wpo.envs.serial import SerialEnvs
+from torchrl_wpo.geometry.shapes import align
 
 
 class TransitionCollector(Collector):
@@ -39,23 +42,34 @@ class TransitionCollector(Collector):
             self.reset_at_each_iter = True
 
     def rollout(self) -> TensorDictBase:
-        rollout, layout = super().rollout(), self.policy.layout
+        layout, recorded = self.policy.layout, self.policy.out_keys
+        kept = [*recorded, "collector"] if self.track_traj_ids else recorded
+        with layout.trimming_steps(self.env, *kept):
+            rollout = super().rollout()
         self.reset_at_each_iter = False
-        shape, spaces = (self.n_env, rollout.shape[-1]), layout.spaces
-        values = {
-            key.removeprefix(PREFIX): rollout.get(key).flatten(0, rollout.ndim - 1)
-            for key in self.policy.out_keys
+
+        shape, keys = (self.n_env, rollout.shape[-1]), layout.spaces.keys
+        rows = {
+            x.removeprefix(PREFIX): rollout.get(x).flatten(0, rollout.ndim - 1) for x in recorded
         }
-        stacks = [values[key] for key in spaces.keys]
-        observations = pushed(spaces.fields, stacks, layout.observations(rollout.get("next")))
-        after = dict(zip(spaces.keys, observations, strict=True))
-        reward, done, terminated = layout.outcome(rollout.get("next"))
-        returns = self._episode_returns(reward.view(shape), done.view(shape)).flatten()
-        outcome = {"reward": reward, "done": done, "terminated": terminated}
-        after |= {key: x[:, None] for key, x in (outcome | {"episode_reward": returns}).items()}
         if self.track_traj_ids:
-            values["collector", "traj_ids"] = rollout["collector", "traj_ids"].flatten()
-        return TensorDict(values | {"next": after}, len(reward)).to(layout.device).view(shape)
+            rows["collector", "traj_ids"] = rollout["collector", "traj_ids"].flatten()
+        before = [rows[key] for key in keys]
+        after = layout.observations(rollout.get("next"), copy=False)
+        after = pushed(layout.spaces.fields, before, after)
+        reward, done, terminated = layout.outcome(rollout.get("next"))
+        if not isinstance(self.env, SerialEnvs) and done.any():
+            after = [_filled(*pair, done) for pair in zip(after, before, strict=True)]
+        returns = self._episode_returns(reward.view(shape), done.view(shape))
+        outcome = {
+            "reward": reward,
+            "done": done,
+            "terminated": terminated,
+            "episode_reward": returns,
+        }
+        rows["next"] = dict(zip(keys, after, strict=True))
+        rows["next"] |= {key: value.view(-1, 1) for key, value in outcome.items()}
+        return TensorDict(rows, len(reward), layout.device).view(shape)
 
     def _episode_returns(self, reward: Tensor, done: Tensor) -> Tensor:
         """For each of ``[environments, steps]``, its episode's return up to the batch's end."""
@@ -69,3 +83,11 @@ class TransitionCollector(Collector):
 
     def shutdown(self, timeout: float | None = None, **options: Any) -> None:
         super().shutdown(timeout, **options | {"close_env": False})
+
+
+def _filled(after: Tensor, before: Tensor, done: Tensor) -> Tensor:
+    """Next observations, in which the one before stands in for an episode's missing last one.
+
+    Where a simulator resets itself, that observation is lost, and TorchRL writes NaN in its place.
+    """
+    return torch.where(align(done, after) & after.isnan(), before, after)

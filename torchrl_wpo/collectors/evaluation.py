@@ -50,7 +50,7 @@ def episode_returns(
     with torch.random.fork_rng(devices=[]):
         unused_seed = int(torch.randint(2**31, ()))
     returns, seed, count = [], plan.seed, env.batch_size.numel()
-    with own_randomness(plan.seed):
+    with own_randomness(plan.seed), layout.trimming_steps(env):
         for played in range(0, plan.episodes, count):
             seed = env.set_seed(seed)
             wanted = torch.arange(count, device=layout.device) < plan.episodes - played

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.agent.stacking import pushed
 from torchrl_wpo.collectors.search import HeldActions, SparseRewardSearch
-from torchrl_wpo.envs.layout import EnvLayout
+from torchrl_wpo.envs.layout import EnvLayout, with_batch_of
 
 CHOICE = "policy_action"
 """The key of the action as the policy drew it, before it is scaled for the environment."""
@@ -17,6 +17,8 @@ PREFIX = "torchrl_wpo_"
 class Explorer(nn.Module):
     """Samples an agent's actions, and records what a learner needs of each step.
 
+    An agent that has a past needs the collector's ids of trajectories, to see where episodes start.
+
     Args:
         agent: the policy.
         layout: where the environment keeps its observations and its action.
@@ -24,8 +26,6 @@ class Explorer(nn.Module):
         search: says when random actions take the place of the agent's.
 
     Attributes:
-        has_past: whether it carries a memory or stacks of observations from step to step. It then
-            needs the collector's ids of trajectories, to see where episodes start.
         out_keys: the keys of what it records. Each starts with ``PREFIX``.
     """
 
@@ -39,7 +39,6 @@ class Explorer(nn.Module):
         super().__init__()
         self.agent, self.layout, self.search = agent, layout, search
         self._log_prob, self._held_actions = log_prob, HeldActions()
-        self.has_past = agent.has_past
         keys = [*layout.spaces.keys, CHOICE]
         if log_prob:
             keys += agent.log_prob_keys
@@ -59,7 +58,7 @@ class Explorer(nn.Module):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         agent, read, spaces = self.agent, self.agent.observations, self.layout.spaces
         arrays = self.layout.observations(tensordict)
-        if self.has_past:
+        if agent.has_past:
             starts = self._starts(tensordict)
             arrays = self._stacks = pushed(spaces.fields, self._stacks, arrays, starts)
         record = dict(zip(spaces.keys, arrays, strict=True))
@@ -82,5 +81,5 @@ class Explorer(nn.Module):
             record |= agent.log_probs(distributions, choice)
 
         for key, value in record.items():
-            tensordict.set(PREFIX + key, value.reshape(*tensordict.shape, *value.shape[1:]))
+            tensordict.set(PREFIX + key, with_batch_of(tensordict, value))
         return self.layout.write_action(tensordict, agent.actions(choice))

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,7 @@ class WorkerCollector(TransitionCollector):
 
     def __init__(self, *arguments: Any, report: Path | None = None, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._report, self._copying = report, ExitStack()
-        self._copying.enter_context(self.policy.layout.copying_outputs(self.env))
+        self._report = report
 
     def iterator(self) -> Iterator[TensorDictBase]:
         try:

@@ -1,10 +1,9 @@
 """Where the TensorDicts of a batched environment hold what the trainer reads and writes."""
 
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, unravel_key
 from torch import Tensor
 from torchrl.envs import EnvBase
 
@@ -33,22 +32,28 @@ class EnvLayout:
 
     def __init__(self, env: EnvBase, spaces: Spaces, *, on_device: bool = False) -> None:
         self.spaces, self._outcome = spaces, torchrl_specs.OutcomeReader(env)
-        self._observation_keys: list[Any] = [field.path for field in spaces.fields]
         if isinstance(env, SerialEnvs):
             self._observation_keys, self._action_keys = spaces.keys, spaces.action_keys
         else:
+            self._observation_keys = [unravel_key(field.path) for field in spaces.fields]
             self._action_keys = torchrl_specs.action_keys(spaces.action, env)
         self._env_device = env.device or env.full_action_spec[self._action_keys[0]].device or HOST
         self.device = self._env_device if on_device else HOST
 
-    def observations(self, tensordict: TensorDictBase) -> list[Tensor]:
-        """A copy of each field of the spaces, in the type in which we hold it."""
+    def observations(self, tensordict: TensorDictBase, *, copy: bool = True) -> list[Tensor]:
+        """Each field of the spaces, in the type in which we hold it."""
         arrays = []
         for key, field in zip(self._observation_keys, self.spaces.fields, strict=True):
             if (array := tensordict.get(key, None)) is None:
                 raise RunError(f"The observation has no {field.name!r}, which its space has.")
-            array = array.detach().to(self.device, getattr(torch, field.dtype), copy=True)
-            arrays.append(array.reshape(-1, *field.shape))
+            dtype = getattr(torch, field.dtype)
+            if array.dtype != dtype or array.device != self.device:
+                array = array.to(self.device, dtype)
+            elif copy:
+                array = array.clone()
+            arrays.append(
+                array if array.shape[1:] == field.shape else array.reshape(-1, *field.shape)
+            )
         return arrays
 
     def outcome(self, after: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
@@ -57,23 +62,31 @@ class EnvLayout:
         return reward.double(), done, terminated
 
     def write_action(self, tensordict: TensorDictBase, action: Tensor) -> TensorDictBase:
-        action = action.reshape(*tensordict.shape, *action.shape[1:]).to(self._env_device)
+        action = with_batch_of(tensordict, action).to(self._env_device)
         for key, array in zip(self._action_keys, self.spaces.action.unpacked(action), strict=True):
             tensordict.set(key, array)
         return tensordict
 
-    def copying_outputs(self, env: EnvBase) -> AbstractContextManager[None]:
-        """Within it, what we read of each step is copied before any reset.
+    def trimming_steps(self, env: EnvBase, *kept: str) -> AbstractContextManager[None]:
+        """Within it, ``step_and_maybe_reset`` gives only ``kept`` and a copy of what we read.
 
-        A simulator may return its own buffers, which a reset or the next step then overwrites.
+        The copy is made before any reset, since a simulator may return its own buffers and then
+        overwrite them. Dropping the rest spares a collector from stacking it.
         """
+        keys = {*self._observation_keys, *self._outcome.keys}
+        if "collector" in kept:  # its ids of trajectories follow every flag
+            keys.update(env.done_keys)
 
-        def copy(after: TensorDictBase) -> None:
-            for key in (*self._observation_keys, *self._outcome.keys):
-                if key in after:
-                    after.set(key, after.get(key).clone())
+        def trim(step: TensorDictBase) -> None:
+            after = step.get("next").select(*keys, strict=False).apply(torch.clone)
+            step.select(*kept, inplace=True, strict=False).set("next", after)
 
-        return _private.after_each_step(env, copy)
+        return _private.after_each_step(env, trim)
+
+
+def with_batch_of(tensordict: TensorDictBase, rows: Tensor) -> Tensor:
+    """``rows``, with its first dimension in the shape of the TensorDict's batch."""
+    return rows if tensordict.ndim == 1 else rows.reshape(*tensordict.shape, *rows.shape[1:])
 
 
 def is_stateless(env: EnvBase) -> bool:

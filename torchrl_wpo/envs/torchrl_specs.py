@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor
 from torchrl.data import Binary, Categorical, NonTensor, OneHot
 from torchrl.envs import (
@@ -103,7 +103,7 @@ class OutcomeReader:
                 "agents, use the losses in a loop of your own."
             )
         group = min(map(as_path, env.done_keys), key=len)[:-1]
-        self.keys = (*rewards, (*group, "done"), (*group, "terminated"))
+        self.keys = [*rewards, unravel_key((*group, "done")), unravel_key((*group, "terminated"))]
 
     def __call__(self, after: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
         """The reward, ``done`` and ``terminated``, each in the shape of ``after``."""

@@ -87,8 +87,6 @@ class RunEnvs:
         batch = as_batch(self._cfg.env, self._spare[:count], self.spaces)
         del self._spare[:count]
         self.layout = EnvLayout(batch, self.spaces, on_device=self._on_device)
-        if adapters.has_own_batch(self.first):
-            self._opened.enter_context(self.layout.copying_outputs(batch))
         return batch
 
     def _plan(self, trains_here: bool) -> None:
