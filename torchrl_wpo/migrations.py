@@ -97,7 +97,7 @@ def upgrade_pickle(data: bytes) -> Any:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("cloudpickle.cloudpickle", "subimport"):  # how it stores a module
-            return lambda path: import_module(_MOVED_MODULES.get(path, path))
+            return lambda path: import_module(_MOVED_MODULES.get(path) or path)
         return super().find_class(_MOVED_MODULES.get(module, module), name)
 
 

@@ -49,7 +49,7 @@ class TransitionCollector(Collector):
         self.reset_at_each_iter = False
 
         shape, keys = (self.n_env, rollout.shape[-1]), layout.spaces.keys
-        rows = {
+        rows: dict[Any, Any] = {
             x.removeprefix(PREFIX): rollout.get(x).flatten(0, rollout.ndim - 1) for x in recorded
         }
         if self.track_traj_ids:

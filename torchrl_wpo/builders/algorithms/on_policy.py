@@ -70,7 +70,7 @@ def make_npg(cfg: Config, agent: Agent) -> OnPolicyLearner:
 class _CapturablePPOLoss(ClipPPOLoss):
     """TorchRL checks on the host that the entropy is finite, which no graph can hold."""
 
-    def _get_entropy(self, dist: Any, adv_shape: torch.Size) -> torch.Tensor:
+    def _get_entropy(self, dist: Any, adv_shape: torch.Size) -> Any:
         parts = dist.dists.values() if hasattr(dist, "dists") else [dist]
         if all(map(has_analytic_entropy, parts)):
             return sum(x.entropy().reshape(*adv_shape, -1).sum(-1, keepdim=True) for x in parts)
