@@ -82,3 +82,10 @@ def value_iteration(transition, reward, gamma):
     for _ in range(3000):
         q = reward + gamma * transition @ q.max(-1)
     return q
+
+
+def pair_occupancy(transition, gamma, policy):
+    """The discounted occupancy of each state and action, started from uniform pairs."""
+    chain = np.einsum("sat,tb->satb", transition, policy).reshape(policy.size, policy.size)
+    first = np.full(policy.size, (1 - gamma) / policy.size)
+    return np.linalg.solve(np.eye(policy.size) - gamma * chain.T, first).reshape(policy.shape)

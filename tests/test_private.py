@@ -49,7 +49,9 @@ def test_no_other_module_reaches_a_private_member():
     """A private name counts as the package's own if the package defines or assigns it."""
     own, used = {"_replace"}, {}  # a named tuple's is public
     for path in Path(torchrl_wpo.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_bytes())) if path.name != "_private.py" else ():
+        if path.name == "_private.py":
+            continue
+        for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 own.add(node.name)
             elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
@@ -82,8 +84,10 @@ def test_what_our_subclasses_override_still_exists(name):
 def test_masks_weights_and_reductions(sac):
     batch = TensorDict(priority_weight=torch.tensor([1.0, 3, 9]), batch_size=[3])
     batch["collector", "mask"] = torch.tensor([True, True, False])
-    weights = _private.priority_weight(sac, batch)
-    assert ("collector", "mask") in _private.mask_keys(sac)
+    weights, is_weighted = _private.weighting(sac, batch)
+    assert is_weighted
+    assert _private.weighting(sac, batch.exclude("priority_weight")) == (None, True)
+    assert _private.weighting(sac, batch.empty()) == (None, False)
     assert _private.reduce_loss(sac, torch.tensor([4.0, 8, 100]), batch, None, weights) == 7
 
 
@@ -241,7 +245,7 @@ def test_onednn_product():
 
 def test_is_in_transform():
     def double(x):
-        return x * (1 + _private.is_in_transform())
+        return 2 * x if _private.is_in_transform() else 1 * x
 
     assert (double(torch.ones(())), torch.func.grad(double)(torch.ones(()))) == (1, 2)
 

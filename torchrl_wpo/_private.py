@@ -13,36 +13,34 @@ from typing import Any
 from unittest import mock
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 # TorchRL's losses
 
 
-def priority_weight(loss: Any, batch: TensorDictBase) -> Tensor | None:
-    """The batch's priority weights, if it has some and the loss uses them."""
-    return loss._maybe_get_priority_weight(batch)
-
-
-def mask_keys(loss: Any) -> tuple[NestedKey, ...]:
-    """The keys under which the loss looks for masks."""
-    return loss._loss_mask_keys()
+def weighting(loss: Any, batch: TensorDictBase) -> tuple[Tensor | None, bool]:
+    """Return any priority weights that the loss uses, and whether it meets those or a mask."""
+    priority = loss._maybe_get_priority_weight(batch)
+    has_mask = any(batch.get(key, None) is not None for key in loss._loss_mask_keys())
+    return priority, has_mask or priority is not None
 
 
 def reduce_loss(
     loss: Any, values: Tensor, batch: TensorDictBase, reduction: str | None, weights: Tensor | None
 ) -> Tensor:
-    """``values`` under the batch's masks, ``weights``, and ``reduction`` or the loss's own."""
+    """Reduce ``values`` under the batch's masks and ``weights``, as TorchRL's losses do."""
     return loss._reduce_loss(values, batch, reduction=reduction, weights=weights)
 
 
-def clear_weak_references(loss: Any, *tensordicts: TensorDictBase | str) -> None:
-    """A compiled graph cannot return TensorDicts that hold them. Names are the loss's own."""
-    loss._clear_weakrefs(*tensordicts)
+def clear_weak_references(loss: Any, *tensordicts: TensorDictBase) -> None:
+    """Clear those of ``tensordicts`` and of ``SACLoss``'s weights, which a graph cannot return."""
+    names = ("actor_network_params", "qvalue_network_params")
+    loss._clear_weakrefs(*tensordicts, *names, *(f"target_{name}" for name in names))
 
 
 def detached_qvalue_params(loss: Any) -> TensorDictBase:
-    """``SACLoss``'s cached view of its critics' weights, with no gradient."""
+    """Return ``SACLoss``'s cached view of its critics' weights, with no gradient."""
     return loss._cached_detached_qvalue_params
 
 
@@ -65,7 +63,7 @@ def awaits_updater(loss: Any) -> bool:
 
 
 def has_critic_loss(loss: Any) -> bool:
-    """Whether ``PPOLoss`` trains a critic."""
+    """Return whether ``PPOLoss`` trains a critic."""
     return loss._has_critic
 
 
@@ -100,7 +98,7 @@ def after_each_step(env: Any, visit: Callable[[TensorDictBase], None]) -> Iterat
 
 
 def choices_and_mask(distribution: Any) -> tuple[Tensor | None, Tensor | None]:
-    """The actions that a ``MaskedCategorical``'s logits stand for, and which are allowed.
+    """Return the actions that a ``MaskedCategorical``'s logits stand for, and which are allowed.
 
     The first is ``None`` unless it was given indices, and the second if it forbids nothing.
     """
@@ -116,25 +114,27 @@ def choices_and_mask(distribution: Any) -> tuple[Tensor | None, Tensor | None]:
 
 
 def is_batched(tensor: Tensor) -> bool:
-    """Whether ``tensor`` is inside ``vmap``."""
+    """Return whether ``tensor`` is inside ``vmap``."""
     return torch._C._functorch.is_batchedtensor(tensor)
 
 
 def is_wrapped(tensor: Tensor) -> bool:
-    """Whether ``tensor`` was made inside ``torch.func.grad`` or ``torch.func.vjp``."""
+    """Return whether ``tensor`` was made inside ``torch.func.grad`` or ``torch.func.vjp``."""
     return torch._C._functorch.is_gradtrackingtensor(tensor)
 
 
 def is_in_transform() -> bool:
-    """Whether a transform of ``torch.func`` is running, where plain autograd is refused."""
+    """Return whether a transform of ``torch.func`` is running, where plain autograd is refused."""
     return torch._C._are_functorch_transforms_active()
 
 
-def holds(network: nn.Module, params: nn.Module) -> bool:
-    """Whether ``network`` holds the very tensors of a ``TensorDictParams``.
+def holds(network: nn.Module, params: TensorDictBase) -> bool:
+    """Return whether ``params`` is a ``TensorDictParams`` whose very tensors ``network`` holds.
 
     The public way, by ``getattr``, takes as long as binding them would.
     """
+    if not (isinstance(params, nn.Module) and params._parameters):
+        return False
     for path, tensor in (*params._parameters.items(), *params._buffers.items()):
         *parents, name = path.split(".")
         owner: Any = network
@@ -166,7 +166,7 @@ def without_gradient_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
 
 
 def default_store() -> Any:
-    """The store of keys that every rank of ``torch.distributed`` can read."""
+    """Return the store of keys that every rank of ``torch.distributed`` can read."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
@@ -178,7 +178,7 @@ def as_if_compiling() -> Iterator[None]:
 
 
 def compile_graph(graph: Any, inputs: list[Any]) -> Any:
-    """Inductor's code for a graph of ATen operators. It checks nothing of its inputs."""
+    """Return Inductor's code for a graph of ATen operators. It checks nothing of its inputs."""
     from torch._inductor import standalone_compile
 
     options = {"config_patches": {"size_asserts": False}}

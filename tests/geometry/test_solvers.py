@@ -2,14 +2,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from pipelines import FAMILIES, family_actor, transitions
+from pipelines import FAMILIES, backward_step, family_actor, free_actor, on_policy_batch
+from torch import distributions as D
 
+from torchrl_wpo import NPGLoss
 from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
-from torchrl_wpo.geometry.jacobians import FuncJacobian
 from torchrl_wpo.geometry.velocity import velocity_map
-from torchrl_wpo.geometry.weight_space import WeightSpace
-from torchrl_wpo.objectives.actor_reader import ActorReader
-from torchrl_wpo.objectives.families.general import Estimation
+from torchrl_wpo.objectives.adapters.deterministic import DeterministicActor
+from torchrl_wpo.objectives.batch_weights import BatchWeights
+from torchrl_wpo.objectives.weight_space import solve_over_weights
 
 seeds = st.integers(0, 2**16)
 
@@ -19,35 +20,36 @@ def test_conjugate_gradients_find_the_least_norm_solution_of_a_singular_system(s
     torch.manual_seed(seed)
     basis = torch.linalg.qr(torch.randn(6, rank, dtype=torch.float64)).Q
     matrix = basis * (0.5 + torch.rand(rank)) @ basis.T
-    target = matrix @ torch.randn(6, dtype=torch.float64)
-    solution = conjugate_gradient(matrix.mv, scale * target, 50) / scale
+    target = basis @ torch.randn(rank, dtype=torch.float64)
+    solution = conjugate_gradient(matrix.mv, scale * target, 0.0, 50)[0] / scale
     torch.testing.assert_close(solution, torch.linalg.pinv(matrix, rtol=1e-8) @ target)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_fisher_product_is_symmetric_and_positive_semi_definite(family):
-    actor, batch = family_actor(family, hidden=2).double(), transitions(3, dtype=torch.float64)
-    reader, weights = ActorReader(actor, transport=False), tuple(actor.parameters())
+    loss = NPGLoss(family_actor(family, hidden=2).double(), fisher_samples=4)
+    batch = on_policy_batch(loss.actor_network, 3, dtype=torch.float64)
+    actor, weights = DeterministicActor(loss, batch), BatchWeights(loss, batch, torch.ones(3))
+    identity = torch.eye(sum(weight.numel() for weight in actor.weights())).double()
 
-    def read():
-        return (
-            reader.policy(reader.run(batch.copy()), "action", 1, Estimation(4, 0.0)).parts[0].family
-        )
+    def products(space):
+        return torch.stack([space.product(x) for x in identity])
 
-    jacobian = FuncJacobian(lambda: read().params, weights)
-    space = WeightSpace(jacobian, weights, read().fisher_product, torch.full((3,), 1 / 3))
-    size = sum(p.numel() for p in actor.parameters())
-    matrix = torch.stack([space.product(x) for x in torch.eye(size).double()])
+    matrix = solve_over_weights(actor, actor.policy(), products, weights).change
     torch.testing.assert_close(matrix, matrix.T)
     assert torch.linalg.eigvalsh(matrix).min() > -1e-12
     assert matrix.trace() > 1e-3
 
 
 def test_the_solve_over_a_million_weights_forms_no_matrix():
-    weight = torch.zeros(1_000_000)
-    jacobian = FuncJacobian(lambda: (2 * weight[None],), (weight,))
-    space = WeightSpace(jacobian, (weight,), lambda x: x, torch.ones(1))
-    torch.testing.assert_close(space.solve(weight + 1, 1.0, 3), (weight + 0.2, weight + 0.8))
+    """Each mean's Fisher matrix is 4, so a damping of 1 leaves a fifth of the gradient."""
+    actor = free_actor(D.Normal, loc=torch.zeros(1_000_000), scale=torch.full((1_000_000,), 0.5))
+    _, scale = actor.parameters()
+    scale.requires_grad_(False)
+    batch = on_policy_batch(actor, 1, dtype=torch.float64)
+    loss = NPGLoss(actor, max_kl=None, damping=1.0, cg_iterations=3, entropy_bonus=False)
+    step = backward_step(loss(batch)["loss_objective"], actor)
+    torch.testing.assert_close(step, 4 * batch["advantage"][0] * batch["action"][0] / 5)
 
 
 @given(

@@ -7,12 +7,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pipelines import assert_near, free_actor, wpo_step
+from pipelines import assert_near, free_actor, minus_gradient, on_policy_batch, wpo_step
 from torch import distributions as D
 
+from torchrl_wpo import NPGLoss
 from torchrl_wpo.modules import CholeskyHead, LowRankHead, LowRankNormal
-from torchrl_wpo.objectives.families.gaussian import LowRankGaussian
-from torchrl_wpo.record.covariance import covariance_metrics
+from torchrl_wpo.trainers import LineSearchStepper
 
 
 def fitted_kl(head):
@@ -76,22 +76,56 @@ def dense(loc, scale, factor):
     return D.MultivariateNormal(loc, scale.square().diag_embed() + factor @ factor.mT)
 
 
-@pytest.mark.parametrize(("size", "rank"), [(1, 1), (5, 2), (4, 4)])
-def test_the_low_rank_algebra_equals_the_dense_one(size, rank):
-    params, other = parameters(size, rank), parameters(size, rank)
-    ours, theirs, family = LowRankNormal(*params), dense(*params), LowRankGaussian(params, None)
+SIZES = pytest.mark.parametrize(("size", "rank"), [(1, 1), (5, 2), (4, 4)])
+
+
+def low_rank_actor(size, rank):
+    loc, scale, factor = (x[0] for x in parameters(size, rank))
+    actor = free_actor(LowRankNormal, loc=loc, scale=scale, factor=factor)
+    return actor, tuple(weight.detach().clone() for weight in actor.parameters())
+
+
+@SIZES
+def test_the_low_rank_density_equals_the_dense_one(size, rank):
+    params = parameters(size, rank)
+    ours, theirs = LowRankNormal(*params), dense(*params)
     points = ours.sample([7])
     torch.testing.assert_close(ours.log_prob(points), theirs.log_prob(points))
     torch.testing.assert_close(ours.entropy(), theirs.entropy())
-    torch.testing.assert_close(family.kl(other), D.kl_divergence(theirs, dense(*other)))
-    draw = family.draw(4)
-    latent = draw.latent.clone().requires_grad_()
-    score = torch.autograd.grad(theirs.log_prob(latent).sum(), latent)[0]
-    torch.testing.assert_close(family.latent_score(draw), score)
+
+
+@SIZES
+def test_a_flat_critic_moves_a_low_rank_mean_by_the_dense_score(size, rank):
+    (actor, params), seen = low_rank_actor(size, rank), []
+
+    def flat(action):
+        seen.append(action.tolist())
+        return 0 * action.sum(-1)
+
+    step = wpo_step(actor, flat, num_samples=1, entropy_bonus=True)
+    action = torch.tensor(seen[-1], dtype=torch.float64, requires_grad=True)
+    (score,) = torch.autograd.grad(dense(*params).log_prob(action).sum(), action)
+    np.testing.assert_allclose(step[:size], -score[0], atol=1e-7)
+
+
+@SIZES
+def test_the_low_rank_fisher_matrix_and_divergence_equal_the_dense_ones(size, rank):
+    actor, params = low_rank_actor(size, rank)
+    batch = on_policy_batch(actor, 16, dtype=torch.float64)
+    loss = NPGLoss(actor, max_kl=None, damping=1.0, cg_iterations=100, entropy_bonus=False)
+    step = minus_gradient(loss(batch)["loss_objective"], actor)
+    log_prob = dense(*actor.parameters()).log_prob(batch["action"])
+    gradient = minus_gradient(-(batch["advantage"][:, 0] * log_prob).mean(), actor)
+    pieces = step.split([x.numel() for x in params])
     curvature = torch.autograd.functional.vhp(
-        lambda *moved: D.kl_divergence(theirs, dense(*moved)).sum(), params, other
+        lambda *moved: D.kl_divergence(dense(*params), dense(*moved)),
+        params,
+        tuple(piece.view_as(x) for piece, x in zip(pieces, params, strict=True)),
     )[1]
-    torch.testing.assert_close(family.fisher_product(other), curvature)
+    torch.testing.assert_close(torch.cat([x.flatten() for x in curvature]) + step, gradient)
+
+    kl = LineSearchStepper(loss, backtrack=False, step_size=0.1)(batch)["kl"]
+    torch.testing.assert_close(kl, D.kl_divergence(dense(*params), dense(*actor.parameters())))
 
 
 def test_low_rank_samples_have_its_covariance():
@@ -118,12 +152,3 @@ def test_a_low_rank_head_stays_finite_and_refuses_too_high_a_rank():
     assert dist.log_prob(dist.sample()).isfinite().all()
     with pytest.raises(ValueError, match="rank must be at most the number of actions, 3, got 4"):
         LowRankHead(3, 4)
-
-
-def test_the_logged_correlation_and_condition():
-    covariance = torch.tensor([[1, -0.8], [-0.8, 1]])
-    found = covariance_metrics(D.MultivariateNormal(torch.zeros(2), covariance))
-    np.testing.assert_allclose(
-        [found["policy_correlation"], found["policy_condition"]], [0.8, 3], 1e-5
-    )
-    assert not covariance_metrics(D.Independent(D.Normal(torch.zeros(2), 1), 1))

@@ -1,5 +1,7 @@
 """Log-linear NPG and Q-NPG on finite MDPs, against NumPy."""
 
+import functools
+
 import numpy as np
 import oracles
 import pytest
@@ -13,7 +15,6 @@ from tensordict import TensorDict
 from torch import distributions as D
 
 from torchrl_wpo import NPGLoss
-from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.modules import FourierFeatures, LogLinearPolicy, OneHotFeatures
 from torchrl_wpo.trainers import LineSearchStepper
 
@@ -23,10 +24,8 @@ PLAIN = {"max_kl": None, "entropy_bonus": False}
 
 class Problem:
     def __init__(self, transition, reward, start, gamma, features=None):
-        self.tables = (transition, reward, gamma)
-        self.mdp = FiniteMDP(
-            *(torch.tensor(x, dtype=torch.float64) for x in (transition, reward, start)), gamma
-        )
+        self.tables = (np.array(transition), np.array(reward), gamma)
+        self.start = np.array(start)
         self.states, self.actions = np.shape(reward)
         if features is None:
             self.policy = LogLinearPolicy(
@@ -40,14 +39,27 @@ class Problem:
     def table(self):
         return self.policy(torch.arange(self.states)).softmax(-1).detach()
 
+    def values(self):
+        q = torch.tensor(oracles.action_values(*self.tables, self.table.numpy()))
+        return (self.table * q).sum(-1), q
+
+    @functools.cached_property
+    def optimal(self):
+        return oracles.value_iteration(*self.tables)
+
+    def gap(self):
+        return self.start @ (self.optimal.max(-1) - self.values()[0].numpy())
+
     def batch(self, on_policy=False):
-        value, q = self.mdp.values(self.table)
+        (value, q), (transition, _, gamma), weight = self.values(), self.tables, self.table
+        if not on_policy:
+            weight = torch.tensor(oracles.pair_occupancy(transition, gamma, weight.numpy()))
         batch = TensorDict(
             observation=torch.arange(self.states).repeat_interleave(self.actions),
             action=torch.arange(self.actions).repeat(self.states),
             advantage=(q - value[:, None]).reshape(-1, 1),
             value_target=q.reshape(-1, 1),
-            priority_weight=(self.table if on_policy else self.mdp.occupancy(self.table)).flatten(),
+            priority_weight=weight.flatten(),
             batch_size=[q.numel()],
         )
         batch["action_log_prob"] = (
@@ -77,7 +89,7 @@ def test_case_f(regression):
     ]
     for policy, costs in expected:
         assert_allclose(problem.table[:, 1], policy, atol=1e-6)
-        assert_allclose(-problem.mdp.values(problem.table)[0], costs, atol=1e-6)
+        assert_allclose(-problem.values()[0], costs, atol=1e-6)
         stepper(problem.batch())
 
 
@@ -119,16 +131,14 @@ def test_q_npg_fits_q_on_raw_features():
 @given(seeds)
 def test_the_convergence_bound(seed):
     gamma, problem = 0.7, random_problem(seed, gamma=0.7)
-    transition, start = problem.tables[0], problem.mdp.start.numpy()
-    optimal = oracles.value_iteration(*problem.tables)
-    assert problem.mdp.optimal_value == pytest.approx(start @ optimal.max(-1))
+    transition, start, optimal = problem.tables[0], problem.start, problem.optimal
     visits = oracles.state_occupancy(transition, start, gamma, np.eye(3)[optimal.argmax(-1)])
     mismatch = (visits / start).max() / (1 - gamma)
     stepper = problem.stepper("q_npg", step_size=(1 - gamma) * np.log(3) / gamma, growth=1 / gamma)
     for k in range(25):
-        assert problem.mdp.gap(problem.table) <= (1 - 1 / mismatch) ** k * 2 / (1 - gamma)
+        assert problem.gap() <= (1 - 1 / mismatch) ** k * 2 / (1 - gamma)
         stepper(problem.batch())
-    assert problem.mdp.gap(problem.table) < 1e-3
+    assert problem.gap() < 1e-3
 
 
 @given(seeds, st.sampled_from(["npg", "q_npg"]))
@@ -139,34 +149,14 @@ def test_a_huge_step_is_policy_iteration(seed, regression):
     assert_allclose(problem.table, np.eye(3)[greedy], atol=1e-9)
 
 
-@given(seeds)
-def test_the_performance_difference_lemma(seed):
-    problem, rng = random_problem(seed), np.random.default_rng(seed + 1)
-    old, new = (torch.tensor(rng.dirichlet(np.ones(3), 6)) for _ in range(2))
-    value, q = problem.mdp.values(old)
-    visits = oracles.state_occupancy(problem.tables[0], problem.mdp.start.numpy(), 0.9, new.numpy())
-    gain = visits @ (new * (q - value[:, None])).sum(-1).numpy() / (1 - 0.9)
-    assert problem.mdp.gap(old) - problem.mdp.gap(new) == pytest.approx(gain)
-
-
-def test_the_occupancy_starts_from_uniform_pairs():
-    problem = random_problem(0)
-    policy = np.random.default_rng(1).dirichlet(np.ones(3), 6)
-    pairs, expected = np.full((6, 3), 1 / 18), 0
-    for time in range(400):
-        expected = expected + 0.1 * 0.9**time * pairs
-        pairs = np.einsum("sa,sat->t", pairs, problem.tables[0])[:, None] * policy
-    assert_allclose(problem.mdp.occupancy(torch.tensor(policy)), expected)
-
-
 def test_the_geometric_schedule_stays_finite_long_after_float64_would_overflow():
     """The step size grows by 1e457, as it does in 10,000 iterations at a growth of 1 / 0.9."""
     problem = random_problem(0)
-    stepper = problem.stepper("q_npg", growth=1 / 0.9**5)
-    for _ in range(2_000):
+    stepper = problem.stepper("q_npg", growth=1 / 0.9**50)
+    for _ in range(200):
         stepper(problem.batch())
     assert problem.policy.weight.isfinite().all()
-    assert problem.mdp.gap(problem.table) < 1e-12
+    assert problem.gap() < 1e-12
 
 
 def test_fourier_features_approach_the_gaussian_kernel():

@@ -35,7 +35,6 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from torchrl_wpo import NPGLoss
-from torchrl_wpo.geometry.line_search import armijo_search
 from torchrl_wpo.trainers import LineSearchStepper
 
 EXACT = {"max_kl": None, "cg_iterations": 200, "entropy_bonus": False}
@@ -270,18 +269,6 @@ def test_trpo_holds_the_true_kl():
     kl = D.kl_divergence(D.Categorical(old), actor.get_dist(batch.copy())).mean()
     assert 0.005 < kl <= 0.01
     assert out["step_size"] < 1.3
-
-
-@pytest.mark.parametrize("bad", [-1.0, math.nan, math.inf])
-def test_a_search_in_which_every_trial_fails_changes_no_bit(bad):
-    weight = nn.Parameter(torch.randn(100))
-    start = weight.detach().clone()
-
-    def objective():
-        return weight.sum() + (0.0 if torch.equal(weight, start) else 1e6 * bad)
-
-    assert armijo_search(objective, [weight], [torch.rand(100)], shrink=0.5, trials=5) == 0
-    assert torch.equal(weight, start)
 
 
 def test_a_critic_without_a_loss_is_left_as_it_was():

@@ -4,14 +4,20 @@ import pytest
 import torch
 import zoo
 import zoo_parts as parts
-from pipelines import bandit_loss, free_actor, on_policy_batch, states, wpo_step
+from pipelines import (
+    assert_near,
+    bandit_loss,
+    free_actor,
+    on_policy_batch,
+    seeded,
+    states,
+    wpo_step,
+)
 from torch import distributions as D
 from torchrl.modules import TanhNormal
 
 from torchrl_wpo import NPGLoss
 from torchrl_wpo.modules import TanhMultivariateNormal
-from torchrl_wpo.objectives.actor_reader import ActorReader
-from torchrl_wpo.objectives.families.general import Estimation
 
 
 def shifted(parent):
@@ -98,19 +104,50 @@ def test_a_velocity_stays_on_the_simplex():
 @pytest.mark.parametrize(
     "name", ["masked_one_hot", "padded_indices", "bernoulli", "cholesky", "beta"]
 )
-def test_each_family_draws_as_its_distribution_does_and_gives_its_natural_score(name):
-    case = zoo.build(name)
-    batch, reader = case.observations(torch.float64), ActorReader(case.actor, transport=False)
-    (family,) = reader.policy(reader.run(batch.copy()), "action", 1, Estimation(1, 0.0)).families
-    dist, draw = case.actor.get_dist(batch.copy()), family.draw(4000)
-    log_prob = family.action_log_prob(draw.latent, draw.log_prob, 1)
-    action = family.action(draw.latent)[0].to(dist.sample().dtype)
-    torch.testing.assert_close(log_prob[0], dist.log_prob(action))
-    scores, natural = family.score(draw), family.natural_score(draw)
-    assert all(x.mean(0).abs().max() < 0.1 * x.std(0).max() for x in scores)
-    products = family.fisher_product(tuple(x[0] for x in natural))
-    for product, score in zip(products, scores, strict=True):
-        torch.testing.assert_close(
-            product,
-            score[0].tril() if score.shape[-2:] == (2, 2) and name == "cholesky" else score[0],
+def test_each_family_draws_as_its_distribution_does(name):
+    case, seen = zoo.build(name), []
+    batch = case.rollout()
+
+    def value(observation, action):
+        seen.append(action.detach() + 0)
+        return action.reshape(len(observation), -1).double().sum(-1)
+
+    loss = bandit_loss(case.actor, value, bootstrap="max", bootstrap_samples=4000)
+    with torch.no_grad():
+        loss.qvalue_loss(batch)
+    dist = case.actor.get_dist(batch["next"].copy())
+    ours, theirs = seen[0].unflatten(0, (4000, -1)), dist.sample([4000])
+
+    def log_probs(actions):
+        many = batch["next"].expand(4000, *batch.shape).reshape(-1)
+        return case.actor.get_dist(many).log_prob(actions.flatten(0, 1)).unflatten(0, (4000, -1))
+
+    assert log_probs(ours).min() > -50
+    for measure in (torch.Tensor.double, log_probs):
+        difference = (measure(ours) - measure(theirs)).mean(0)
+        assert difference.abs().max() < 0.1 * measure(theirs).std(0).max()
+
+    loss.num_samples = 4000
+    log_prob = loss.actor_loss(batch["next"].set("action", batch["action"]))[1]["log_prob"]
+    torch.testing.assert_close(log_prob, log_probs(theirs).mean(0), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "params"),
+    [
+        (D.Normal, {"loc": [0.1, 0.4], "scale": [0.5, 2.0]}),
+        (TanhMultivariateNormal, {"loc": [0.1, 0.4], "scale_tril": [[0.5, 0], [0.3, 0.8]]}),
+        (D.Beta, {"concentration1": [8.0, 3.0], "concentration0": [9.0, 4.0]}),
+    ],
+)
+def test_each_closed_form_solves_with_the_fisher_matrix_of_the_step_over_weights(kind, params):
+    """Here the weights are the distribution's parameters, so the two steps are one."""
+    actor = free_actor(kind, **params)
+
+    def step(fisher):
+        options = {"fisher": fisher, "damping": 0.0, "cg_iterations": 30, "reweight": 1.0}
+        return torch.tensor(
+            wpo_step(actor, lambda a: peak(0.6)(a).sum(-1), num_samples=4, **options)
         )
+
+    assert_near(seeded(step, "distribution"), seeded(step, "parameters"), 1e-6)

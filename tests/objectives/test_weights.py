@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import re
+import warnings
 
 import pytest
 import torch
@@ -14,7 +16,6 @@ from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import ClipPPOLoss
 
 from torchrl_wpo import NPGLoss
-from torchrl_wpo.geometry import jacobians
 from torchrl_wpo.trainers import LineSearchStepper
 
 PLAIN = {"max_kl": None, "damping": 1e7, "entropy_bonus": False}
@@ -30,34 +31,28 @@ def gradients(actor, batch, trained):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("perceptron", "FuncJacobian"),
-        ("shared_agents", "FuncJacobian"),
-        ("aliased_weight", "FuncJacobian"),
-        ("numpy_hook", "AutogradJacobian"),
-        ("lstm", "AutogradJacobian"),
-        ("attention", "AutogradJacobian"),
-        ("once_differentiable", "DifferenceJacobian"),
+        ("perceptron", []),
+        ("shared_agents", []),
+        ("aliased_weight", []),
+        ("numpy_hook", ["plain autograd"]),
+        ("lstm", ["plain autograd"]),
+        ("attention", ["plain autograd"]),
+        ("once_differentiable", ["central differences"]),
     ],
 )
-def test_each_fallback_serves_only_where_it_must_and_is_close_in_float32(
-    name, expected, monkeypatch
-):
-    case, used = zoo.build(name), []
+def test_each_fallback_serves_only_where_it_must_and_is_close_in_float32(name, expected, recwarn):
+    case = zoo.build(name)
     batch = case.rollout()
     # An unfinished solve magnifies float32's rounding, whichever Jacobian it uses.
     converged = {"entropy_bonus": False, "cg_iterations": 100}
     exact = backward_step(NPGLoss(case.actor, **converged)(batch)["loss_objective"], case.actor)
-    for kind in (jacobians.FuncJacobian, jacobians.AutogradJacobian, jacobians.DifferenceJacobian):
-
-        def push(self, vectors, push=kind.push):
-            used.append(type(self).__name__)
-            return push(self, vectors)
-
-        monkeypatch.setattr(kind, "push", push)
+    recwarn.clear()
+    warnings.simplefilter("always")
     batch = batch.apply(lambda x: x.float() if x.is_floating_point() else x)
     out = NPGLoss(case.actor.float(), **converged)(batch)
     assert_near(backward_step(out["loss_objective"], case.actor).double(), exact, 0.003)
-    assert used[-1] == expected
+    told = "\n".join(str(warning.message) for warning in recwarn)
+    assert re.findall(r"falls back on ([\w ]+)", told) == expected
 
 
 class ClippedGradient(torch.autograd.Function):

@@ -1,5 +1,7 @@
 """WPO's step against quadrature and published values."""
 
+import math
+
 import numpy as np
 import oracles
 import pytest
@@ -14,6 +16,7 @@ from pipelines import (
     mlp_critic,
     states,
     transitions,
+    weights,
     wpo_step,
 )
 from torch import distributions as D
@@ -22,6 +25,7 @@ from torchrl.objectives import SACLoss
 
 from torchrl_wpo import WPOLoss
 from torchrl_wpo.modules import GaussianMixture, TanhGaussianMixture, TanhMultivariateNormal
+from torchrl_wpo.trainers import LineSearchStepper
 
 H, B = torch.tensor(oracles.H), torch.tensor(oracles.B)
 CASE_A = {"loc": [0.5, -1.0], "scale_tril": [[1.0, 0.0], [0.6, 0.5]]}
@@ -172,3 +176,19 @@ def test_block_fisher_matches_the_full_one_when_components_are_far_apart():
     )
     assert_allclose(block, full, atol=0.06)
     assert abs(full[0]) < 0.01  # no weight moves between them
+
+
+@pytest.mark.parametrize("bad", [-1.0, math.nan, math.inf])
+def test_a_search_in_which_every_trial_fails_changes_no_bit(bad):
+    actor = free_actor(D.Normal, loc=torch.randn(50), scale=torch.ones(50))
+    start, moved = weights(actor), []
+
+    def value(action):
+        moved.append(not torch.equal(weights(actor), start))
+        return action.sum(-1) + (1e6 * bad if moved[-1] else 0.0)
+
+    loss = bandit_loss(actor, value, fisher="parameters")
+    batch = transitions(4, dtype=torch.float64).set("action", torch.zeros(4, 50).double())
+    assert LineSearchStepper(loss, shrink=0.5, trials=5)(batch)["rejected"] == 1
+    assert sum(moved) == 5
+    assert torch.equal(weights(actor), start)

@@ -9,26 +9,34 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from tensordict import TensorDictBase
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torchrl.modules import set_recurrent_mode
 
 from torchrl_wpo import _private
-from torchrl_wpo.geometry.shapes import Tensors
+from torchrl_wpo._torch.contexts import bound
 
 T = TypeVar("T")
+Tensors = tuple[Tensor, ...]
 
 
 def may_read(tensor: Tensor) -> bool:
-    """Whether Python may branch on ``tensor``. A compiled or captured graph cannot."""
+    """Return whether Python may branch on ``tensor``. A compiled or captured graph cannot."""
     if torch.compiler.is_compiling():
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
+    """Return a loss that reads as ``value`` in the logs, and has the gradient of ``surrogate``."""
+    return value.detach() + (surrogate - surrogate.detach())
+
+
 def gradient(
     function: Callable[[Tensors], tuple[Tensor, T]], inputs: Tensors, *, nested: bool = False
 ) -> tuple[Tensors, T]:
-    """The gradient of ``function``'s first result, a scalar, and its second result.
+    """Return the gradient of ``function``'s first result, a scalar, and its second result.
 
     Args:
         function: it must depend on nothing else that requires a gradient, unless ``nested``.
@@ -100,7 +108,7 @@ def gradients_set_aside(leaves: Sequence[Tensor]) -> Iterator[None]:
 
 
 def pull_back(outputs: Tensors, vectors: Tensors, leaves: Sequence[Tensor]) -> Tensors:
-    """The vector-Jacobian product on a graph that exists already. The graph is kept."""
+    """Return the vector-Jacobian product on a graph that exists already. The graph is kept."""
     live = [(x, vector) for x, vector in zip(outputs, vectors, strict=True) if x.requires_grad]
     outputs, vectors = tuple(x for x, _ in live), tuple(vector for _, vector in live)
     found: Sequence[Tensor | None] = [None] * len(leaves)
@@ -115,39 +123,46 @@ def pull_back(outputs: Tensors, vectors: Tensors, leaves: Sequence[Tensor]) -> T
 
 
 def gradient_of(value: Tensor, leaves: Sequence[Tensor]) -> Tensors:
-    """The gradient of a scalar, on a graph that exists already. The graph is kept."""
+    """Return the gradient of a scalar, on a graph that exists already. The graph is kept."""
     return pull_back((value,), (torch.ones_like(value),), leaves)
 
 
 def dense(gradients: Sequence[Tensor | None], leaves: Sequence[Tensor]) -> Tensors:
-    """Zeros for a leaf that was not reached, and a dense tensor for a sparse embedding's."""
+    """Return the gradients as dense tensors, with zeros for each leaf that was not reached."""
     pairs = zip(gradients, leaves, strict=True)
     return tuple(torch.zeros_like(leaf) if x is None else x.to_dense() for x, leaf in pairs)
 
 
+@torch.compiler.disable
 def with_backward_inside(
-    context: Callable[[], Any], output: Tensor, leaves: Sequence[Tensor], sources: Sequence[Tensor]
+    run: Callable[..., Tensor], network: nn.Module, inputs: TensorDictBase, params: TensorDictBase
 ) -> Tensor:
-    """``output``, whose backward pass will run inside ``context()``.
+    """Return ``run(inputs, params)``, in whose backward pass ``network`` holds ``params`` too.
 
-    Args:
-        context: makes the context.
-        output: was computed from ``leaves``.
-        leaves: detached stand-ins for ``sources``.
-        sources: the tensors that receive the gradient.
+    A checkpointed layer runs again in that pass, and would otherwise read other weights.
     """
-    return _Enclosed.apply((context, output, leaves), *sources)
+    sources, leaves = [], []
+
+    def cut(tensor: Tensor) -> Tensor:
+        if not tensor.requires_grad:
+            return tensor
+        sources.append(tensor)
+        leaves.append(tensor.detach().requires_grad_())
+        return leaves[-1]
+
+    own = params.apply(cut)
+    return _BoundInBackward.apply((run(inputs.apply(cut), own), leaves, network, own), *sources)
 
 
-class _Enclosed(torch.autograd.Function):
+class _BoundInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inner: Any, *sources: Tensor) -> Tensor:
-        ctx.inner, output = inner, inner[1]
+        ctx.inner, output = inner, inner[0]
         ctx.is_reentrant = Graph([output]).is_reentrant
         return output.detach().clone()
 
     @staticmethod
     def backward(ctx: Any, *vectors: Tensor) -> Any:
-        context, output, leaves = ctx.inner
-        with context():
+        output, leaves, network, params = ctx.inner
+        with bound(network, params), set_recurrent_mode(True):
             return None, *pull_back((output,), vectors, leaves)

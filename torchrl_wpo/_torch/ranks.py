@@ -50,7 +50,9 @@ def together(group: Any = None) -> Iterator[None]:
         group = False
     if group is None:
         group = _all_take_part(dist.group.WORLD)
-    before, _scope.group = _scope.group, dist.group.WORLD if group is True else group or None
+    if isinstance(group, bool):
+        group = dist.group.WORLD if group else None
+    before, _scope.group = _scope.group, group
     try:
         yield
     finally:
@@ -59,7 +61,7 @@ def together(group: Any = None) -> Iterator[None]:
 
 @lru_cache(1)
 def _all_take_part(world: Any) -> bool:
-    """TorchRL's distributed collectors are ranks too, and a sum would wait for them for ever."""
+    """Return whether every rank learns. A sum would wait for ever for a rank that only collects."""
     store = dist.PrefixStore("torchrl_wpo", _private.default_store())
     if store.add("arrived", 1) == world.size():
         store.compare_set("answer", "", "all")
@@ -83,7 +85,7 @@ def count() -> int:
 
 
 def total(part: Tensor) -> Tensor:
-    """The sum over the ranks. Its gradient is that of this rank's ``part`` alone."""
+    """Return the sum over the ranks. Its gradient is that of this rank's ``part`` alone."""
     return part if _scope.group is None else _reduced(part, dist.ReduceOp.SUM)
 
 
@@ -99,7 +101,7 @@ def _reduced(part: Tensor, operation: Any) -> Tensor:
 
 
 def totals(parts: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The sum of each, in one exchange."""
+    """Return each tensor's sum over the ranks, in one exchange."""
     if _scope.group is None or not parts:
         return parts
     whole = total(torch.cat([part.flatten() for part in parts]))
@@ -108,7 +110,7 @@ def totals(parts: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def gathered(rows: Tensor) -> Tensor:
-    """Every rank's rows, in the order of the ranks."""
+    """Return every rank's rows, in the order of the ranks."""
     if _scope.group is None:
         return rows
     rank, sizes = _scope.group.rank(), torch.zeros(count(), dtype=torch.int64, device=rows.device)
@@ -119,7 +121,7 @@ def gathered(rows: Tensor) -> Tensor:
     return total(whole)
 
 
-def take_the_first_ranks(tensors: Sequence[Tensor]) -> None:
+def broadcast_from_first(tensors: Sequence[Tensor]) -> None:
     """Overwrite each tensor with the first rank's.
 
     All travel on the first one's device, since NCCL cannot send a tensor that is on the host.

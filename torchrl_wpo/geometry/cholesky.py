@@ -5,23 +5,23 @@ from torch import Tensor
 
 
 def lower_half(matrix: Tensor) -> Tensor:
-    """Φ: keep the lower triangle, and halve the diagonal."""
+    """Return Φ of a matrix: its lower triangle, with the diagonal halved."""
     return (matrix.tril() + matrix.tril(-1)) / 2
 
 
 def outer(x: Tensor, y: Tensor) -> Tensor:
-    """``xyᵀ``, batched."""
+    """Return ``xyᵀ``, batched."""
     return x.unsqueeze(-1) * y.unsqueeze(-2)
 
 
 def whiten(scale_tril: Tensor, x: Tensor, *, transpose: bool = False) -> Tensor:
-    """``L⁻¹x``, or ``L⁻ᵀx``, for ``L`` of ``[*states, d, d]`` and ``x`` of ``[n, *states, d]``."""
+    """Return ``L⁻¹x`` or ``L⁻ᵀx`` for ``L`` ``[*states, d, d]`` and ``x`` ``[n, *states, d]``."""
     matrix = scale_tril.mT if transpose else scale_tril
     return torch.linalg.solve_triangular(matrix, x.movedim(0, -1), upper=transpose).movedim(-1, 0)
 
 
 def cholesky_step(scale_tril: Tensor, noise: Tensor, velocity: Tensor) -> Tensor:
-    """WPO's ``ΔL`` for each sample. Their mean is the step.
+    """Return WPO's ``ΔL`` for each sample. Their mean is the step.
 
     It is the lower-triangular solution of the Sylvester equation ``L ΔLᵀ + ΔL Lᵀ = M + Mᵀ``,
     with ``M = v (Lε)ᵀ``: ``ΔL = L Φ(wεᵀ + εwᵀ)``, where ``w = L⁻¹v``.
@@ -39,7 +39,7 @@ def cholesky_step(scale_tril: Tensor, noise: Tensor, velocity: Tensor) -> Tensor
 
 
 def cholesky_update(scale_tril: Tensor, step: Tensor, step_size: float) -> Tensor:
-    """``L + ηΔL``, with η halved, for each matrix apart, until the diagonal is positive.
+    """Return ``L + ηΔL``, with η halved, for each matrix apart, until the diagonal is positive.
 
     The covariance changes by ``ηΔΣ`` to first order only. A matrix for which 32 halvings are
     not enough, or whose step is not finite, comes back unchanged.

@@ -1,7 +1,6 @@
 """Matrix-free solves of positive semi-definite systems."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,13 +9,6 @@ from torchrl_wpo.geometry.shapes import peak
 
 
 def conjugate_gradient(
-    product: Callable[[Tensor], Tensor], target: Tensor, iterations: int, **options: Any
-) -> Tensor:
-    """The solution of :func:`damped_solve` with no damping."""
-    return damped_solve(product, target, 0.0, iterations, **options)[0]
-
-
-def damped_solve(
     product: Callable[[Tensor], Tensor],
     target: Tensor,
     damping: float,

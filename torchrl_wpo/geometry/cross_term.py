@@ -20,17 +20,17 @@ def _gradient(function: Callable[[Tensors], Tensor], at: Tensors, nested: bool =
 
 
 def action_score(log_prob: LogProb, params: Tensors, actions: Tensor) -> Tensor:
-    """``∇ₐ log π(a)``, shaped like ``actions``."""
+    """Return ``∇ₐ log π(a)``, shaped like ``actions``."""
     return _gradient(lambda a: log_prob(params, *a), (actions,))[0]
 
 
 def parameter_score(log_prob: LogProb, params: Tensors, actions: Tensor) -> Tensors:
-    """``∇φ log π(a)`` for each sample: ``[samples, *p.shape]`` for each ``p`` in ``params``."""
+    """Return ``∇φ log π(a)`` for each sample: ``[samples, *p.shape]`` for each parameter."""
     return _gradient(lambda p: log_prob(p, actions), _per_sample(params, actions))
 
 
 def cross_term(log_prob: LogProb, params: Tensors, actions: Tensor, velocity: Tensor) -> Tensors:
-    """``∇φ∇ₐ log π(a) · v`` for each sample (Pfau et al., 2025).
+    """Return ``∇φ∇ₐ log π(a) · v`` for each sample (Pfau et al., 2025).
 
     Args:
         log_prob: maps parameters and actions to log-densities, and broadcasts over samples.

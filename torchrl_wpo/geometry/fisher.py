@@ -1,13 +1,21 @@
-"""Per-state Fisher matrices of the families that are not a single Gaussian."""
+"""Products and solves with Fisher matrices, and the size of a step under one."""
 
 import torch
 from torch import Tensor
 
-from torchrl_wpo.geometry.shapes import Tensors, align
+from torchrl_wpo.geometry.shapes import Tensors, align, peak
+
+
+def size_to_kl(direction: Tensor, product: Tensor, max_kl: float) -> Tensor:
+    """Scale ``x`` so that ``½ xᵀF x = max_kl``, given ``x`` and ``F x``. Zero stays zero."""
+    scale = peak(direction)
+    unit = direction / scale
+    curvature = unit @ (product / scale)
+    return unit * torch.where(curvature > 0, (2 * max_kl / curvature).sqrt(), 0.0)
 
 
 def sampled_solve(scores: Tensor, vectors: Tensor, damping: float) -> Tensor:
-    """``(F + damping·I)⁻¹ x``, where ``F`` is the mean outer product of ``scores``.
+    """Return ``(F + damping·I)⁻¹ x``, where ``F`` is the mean outer product of ``scores``.
 
     The solve is in float64: a narrow policy's scores are large enough for float32 to round
     the damping away, and ``F`` alone is singular when parameters are redundant, as logits are.
@@ -27,17 +35,17 @@ def sampled_solve(scores: Tensor, vectors: Tensor, damping: float) -> Tensor:
 
 
 def sampled_product(scores: Tensor, vector: Tensor) -> Tensor:
-    """``F x`` for the ``F`` of :func:`sampled_solve`, and ``x`` of shape ``[*states, P]``."""
+    """Return ``F x``, ``[*states, P]``, where ``F`` is the mean outer product of ``scores``."""
     return (scores * (scores * vector).sum(-1, keepdim=True)).mean(0)
 
 
 def categorical_product(probs: Tensor, vector: Tensor) -> Tensor:
-    """``(diag p − ppᵀ) x``: the Fisher matrix of logits, applied to ``x``."""
+    """Return ``(diag p − ppᵀ) x``: the Fisher matrix of logits, applied to ``x``."""
     return probs * (vector - (probs * vector).sum(-1, keepdim=True))
 
 
 def _beta_matrix(params: Tensors) -> Tensors:
-    """The entries of Beta(α, β)'s Fisher matrix, ``[[first, −joint], [−joint, second]]``.
+    """Return the entries of Beta(α, β)'s Fisher matrix, ``[[first, −joint], [−joint, second]]``.
 
     They are in float64, as the determinant cancels at large α and β.
     """
@@ -47,13 +55,13 @@ def _beta_matrix(params: Tensors) -> Tensors:
 
 
 def beta_product(params: Tensors, vectors: Tensors) -> Tensors:
-    """``F x`` for Beta(α, β)."""
+    """Return ``F x`` for Beta(α, β)."""
     (first, second, joint), (x, y) = _beta_matrix(params), vectors
     return (first * x - joint * y).to(x.dtype), (second * y - joint * x).to(y.dtype)
 
 
 def beta_solve(params: Tensors, vectors: Tensors) -> Tensors:
-    """``F⁻¹ x`` for Beta(α, β)."""
+    """Return ``F⁻¹ x`` for Beta(α, β)."""
     (first, second, joint), (x, y) = _beta_matrix(params), vectors
     determinant = first * second - joint**2
     return (
@@ -63,7 +71,7 @@ def beta_solve(params: Tensors, vectors: Tensors) -> Tensors:
 
 
 def mixture_block_solve(params: Tensors, vectors: Tensors, damping: float) -> Tensors:
-    """``F⁻¹ x`` with the Fisher matrix of the pair (component, action) of a Gaussian mixture.
+    """Return ``F⁻¹ x`` under a Gaussian mixture's Fisher matrix of the pair (component, action).
 
     That matrix is each component's own, times its weight, so the solve is elementwise. It is
     close to the mixture's when the components are far apart. ``damping`` joins the weights.

@@ -7,12 +7,12 @@ from torch import Tensor
 
 
 def _rows_times(left: Tensor, right: Tensor) -> Tensor:
-    """``left @ right.mT``. Elementwise operations fuse, and autocast leaves them in float32."""
+    """Return ``left @ right.mT``. Elementwise operations fuse, and stay in float32."""
     return (left.unsqueeze(-2) * right.unsqueeze(-3)).sum(-1)
 
 
 def _combined(weights: Tensor, rows: Tensor) -> Tensor:
-    """``weights @ rows``, likewise."""
+    """Return ``weights @ rows``. Elementwise operations fuse, and stay in float32."""
     return (weights.unsqueeze(-1) * rows.unsqueeze(-3)).sum(-2)
 
 
@@ -29,16 +29,16 @@ class LowRank:
         self._parts: tuple[Tensor, Tensor] | None = None
 
     def split(self, noise: Tensor) -> tuple[Tensor, ...]:
-        """ε and ξ, from standard noise with ``d + r`` numbers in its last dimension."""
+        """Return ε and ξ, from standard noise with ``d + r`` numbers in its last dimension."""
         return noise.split([self._scale.shape[-1], self._columns.shape[-2]], -1)
 
     def colour(self, noise: Tensor) -> Tensor:
-        """``σ∘ε + Uξ``."""
+        """Return ``σ∘ε + Uξ``."""
         own, shared = self.split(noise)
         return self._scale * own + (shared.unsqueeze(-1) * self._columns).sum(-2)
 
     def _factorised(self) -> tuple[Tensor, Tensor]:
-        """``Wᵀ``, and the Cholesky factor of ``I + WᵀW``."""
+        """Return ``Wᵀ``, and the Cholesky factor of ``I + WᵀW``."""
         if self._parts is None:
             rows = self._columns / self._scale.unsqueeze(-2)
             identity = torch.eye(rows.shape[-2], dtype=rows.dtype, device=rows.device)
@@ -46,7 +46,7 @@ class LowRank:
         return self._parts
 
     def _least_noise(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """The shortest ε and ξ that give each row of ``vectors``. ``Σ⁻¹x`` is then ``ε/σ``."""
+        """Return the shortest ε and ξ that give each row of ``vectors``. Then ``Σ⁻¹x = ε/σ``."""
         (rows, root), scaled = self._factorised(), vectors / self._scale.unsqueeze(-2)
         half = torch.linalg.solve_triangular(root, _rows_times(rows, scaled), upper=False)
         shared = torch.linalg.solve_triangular(root.mT, half, upper=True).mT
@@ -56,39 +56,39 @@ class LowRank:
         return self._least_noise(vectors)[0] / self._scale.unsqueeze(-2)
 
     def solve(self, vector: Tensor) -> Tensor:
-        """``Σ⁻¹x``."""
+        """Return ``Σ⁻¹x``."""
         return self._solve_rows(vector.unsqueeze(-2)).squeeze(-2)
 
     def _square_distance(self, vectors: Tensor) -> Tensor:
-        """``xᵀΣ⁻¹x``, summed over the rows. As a sum of squares, it suffers no cancellation."""
+        """Return ``xᵀΣ⁻¹x``, summed over the rows. A sum of squares suffers no cancellation."""
         own, shared = self._least_noise(vectors)
         return own.square().sum((-2, -1)) + shared.square().sum((-2, -1))
 
     def entropy(self) -> Tensor:
-        """Of a Gaussian with this covariance."""
+        """Return the entropy of a Gaussian with this covariance."""
         diagonal = self._factorised()[1].diagonal(dim1=-2, dim2=-1)
         constant = math.log(2 * math.pi * math.e) / 2
         return (self._scale.log() + constant).sum(-1) + diagonal.log().sum(-1)
 
     def log_density(self, offset: Tensor) -> Tensor:
-        """Of that Gaussian, at ``offset`` from its mean."""
+        """Return the log-density of a Gaussian with this covariance, ``offset`` from its mean."""
         return (offset.shape[-1] - self._square_distance(offset.unsqueeze(-2))) / 2 - self.entropy()
 
     def _precision(self) -> tuple[Tensor, Tensor]:
-        """``p`` and ``Bᵀ``, where ``Σ⁻¹ = diag(p) − BBᵀ``."""
+        """Return ``p`` and ``Bᵀ``, where ``Σ⁻¹ = diag(p) − BBᵀ``."""
         rows, root = self._factorised()
         half = torch.linalg.solve_triangular(root, rows, upper=False)
         return self._scale**-2, half / self._scale.unsqueeze(-2)
 
     def kl(self, shift: Tensor, other: "LowRank") -> Tensor:
-        """The KL divergence to a Gaussian with the ``other`` covariance and a shifted mean."""
+        """Return the KL divergence to a Gaussian with another covariance and a shifted mean."""
         diagonal, rows = other._precision()
         trace = (self._scale.square() * (diagonal - rows.square().sum(-2))).sum(-1)
         rest = other._square_distance(torch.cat([self._columns, shift.unsqueeze(-2)], -2))
         return (trace + rest - shift.shape[-1]) / 2 + other.entropy() - self.entropy()
 
     def fisher_product(self, scale_change: Tensor, factor_change: Tensor) -> tuple[Tensor, Tensor]:
-        """The Fisher matrix of σ and ``U``, applied to a change of them.
+        """Return the Fisher matrix of σ and ``U``, applied to a change of them.
 
         With ``G = Σ⁻¹ δΣ Σ⁻¹``, the product is ``σ∘diag(G)`` and ``GU``.
         """
@@ -96,9 +96,8 @@ class LowRank:
         stretch = 2 * self._scale * scale_change  # δΣ is diag(stretch) + δU Uᵀ + U δUᵀ
         solved, across = self._solve_rows(columns), stretch.unsqueeze(-2)
         of_diagonal = stretch * diagonal * (diagonal - 2 * rows.square().sum(-2))
-        of_diagonal = of_diagonal + (_combined(_rows_times(rows * across, rows), rows) * rows).sum(
-            -2
-        )
+        coupled = _combined(_rows_times(rows * across, rows), rows)
+        of_diagonal = of_diagonal + (coupled * rows).sum(-2)
         of_factor = 2 * (solved * self._solve_rows(change)).sum(-2)
         moved = across * solved + _combined(_rows_times(solved, columns), change)
         moved = moved + _combined(_rows_times(solved, change), columns)

@@ -10,12 +10,12 @@ _RIDGE_THAT_HIDES_ROUNDING = 1e-8
 
 
 def _is_rounded(features: Tensor) -> bool:
-    """Whether they have only float32's digits, and are not whole numbers, which are exact."""
+    """Return whether the features have only float32's digits, and are not exact whole numbers."""
     return bool((features.float() == features).all() and (features.round() != features).any())
 
 
 def _without_rounding(features: Tensor, sizes: Tensor) -> Tensor:
-    """``[N, K]`` without the directions that are no larger than float32's rounding of it.
+    """Return ``features``, ``[N, K]``, less the directions within float32's rounding of them.
 
     Columns that depend on each other are independent once rounded, and a solve in float64 would
     fit that noise with huge weights. ``sizes`` holds the norm against which each was rounded.
@@ -29,7 +29,7 @@ def _without_rounding(features: Tensor, sizes: Tensor) -> Tensor:
 def compatible_fit(
     features: Tensor, mix: Tensor, target: Tensor, weight: Tensor, ridge: float
 ) -> tuple[Tensor, Tensor]:
-    """``argmin_w Σ weight · (wᵀx − target)² + ridge·‖w‖²``, where ``x = Σₐ mixₐ φ(s, a)``.
+    """Minimise ``Σ weight · (wᵀx − target)² + ridge·‖w‖²``, where ``x = Σₐ mixₐ φ(s, a)``.
 
     NPG's ``mix`` is the action's indicator less the policy, which centres the features. Q-NPG's
     is the indicator. The solve is in float64, and never forms the features of every pair.
@@ -63,9 +63,10 @@ def compatible_fit(
     # fitted as well as common ones, and a tabular Q-NPG takes one iteration.
     diagonal = (features.square().mT @ (mix.square() * weight.unsqueeze(-1))).flatten() + ridge
     seen = diagonal > diagonal.max() * torch.finfo(diagonal.dtype).eps
-    w = conjugate_gradient(
-        lambda x: pull(predict(x)) + ridge * x,
+    w, _ = conjugate_gradient(
+        lambda x: pull(predict(x)),
         pull(target),
+        ridge,
         min(4 * len(diagonal), _MAX_ITERATIONS),
         preconditioner=torch.where(seen, 1 / diagonal, 0.0),
         stop_early=True,

@@ -10,12 +10,12 @@ HALF = (torch.float16, torch.bfloat16)
 
 
 def at_least_float32(x: Tensor) -> Tensor:
-    """Networks may run in half precision. The geometry does not."""
+    """Return ``x`` in float32 or better. Networks may run in half precision, but not geometry."""
     return x.float() if x.dtype in HALF else x
 
 
 def as_real(x: Tensor) -> Tensor:
-    """A complex tensor's two parts, in a new last dimension. A real one stays as it is."""
+    """Return a complex tensor's two parts in a new last dimension, or a real tensor as it is."""
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
@@ -25,17 +25,17 @@ def sum_to(x: Tensor, ndim: int) -> Tensor:
 
 
 def total(terms: Sequence[Tensor]) -> Tensor:
-    """The sum of one or more tensors. Unlike ``sum``, it spends no operation on a single one."""
+    """Return the sum of some tensors. Unlike ``sum``, it spends no operation on a single one."""
     return sum(terms[1:], terms[0])
 
 
 def dot(xs: Sequence[Tensor], ys: Sequence[Tensor]) -> Tensor:
-    """The inner product of two vectors that are each held in several tensors."""
+    """Return the inner product of two vectors that are each held in several tensors."""
     return total([(as_real(x) * as_real(y)).sum() for x, y in zip(xs, ys, strict=True)])
 
 
 def peak(x: Tensor) -> Tensor:
-    """The largest magnitude in ``x``, and never 0. Divided by it, ``x`` has a finite square."""
+    """Return the largest magnitude in ``x``, and never 0. Over it, ``x`` has a finite square."""
     return x.abs().max().clamp_min(torch.finfo(x.dtype).tiny)
 
 
@@ -57,3 +57,9 @@ def unpack(packed: Tensor, like: Sequence[Tensor], ndim: int) -> Tensors:
         piece.reshape(packed.shape[:-1] + shape)
         for piece, shape in zip(pieces, shapes, strict=True)
     )
+
+
+def unflatten(vector: Tensor, weights: Tensors) -> Tensors:
+    """Return a flat real vector as tensors that are shaped like ``weights``, complex or not."""
+    pairs = zip(unpack(vector, [as_real(weight) for weight in weights], 0), weights, strict=True)
+    return tuple(torch.complex(*x.unbind(-1)) if w.is_complex() else x for x, w in pairs)

@@ -1,4 +1,4 @@
-"""Velocity maps ``∇c*``, which turn an action gradient into a velocity (c-Wasserstein flows)."""
+"""The velocity of each sampled action, and the maps ``∇c*`` that make one from a gradient."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,21 +6,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchrl_wpo.geometry.squash import Squash
+
 VelocityMap = Callable[[Tensor], Tensor]
 
 
 def identity(gradient: Tensor) -> Tensor:
-    """The quadratic cost's map."""
+    """Return the gradient itself, which is the velocity under the quadratic cost."""
     return gradient
 
 
 def power(gradient: Tensor, exponent: float) -> Tensor:
-    """``sign(x)|x|^exponent``, elementwise. It keeps signs, but not the direction."""
+    """Return ``sign(x)|x|^exponent``, elementwise. It keeps signs, but not the direction."""
     return gradient.sign() * gradient.abs() ** exponent
 
 
 def radial(gradient: Tensor, exponent: float) -> Tensor:
-    """``‖x‖^(exponent−1) x`` over the last dimension, and 0 at 0. It keeps the direction."""
+    """Return ``‖x‖^(exponent−1) x`` over the last dimension, and 0 at 0. It keeps the direction."""
     # Scaled by the largest entry, the norm neither overflows nor underflows.
     peak = gradient.abs().amax(-1, keepdim=True)
     scaled = gradient / torch.where(peak > 0, peak, 1.0)
@@ -29,7 +31,7 @@ def radial(gradient: Tensor, exponent: float) -> Tensor:
 
 
 def velocity_map(velocity: str | VelocityMap, exponent: float) -> VelocityMap:
-    """The map of that name. A callable is its own map."""
+    """Return the map that ``velocity`` names. A callable is its own map."""
     if callable(velocity):
         return velocity
     maps: dict[str, VelocityMap] = {
@@ -41,3 +43,53 @@ def velocity_map(velocity: str | VelocityMap, exponent: float) -> VelocityMap:
     if velocity not in maps:
         raise ValueError(f"velocity must be one of {tuple(maps)} or a callable, got {velocity!r}.")
     return maps[velocity]
+
+
+def transport_velocity(
+    value_gradient: Tensor,
+    entropy_gradient: Tensor | float,
+    latent: Tensor,
+    squash: Squash | None,
+    *,
+    velocity_map: VelocityMap,
+    move_action: bool,
+    ndim: int,
+    simplex: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Return the velocity of the latent samples ``u``, and the energy rate ``⟨v, ∇(Q − α log π)⟩``.
+
+    Args:
+        value_gradient: ``∇ₐQ``, ``[samples, *states, *action]``.
+        entropy_gradient: ``∇ᵤ(−α log π)``, where π is the density of the action itself.
+        latent: ``u``.
+        squash: the map from ``u`` to the action, or ``None`` if they are the same.
+        velocity_map: applied to the whole gradient, with the action's dimensions flattened.
+        move_action: apply the map to the gradient in the action, and not in ``u``.
+        ndim: the number of dimensions in ``[samples, *states]``.
+        simplex: the action's last dimension sums to 1, so a velocity must sum to 0.
+    """
+    if squash is None:
+        gradient = value_gradient + entropy_gradient
+    elif move_action:
+        # Beyond this floor tanh is flat in floating point, and a division would overflow.
+        floor = torch.finfo(latent.dtype).eps
+        slope = (squash.slope(latent) / squash.radius).clamp_min(floor) * squash.radius
+        gradient = value_gradient + entropy_gradient / slope
+    else:
+        gradient = squash.slope(latent) * value_gradient + entropy_gradient
+    if simplex:
+        gradient = gradient - gradient.mean(-1, keepdim=True)
+
+    flat = gradient.reshape(*gradient.shape[:ndim], -1)
+    mapped = velocity_map(flat)
+    if mapped.shape != flat.shape:
+        raise ValueError(
+            f"velocity must keep its input's shape, {tuple(flat.shape)}, "
+            f"but returned {tuple(mapped.shape)}."
+        )
+    velocity = mapped.reshape(gradient.shape)
+    if simplex:
+        velocity = velocity - velocity.mean(-1, keepdim=True)
+    if squash is not None and move_action:
+        velocity = velocity / slope
+    return velocity, (mapped * flat).sum(-1)

@@ -1,111 +1,141 @@
 """Q at every choice of a policy's categorical parts."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import torch
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from torchrl_wpo.geometry.shapes import align
-from torchrl_wpo.objectives.critics import Actions
+from torchrl_wpo.objectives.batch_weights import BatchWeights
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily
-from torchrl_wpo.objectives.policy import Draws, Policy
+from torchrl_wpo.objectives.keys import overlap
+from torchrl_wpo.objectives.policy import Actions, FactoredPolicy, Samples
 
 _MOST_VARIANTS = 128
 
 
-class Choices(NamedTuple):
+def gives_table(critic: Any, policy: FactoredPolicy) -> bool:
+    """Return whether the critic of a discrete policy reads no action, and so gives every value."""
+    if overlap(policy.parts, critic.in_keys):
+        return False
+    first, *others = policy.parts.values()
+    if others or not isinstance(first, CategoricalFamily):
+        raise ValueError(
+            "A critic that reads no action serves only one categorical choice, whose class "
+            f"overrides neither sample nor log_prob. Add {list(policy.parts)} to its in_keys."
+        )
+    return True
+
+
+def look_up(prediction: Tensor, actions: Actions, policy: FactoredPolicy) -> Tensor:
+    """Return a table's entries for ``actions`` or, if there are none, for each choice.
+
+    ``prediction`` is ``[critics, 1, *states, choices, ...]``, and the result is
+    ``[critics, samples, *states, features]``.
+    """
+    (family,) = policy.parts.values()
+    states, given = family.probs.shape[:-1], prediction.shape[2:]
+    if given[: len(states) + 1] != (*states, family.width):
+        raise ValueError(
+            "The critic reads no action, so it must give one value for each choice, with "
+            f"shape {(*states, family.width)}. It gave {tuple(given)}."
+        )
+    table = prediction.reshape(len(prediction), *states, family.width, -1).movedim(-2, 1)
+    if not actions and not family.is_sparse:
+        return table
+    index = family.index(*actions.values()) if actions else family.index(family.every_action())
+    return table.gather(1, index[None, ..., None].expand(len(table), *index.shape, table.shape[-1]))
+
+
+def as_stored(actions: Actions, policy: FactoredPolicy, batch: TensorDictBase) -> Actions:
+    """Return ``actions``, with each discrete one in the type and shape of the batch's own."""
+    converted = dict(actions)
+    for key, action in actions.items():
+        if policy.parts[key].discrete and (stored := batch.get(key, None)) is not None:
+            action = action.to(stored.dtype)
+            is_column = (*action.shape[1:], 1) == stored.shape
+            converted[key] = action.unsqueeze(-1) if is_column else action
+    return converted
+
+
+class Choices:
     """One categorical part of a policy, whose choices are tried with the other parts held.
 
-    Attributes:
+    A part may hold several choices that the critic reads together. They vary one at a time, and a
+    *variant* is one way to set one of them.
+
+    Args:
         policy: the policy.
-        draws: its samples, at which the other parts are held.
-        part: the categorical part's position.
-        ndim: the number of that part's dimensions that index separate cases. Later ones, up to
-            the last, index choices that the critic reads together, and which vary one at a time.
-        is_free: whether one call of the critic gives every choice's value.
+        samples: its samples, at which the other parts are held. With a table, there are none.
+        key: the categorical part's key.
+
+    Attributes:
+        tries_all: whether every variant is tried. Where there are many, a random subset is.
+        is_exact: whether the part is one choice and all are tried, so a mean over it is exact.
+        inflation: the number of variants, over the number that are tried.
     """
 
-    policy: Policy
-    draws: Draws
-    part: int
-    ndim: int
-    is_free: bool
-
-    @property
-    def family(self) -> CategoricalFamily:
-        return self.policy.families[self.part]
-
-    @property
-    def size(self) -> int:
-        """The number of ways to set one of the choices."""
-        return self.family.probs.shape[self.ndim :].numel()
-
-    @property
-    def is_single(self) -> bool:
-        """Whether the part is one choice."""
-        return self.size == self.family.probs.shape[-1]
-
-    @property
-    def is_few(self) -> bool:
-        return self.is_free or self.size <= _MOST_VARIANTS
-
-    @property
-    def inflation(self) -> float:
-        """The number of variants, over the number that are tried."""
-        return 1.0 if self.is_few else self.size / _MOST_VARIANTS
+    def __init__(self, policy: FactoredPolicy, samples: Samples, key: NestedKey) -> None:
+        self._policy, self._samples, self._key = policy, samples, key
+        self._family: CategoricalFamily = policy.parts[key]
+        shape = self._family.probs.shape
+        # These dimensions index separate cases. A table gives each agent its own values.
+        self._ndim = policy.states.ndim if samples else len(shape) - 1
+        self._size = shape[self._ndim :].numel()
+        self.tries_all = not samples or self._size <= _MOST_VARIANTS
+        self.is_exact = self.tries_all and self._size == shape[-1]
+        self.inflation = 1.0 if self.tries_all else self._size / _MOST_VARIANTS
 
     def actions(self, variants: Tensor | None = None) -> Actions:
-        """Each sample with each of the numbered ``variants``, or all: ``[variants × S, ...]``."""
-        latent = self.draws[self.part].latent
-        classes, numbers = latent.shape[-1], torch.arange(self.size, device=latent.device)
+        """Return each sample with each numbered variant, or all: ``[variants × samples, ...]``."""
+        if not self._samples:
+            return {}
+        latent = self._samples[self._key].latent
+        classes, numbers = latent.shape[-1], torch.arange(self._size, device=latent.device)
         variants = numbers if variants is None else variants
-        shape = (len(variants), *[1] * (self.ndim + 1), *latent.shape[self.ndim + 1 :])
+        shape = (len(variants), *[1] * (self._ndim + 1), *latent.shape[self._ndim + 1 :])
         chosen = (variants.unsqueeze(-1) == numbers).reshape(shape)
         replaced = (variants.unsqueeze(-1) // classes == numbers // classes).reshape(shape)
-        actions = {
-            key: action.expand(len(variants), *action.shape)
-            for key, action in self.policy.actions(self.draws).items()
-        }
-        key = self.policy.parts[self.part].key
-        actions[key] = self.family.action(torch.where(replaced, chosen, latent))
+        held = self._policy.actions(self._samples)
+        actions = {key: x.expand(len(variants), *x.shape) for key, x in held.items()}
+        actions[self._key] = self._family.action(torch.where(replaced, chosen, latent))
         return {key: action.flatten(0, 1) for key, action in actions.items()}
 
     def expectation(self, values: Tensor) -> Tensor:
-        """The mean under a single choice, ``[S, *states]``, of the values of :meth:`actions`."""
-        values = values.unflatten(0, (self.size, -1))
-        probs = self.family.probs.reshape(*values.shape[2 : 2 + self.ndim], -1).movedim(-1, 0)
+        """Return the mean over one choice, ``[samples, *states]``, of Q at :meth:`actions`."""
+        values = values.unflatten(0, (self._size, -1))
+        probs = self._family.probs.reshape(*values.shape[2 : 2 + self._ndim], -1).movedim(-1, 0)
         probs = align(probs.unsqueeze(1), values)
         return torch.where(probs > 0, probs * values, 0.0).sum(0)
 
     def values(
-        self,
-        evaluate: Callable[[Actions], Tensor],
-        credit: Callable[[Tensor], Tensor],
-        base: Tensor,
+        self, evaluate: Callable[[Actions], Tensor], base: Tensor, batch_weights: BatchWeights
     ) -> Tensor:
-        """Q at each choice, averaged over the other parts, and shaped like the probabilities.
+        """Return Q at each choice, averaged over the other parts, shaped like the probabilities.
 
-        Where there are many, a random subset is tried. The result is then each one's gain over
-        the samples' own Q, and 0 for the others. Times :attr:`inflation`, that is unbiased and,
-        unlike a sampled score, holds no ``1/π``.
+        If only some are tried, the result is each one's gain over the samples' own Q, and 0 for
+        the others. Times ``inflation``, that is unbiased and, unlike a score, holds no ``1/π``.
 
         Args:
             evaluate: gives Q, ``[samples, *states]``.
-            credit: turns such values into what each agent's own action is judged by.
-            base: Q at the samples.
+            base: Q at the samples, or the table if there are none.
+            batch_weights: the weights of the states, by which agents share the credit.
         """
+        if not self._samples:
+            return base.movedim(0, -1)
         tried = None
-        if not self.is_few:
-            tried = torch.rand(self.size, device=base.device).topk(_MOST_VARIANTS).indices
+        if not self.tries_all:
+            tried = torch.rand(self._size, device=base.device).topk(_MOST_VARIANTS).indices
         values = evaluate(self.actions(tried)).unflatten(0, (-1, len(base))).mean(1)
         if tried is not None:
             gains = values - base.mean(0)
-            values = gains.new_zeros(self.size, *gains.shape[1:]).index_copy(0, tried, gains)
-        values, probs = credit(values).movedim(0, -1), self.family.probs
+            values = gains.new_zeros(self._size, *gains.shape[1:]).index_copy(0, tried, gains)
+        values, probs = batch_weights.credit(values).movedim(0, -1), self._family.probs
         if values.numel() == probs.numel():
             return values.reshape(probs.shape)
         # Each agent has its own row of values, of which its own choices are wanted.
-        agents = values.shape[self.ndim : -1].numel()
-        rows = values.reshape(*probs.shape[: self.ndim], agents, agents, -1)
+        agents = values.shape[self._ndim : -1].numel()
+        rows = values.reshape(*probs.shape[: self._ndim], agents, agents, -1)
         return rows.diagonal(dim1=-3, dim2=-2).mT.reshape(probs.shape)

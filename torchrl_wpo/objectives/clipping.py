@@ -15,6 +15,7 @@ _FAR_KL = 0.2
 
 
 def clip_range(value: Any) -> Tensor:
+    """Return a ``clip_epsilon`` as a tensor of one number or two. ``None`` becomes infinity."""
     if isinstance(value, str) and value != "auto":
         raise ValueError(f"clip_epsilon must be 'auto', None or a number, got {value!r}.")
     number = AUTO_CLIP if isinstance(value, str) else math.inf if value is None else value
@@ -45,7 +46,7 @@ class Clipping:
         super().__setattr__(name, value)
 
     def chosen_clip(self) -> Tensor:
-        """The range that the user chose, which is infinite where it is still automatic."""
+        """Return the range that the user chose, which is infinite where it is still automatic."""
         return torch.where(self.clip_epsilon == self.auto_clip, math.inf, self.clip_epsilon)
 
     @property
@@ -67,7 +68,7 @@ class Clipping:
         self.clip_epsilon = (self.clip_epsilon_low, value)  # type: ignore[assignment]
 
     def _warn_if_far(self, kl: Tensor, clip: Tensor) -> None:
-        """Clipping makes a far batch harmless, but the first batch should never be far."""
+        """Warn of a batch from a far policy, if it is the first one or if nothing clips it."""
         if self._warned or not may_read(kl):
             return
         is_first, self._called = not self._called, True

@@ -22,13 +22,15 @@ class CriticObjective(nn.Module):
         loss_function: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
     """
 
+    follows_bonus = False  # whether the loss is to call make_room
+
     def __init__(self, loss_function: str = "smooth_l1") -> None:
         super().__init__()
         check_choice("loss_function", loss_function, "l1", "l2", "smooth_l1")
         self.loss_function = loss_function
 
     def value(self, prediction: Tensor) -> Tensor:
-        """Q, ``[...]``, from the critic's output, ``[..., features]``. WPO follows its gradient."""
+        """Return Q, ``[...]``, from a critic's output, ``[..., features]``. WPO climbs it."""
         if prediction.shape[-1] != 1:
             raise ValueError(
                 f"The critic's output must have shape [*batch, 1], but its last dimension is "
@@ -37,7 +39,7 @@ class CriticObjective(nn.Module):
         return prediction.squeeze(-1)
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """The loss of each prediction, ``[...]``, against a scalar ``target``, ``[...]``."""
+        """Return the loss of each prediction, ``[...]``, against a scalar ``target``, ``[...]``."""
         return distance_loss(self.value(prediction), target, loss_function=self.loss_function)
 
 
@@ -78,6 +80,10 @@ class CategoricalObjective(CriticObjective):
         self.register_buffer("bonus", torch.zeros(2) if follows else None)
         self.register_load_state_dict_pre_hook(_keep_stored_range)
 
+    @property
+    def follows_bonus(self) -> bool:  # type: ignore[override]
+        return self.bonus is not None
+
     def make_room(self, alpha: Tensor, entropy: Tensor) -> None:
         """Widen the range by the discounted sum of the entropy bonus, which Q includes.
 
@@ -95,7 +101,7 @@ class CategoricalObjective(CriticObjective):
         return 0.0 if self.scaler is None else self.scaler.origin()
 
     def _values(self, prediction: Tensor) -> Tensor:
-        """Each bin's value, measured from the origin."""
+        """Return each bin's value, measured from the origin."""
         if prediction.shape[-1] != self.bins:
             raise ValueError(
                 f"The critic must give {self.bins} logits, one for each bin, but its last "
@@ -124,7 +130,7 @@ class CategoricalObjective(CriticObjective):
 
 
 def _keep_stored_range(objective: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Stored critics keep the values of their bins, with room for the bonus or without it."""
+    """Keep the values that a stored critic's bins had, with room for the bonus or without it."""
     if objective.scaler is not None and f"{prefix}scaler.scale" in state:
         if f"{prefix}bonus" not in state:
             objective.bonus = None

@@ -10,12 +10,12 @@ from torchrl.data import Binary, Categorical, Composite, MultiCategorical, Multi
 
 from torchrl_wpo.geometry.shapes import sum_to, total
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily
-from torchrl_wpo.objectives.policy import Draws, Policy
-from torchrl_wpo.objectives.utils import as_path
+from torchrl_wpo.objectives.keys import as_path
+from torchrl_wpo.objectives.policy import FactoredPolicy, Samples
 
 
 def leaf_spec(spec: Any, key: NestedKey) -> tuple[Any, int]:
-    """The spec of the action under ``key``, if any, and its dimensions that index states."""
+    """Return the spec of the action under ``key``, if any, and its dimensions that index states."""
     if not isinstance(spec, Composite):
         return spec, 0
     for name in as_path(key):
@@ -30,7 +30,7 @@ def is_discrete_spec(spec: Any) -> bool:
 
 
 def class_counts(spec: Any) -> tuple[int, ...]:
-    """The number of classes of each choice in a discrete spec."""
+    """Return the number of classes of each choice in a discrete spec."""
     if isinstance(spec, OneHot):
         each = spec.nvec if isinstance(spec, MultiOneHot) else [spec.shape[-1]]
         return tuple(map(int, each)) * spec.shape[:-1].numel()
@@ -40,7 +40,7 @@ def class_counts(spec: Any) -> tuple[int, ...]:
 
 
 def size_of_spec(spec: Any, ndim: int) -> float:
-    """An action's number of dimensions or, if it is discrete, its largest possible entropy."""
+    """Return an action's number of dimensions or, if it is discrete, its largest entropy."""
     if isinstance(spec, Composite):  # a group of parts
         return sum(size_of_spec(part, ndim) for part in spec.values(True, True) if part is not None)
     if not is_discrete_spec(spec):
@@ -48,26 +48,22 @@ def size_of_spec(spec: Any, ndim: int) -> float:
     return sum(map(math.log, class_counts(spec))) / spec.shape[:ndim].numel()
 
 
-def sizes_of_policy(policy: Policy, draws: Draws) -> list[float]:
-    """The same for each part of a policy, where no spec says."""
+def sizes_of_policy(policy: FactoredPolicy, samples: Samples) -> list[float]:
+    """Return each part's number of dimensions or, if it is discrete, its largest entropy."""
     sizes = []
-    for (key, family), draw in zip(policy.parts, draws, strict=True):
+    for key, family in policy.parts.items():
         if isinstance(family, CategoricalFamily):
-            sizes.append(_largest_entropy(family, policy.ndim))
+            sizes.append(family.probs.shape[policy.ndim : -1].numel() * math.log(family.width))
         elif family.discrete:
             raise ValueError(f"The choices of {key!r} cannot be counted: give target_entropy.")
         else:
-            sizes.append(draw.latent.shape[policy.ndim + 1 :].numel())
+            sizes.append(samples[key].latent.shape[policy.ndim + 1 :].numel())
     return sizes
 
 
-def _largest_entropy(family: CategoricalFamily, ndim: int) -> float:
-    return family.probs.shape[ndim:-1].numel() * math.log(family.width)
-
-
-def allowed_entropy(policy: Policy) -> Tensor | None:
-    """The largest entropy of the choices that are allowed in each state, if all can be counted."""
-    families = [family for family in policy.families if family.discrete]
+def allowed_entropy(policy: FactoredPolicy) -> Tensor | None:
+    """Return the largest entropy of each state's allowed choices, if all can be counted."""
+    families = [family for family in policy.parts.values() if family.discrete]
     if not families or not all(isinstance(family, CategoricalFamily) for family in families):
         return None
     counts = [family.allowed().sum(-1, dtype=torch.float32) for family in families]

@@ -1,193 +1,195 @@
-"""The Wasserstein–Fisher–Rao flow of a policy, and its projection onto the policy's parameters.
+"""The Wasserstein–Fisher–Rao flow of a policy, and its projection onto the policy's parameters φ.
 
 The flow has two terms. Transport moves continuous actions along a velocity. Reweighting adds
-probability where ``f = Q − α log π`` is high, and removes it where ``f`` is low.
+probability where the fitness ``f = Q − α log π`` is high, and removes it where ``f`` is low. By
+default, continuous parts are only transported, and discrete parts are only reweighted.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from tensordict import NestedKey
 from torch import Tensor
 
+from torchrl_wpo._torch.contexts import without_autocast
 from torchrl_wpo.geometry.shapes import Tensors, align, pack, sum_to, total, unpack
-from torchrl_wpo.geometry.transport import transport_velocity
-from torchrl_wpo.geometry.velocity import VelocityMap
+from torchrl_wpo.geometry.velocity import transport_velocity
+from torchrl_wpo.objectives.batch_weights import BatchWeights
 from torchrl_wpo.objectives.choices import Choices
-from torchrl_wpo.objectives.critics import Actions
-from torchrl_wpo.objectives.families.base import Draw
+from torchrl_wpo.objectives.critics import Critics
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily
-from torchrl_wpo.objectives.families.pathwise import PathwiseFamily
-from torchrl_wpo.objectives.policy import Draws, Policy
-from torchrl_wpo.objectives.states import States
+from torchrl_wpo.objectives.families.custom import PathwiseFamily
+from torchrl_wpo.objectives.policy import Actions, Samples
 
 
-def needs_baseline(family: Any, rate: float | Tensor) -> bool:
-    """Whether a part is reweighted by its samples, each of which is compared with the others."""
-    return not isinstance(family, CategoricalFamily) and (isinstance(rate, Tensor) or rate > 0)
+class Velocity(NamedTuple):
+    """The velocity ``v`` of one part's latent samples, and the ``∇ᵤ(−α log π)`` that is in it."""
+
+    vector: Tensor
+    entropy_gradient: Tensor | float
+    energy_rate: Tensor
 
 
-def _less_the_others(fitness: Tensor, paired: bool) -> Tensor:
-    """Each sample's ``f``, less the mean of the samples that are independent of it."""
-    groups = fitness.unflatten(0, (2 if paired else 1, -1))
-    centred = groups - groups.mean((0, 1))
-    # The others' mean is minus this group's, over their number, once the whole is centred.
-    return (centred + centred.mean(0) / (groups.shape[1] - 1)).flatten(0, 1)
+def reweights_samples(family: Any, reweight: Any) -> bool:
+    """Return whether a part is reweighted by comparing its samples, and so needs at least two."""
+    if isinstance(family, CategoricalFamily):  # its every choice is tried
+        return False
+    if isinstance(reweight, str):
+        return family.discrete
+    return isinstance(reweight, Tensor) or reweight > 0
 
 
-@dataclass
 class Flow:
-    """The flow in each state of a batch.
+    """The flow in each state of a batch. Make it and project it under ``torch.no_grad()``.
+
+    Args:
+        loss: the ``WPOLoss`` whose settings apply.
+        critics: the critics, with the policy.
+        samples: the policy's samples.
+        value: Q at those, ``[samples, *states]``. Its shape shows whether there are agents.
 
     Attributes:
-        policy: the policy, over ``states``.
-        states: the batch's states.
-        draws: its samples.
-        values: Q at those, ``[samples, *states]``.
-        gradients: ``∇ₐQ`` at those, for each continuous part.
-        choice_values: each categorical part and Q at its every choice, by the part's position.
-        alphas: each part's temperature, or ``None`` if there is no entropy bonus.
-        rates: each part's λ, the rate of its reweighting.
-        velocity_map: turns a gradient into a velocity.
-        move_action: transport a squashed policy's action, and not its latent sample.
-        max_log_odds: the widest gap between logits that a categorical part is drawn towards.
+        mean_value: ``E[Q]`` in each state. It is exact over a single categorical choice.
+        energy_rate: how fast the flow raises ``E[f]`` in each state, once it has been projected.
     """
 
-    policy: Policy
-    states: States
-    draws: Draws
-    values: Tensor
-    gradients: Actions
-    choice_values: dict[int, tuple[Choices, Tensor]]
-    alphas: list[Tensor] | None
-    rates: list[Any]
-    velocity_map: VelocityMap
-    move_action: bool
-    max_log_odds: float | None
-    _motions: dict[int, Tensor] = field(default_factory=dict)
+    energy_rate: Tensor
 
-    def mean_value(self) -> Tensor:
-        """The mean of Q in each state. It is exact over a single choice."""
-        for choices, values in self.choice_values.values():
-            probs = choices.family.probs
-            if choices.is_single and choices.is_few and probs.shape[:-1] == self.states.shape:
-                return torch.where(probs > 0, probs * values, 0.0).sum(-1)
-        return self.values.mean(0)
-
-    def project(self, control_variate: Any, *, solve: bool) -> tuple[Tensors, Tensor]:
-        """The flow's cross term or, with ``solve``, φ's step. Then the energy rate."""
-        exact, samples, energy = {}, {}, []
-        for index, family in enumerate(self.policy.families):
+    def __init__(self, loss: Any, critics: Critics, samples: Samples, value: Tensor) -> None:
+        self._loss, self._value, self.samples = loss, value, samples
+        self.batch_weights = BatchWeights(loss, critics.states, value[0])
+        with torch.enable_grad():  # φ must stay attached to the actor's graph
+            self.policy = critics.policy.over(self.batch_weights.shape)
+        self._rate = 1.0 if isinstance(loss.reweight, str) else loss.reweight
+        self._alphas: dict[NestedKey, Any] = {}
+        self._choices: dict[NestedKey, tuple[Choices, Tensor]] = {}
+        alpha, exact_means = loss._alpha, []
+        for key, family in self.policy.parts.items():
+            self._alphas[key] = alpha[1 if family.discrete else 0] if alpha.ndim else alpha
             if isinstance(family, CategoricalFamily):
-                exact[index], rate = self._choose(index, solve)
-                energy.append(rate)
-            elif isinstance(family, PathwiseFamily) and not needs_baseline(
-                family, self.rates[index]
-            ):
-                exact[index] = tuple(map(torch.zeros_like, family.frozen))
-                energy.append(self._move_samples(index).mean(0))
-            else:
-                samples[index], rate = self._sample(index, solve)
-                energy.append(rate.mean(0))
-        means = exact | self._means(samples, control_variate, solve)
-        return tuple(x for index in sorted(means) for x in means[index]), total(energy)
+                choices, probs = Choices(self.policy, samples, key), family.probs
+                values = choices.values(critics.value, value, self.batch_weights)
+                self._choices[key] = choices, values
+                if choices.is_exact and probs.shape[:-1] == self.batch_weights.shape:
+                    exact_means.append(torch.where(probs > 0, probs * values, 0.0).sum(-1))
+        self.mean_value = exact_means[0] if exact_means else value.mean(0)
 
-    def gain(self, step: Tensors) -> Tensor:
-        """A number in each state, whose gradient in the weights is the step of :meth:`project`."""
-        ndim = self.states.ndim
-        gains = [sum_to(x * p, ndim) for x, p in zip(step, self.policy.params, strict=True)]
-        for index, motion in self._motions.items():
-            alpha = 0.0 if self.alphas is None else self.alphas[index]
-            gains.append(self.policy.families[index].gain(self.draws[index], motion, alpha, ndim))
-        return total(gains)
+    def velocity(self, action_gradient: Actions) -> dict[NestedKey, Velocity]:
+        """Return ``v = ∇c*(∇ₐ[Q − α log π])`` for each continuous part, given its ``∇ₐQ``."""
+        velocities = {}
+        with without_autocast(self._value.device):
+            for key, value_gradient in action_gradient.items():
+                family, draw = self.policy.parts[key], self.samples[key]
+                entropy_gradient: Tensor | float = 0.0
+                if self._loss.entropy_bonus:
+                    entropy_gradient = -self._alphas[key] * family.action_log_prob_gradient(draw)
+                vector, energy_rate = transport_velocity(
+                    value_gradient,
+                    entropy_gradient,
+                    draw.latent,
+                    family.squash,
+                    velocity_map=self._loss.velocity,
+                    move_action=self._loss.transport == "action",
+                    ndim=self.policy.ndim + 1,
+                    simplex=family.simplex,
+                )
+                velocities[key] = Velocity(vector, entropy_gradient, energy_rate)
+        return velocities
 
-    def _choose(self, index: int, solve: bool) -> tuple[Tensors, Tensor]:
-        (choices, values), rate = self.choice_values[index], self.rates[index]
-        family = self.policy.families[index]
-        alpha = 0.0 if self.alphas is None else self.alphas[index]
-        if self.alphas is not None and self.max_log_odds is not None:
-            floor = family.best(values) - alpha * self.max_log_odds
+    def project(self, velocity: dict[NestedKey, Velocity], *, solve: bool = True) -> Tensors:
+        """Return the step ``Δφ = Fφ⁻¹g`` in each state, laid out like φ. Without ``solve``, ``g``.
+
+        ``g`` is the cross term ``E[∇φ∇ₐ log π · v]``, plus ``λ E[∇φ log π · f]`` for reweighting.
+        """
+        steps, estimates, rates = {}, {}, []
+        with without_autocast(self._value.device):
+            for key, family in self.policy.parts.items():
+                if isinstance(family, CategoricalFamily):
+                    steps[key], rate = self._reweight_choices(key, solve)
+                    rates.append(rate)
+                    continue
+                terms = []  # each is an estimate from every sample
+                if key in velocity and not isinstance(family, PathwiseFamily):
+                    transport = family.step if solve else family.cross_term
+                    terms.append(transport(self.samples[key], velocity[key].vector))
+                if reweights_samples(family, self._loss.reweight):
+                    term, rate = self._reweight_samples(key, solve)
+                    terms.append(term)
+                    rates.append(rate.mean(0))
+                if terms:
+                    estimates[key] = tuple(map(total, zip(*terms, strict=True)))
+                else:
+                    steps[key] = tuple(map(torch.zeros_like, family.frozen))
+            if estimates and self._loss.control_variate is not None:
+                estimates = self._with_control_variate(estimates, solve)
+        steps |= {key: tuple(x.mean(0) for x in estimate) for key, estimate in estimates.items()}
+        rates += [part.energy_rate.mean(0) for part in velocity.values()]
+        self.energy_rate = total(rates) if rates else torch.zeros_like(self.mean_value)
+        return tuple(x for key in self.policy.parts for x in steps[key])
+
+    def surrogate(self, step: Tensors, velocity: dict[NestedKey, Velocity]) -> Tensor:
+        """Return ``⟨Δφ, φ⟩`` in each state. With Δφ constant, its gradient in the weights is JᵀΔφ.
+
+        A pathwise part has no Δφ for its transport, so its samples follow the velocity themselves.
+        """
+        ndim = self.policy.ndim
+        terms = [sum_to(x * param, ndim) for x, param in zip(step, self.policy.params, strict=True)]
+        for key, family in self.policy.parts.items():
+            if isinstance(family, PathwiseFamily):
+                motion = velocity[key].vector - velocity[key].entropy_gradient
+                terms.append(family.surrogate(self.samples[key], motion, self._alphas[key], ndim))
+        return total(terms)
+
+    def _reweight_choices(self, key: NestedKey, solve: bool) -> tuple[Tensors, Tensor]:
+        """Return a categorical part's exact reweighting in each state, and its energy rate."""
+        (choices, values), family = self._choices[key], self.policy.parts[key]
+        alpha, max_log_odds = self._alphas[key], self._loss.max_log_odds
+        if self._loss.entropy_bonus and max_log_odds is not None:
+            floor = family.best(values) - alpha * max_log_odds
             # Where only some were tried, the values are gains, and the others' must stay at 0.
-            values = values.maximum(floor) - (floor if choices.is_few else floor.clamp_min(0))
-        values = values * choices.inflation
-        gradient = family.reweighting(values, alpha, solve=False)
-        step = family.reweighting(values, alpha, solve=True) if solve else gradient
+            values = values.maximum(floor) - (floor if choices.tries_all else floor.clamp_min(0))
+        fitness = family.fitness(values * choices.inflation, alpha)
+        (gradient,) = family.fisher_product((fitness,))
+        step = family.natural_step(fitness) if solve else gradient
         # Under reweighting, E[f] rises at λ times the variance of f.
         variance = torch.where(family.probs > 0, gradient.square() / family.probs, 0.0)
-        return (rate * step,), rate * variance.flatten(self.policy.ndim).sum(-1)
+        return (self._rate * step,), self._rate * variance.flatten(self.policy.ndim).sum(-1)
 
-    def _velocity(self, index: int) -> tuple[Tensor, Tensor, Tensor | float]:
-        """A continuous part's velocity, its energy rate, and the entropy's gradient within it."""
-        (key, family), draw = self.policy.parts[index], self.draws[index]
-        entropy_gradient: Tensor | float = 0.0
-        if self.alphas is not None:
-            entropy_gradient = -self.alphas[index] * family.action_log_prob_gradient(draw)
-        velocity, energy = transport_velocity(
-            self.gradients[key],
-            entropy_gradient,
-            draw.latent,
-            family.squash,
-            velocity_map=self.velocity_map,
-            move_action=self.move_action,
-            ndim=self.policy.ndim + 1,
-            simplex=family.simplex,
-        )
-        return velocity, energy, entropy_gradient
-
-    def _move_samples(self, index: int) -> Tensor:
-        """Keep a pathwise part's motion for :meth:`gain`, and return its energy rate."""
-        velocity, energy, entropy_gradient = self._velocity(index)
-        self._motions[index] = velocity - entropy_gradient
-        return energy
-
-    def _sample(self, index: int, solve: bool) -> tuple[Tensors, Tensor]:
-        """Each sample's estimate for a part whose actions cannot all be tried."""
-        (key, family), draw, rate = self.policy.parts[index], self.draws[index], self.rates[index]
-        terms, energy = [], torch.zeros_like(self.values)
-        if family.hides_weights:
+    def _reweight_samples(self, key: NestedKey, solve: bool) -> tuple[Tensors, Tensor]:
+        """Return each sample's estimate of a part's reweighting, and its energy rate."""
+        if self.policy.parts[key].hides_weights:
             raise ValueError(
                 f"The distribution of {key!r} has no parameters of its own in each state, and so "
                 "no Fisher matrix with which to reweight it. Use reweight='auto'."
             )
-        if isinstance(family, PathwiseFamily):
-            energy = self._move_samples(index)
-        elif not family.discrete:
-            velocity, energy, _ = self._velocity(index)
-            terms.append(
-                family.step(draw, velocity) if solve else family.cross_term(draw, velocity)
-            )
-        if needs_baseline(family, rate):
-            fitness = self.states.credit(self.values)
-            if self.alphas is not None:  # the other parts' log-probabilities would only add noise
-                fitness = fitness - self.alphas[index] * self.policy.log_probs(self.draws)[index]
-            gain = rate * _less_the_others(fitness, self._paired)
-            terms.append(tuple(align(gain, x) * x for x in _score(family, draw, solve)))
-            energy = energy + gain * (fitness - fitness.mean(0))
-        if not terms:
-            terms.append(
-                tuple(torch.zeros_like(x).expand(len(energy), *x.shape) for x in family.frozen)
-            )
-        return tuple(map(total, zip(*terms, strict=True))), energy
+        fitness = self.batch_weights.credit(self._value)
+        if self._loss.entropy_bonus:  # the other parts' log-probabilities would only add noise
+            fitness = fitness - self._alphas[key] * self.policy.log_probs(self.samples)[key]
+        # A sample's baseline is the mean of the samples that are independent of it. Once the whole
+        # is centred, that is minus the mean of its own pair, over the number of the others.
+        groups = self._independent_groups(fitness)
+        centred = groups - groups.mean((0, 1))
+        advantage = self._rate * (centred + centred.mean(0) / (groups.shape[1] - 1)).flatten(0, 1)
+        estimate = tuple(align(advantage, x) * x for x in self._score(key, solve))
+        return estimate, advantage * (fitness - fitness.mean(0))
 
-    @property
-    def _paired(self) -> bool:
-        return any(draw.paired for draw in self.draws)
+    def _with_control_variate(
+        self, estimates: dict[NestedKey, Tensors], solve: bool
+    ) -> dict[NestedKey, Tensors]:
+        """Return the samples' estimates, less a multiple of their score. A ±ε pair becomes one."""
+        tensors = [x for estimate in estimates.values() for x in estimate]
+        scores = [x for key in estimates for x in self._score(key, solve)]
+        ndim = self.policy.ndim
+        packed = [self._independent_groups(pack(x, ndim + 1)).mean(0) for x in (tensors, scores)]
+        corrected = self._loss.control_variate(*packed, self.batch_weights.shares())
+        pieces = iter(unpack(corrected, [x[0] for x in tensors], ndim))
+        return {key: tuple(next(pieces) for _ in estimate) for key, estimate in estimates.items()}
 
-    def _means(
-        self, samples: dict[int, Tensors], control_variate: Any, solve: bool
-    ) -> dict[int, Tensors]:
-        if control_variate is None or not samples:
-            return {index: tuple(x.mean(0) for x in own) for index, own in samples.items()}
-        families, ndim = self.policy.families, self.states.ndim
-        estimates = [x for own in samples.values() for x in own]
-        scores = [x for i in samples for x in _score(families[i], self.draws[i], solve)]
-        packed = [pack(parts, ndim + 1) for parts in (estimates, scores)]
-        if self._paired:  # a pair is one independent sample
-            packed = [x.unflatten(0, (2, -1)).mean(0) for x in packed]
-        corrected = control_variate(*packed, self.states.shares()).mean(0)
-        means = iter(unpack(corrected, [x[0] for x in estimates], ndim))
-        return {index: tuple(next(means) for _ in own) for index, own in samples.items()}
+    def _independent_groups(self, x: Tensor) -> Tensor:
+        """Return ``[samples, ...]`` as ``[2, pairs, ...]`` or, with no ±ε pairs, ``[1, ...]``."""
+        is_paired = any(draw.paired for draw in self.samples.values())
+        return x.unflatten(0, (2 if is_paired else 1, -1))
 
-
-def _score(family: Any, draw: Draw, solve: bool) -> Tensors:
-    return family.natural_score(draw) if solve else family.score(draw)
+    def _score(self, key: NestedKey, solve: bool) -> Tensors:
+        family, draw = self.policy.parts[key], self.samples[key]
+        return family.natural_score(draw) if solve else family.score(draw)

@@ -1,7 +1,6 @@
 """Penalties on the KL divergence from a target policy (Pfau et al., 2025)."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor, nn
 
 from torchrl_wpo._checks import check_non_negative, check_positive
 from torchrl_wpo.geometry.shapes import total
-from torchrl_wpo.objectives.policy import Policy
+from torchrl_wpo.objectives.batch_weights import BatchWeights
+from torchrl_wpo.objectives.policy import FactoredPolicy
 
 # A dual's own step in its logarithm is this rate times the KL's relative excess, up to a limit.
 _DUAL_RATE, _MOST_EXCESS, _MOST_LOG_WEIGHT = 0.01, 4.0, 20.0
@@ -29,13 +29,13 @@ class KLWeight(nn.Module):
             self.register_buffer("_last", torch.tensor(math.nan), persistent=False)
 
     def forward(self, kl: Tensor) -> tuple[Tensor, Tensor]:
-        """The actor's penalty, and the dual variable's loss."""
+        """Return the actor's penalty, and the dual variable's loss."""
         if self.bound is None:
             return self.weight * kl, torch.zeros_like(kl)
         weight = self.log_weight.exp()
         return weight.detach() * kl, weight * (self.bound - kl.detach())
 
-    def keep_up(self, kl: Tensor, actor_moved: Tensor) -> None:
+    def ascend(self, kl: Tensor, actor_moved: Tensor) -> None:
         """Take a step of dual ascent, if an optimiser has moved the actor and not this weight."""
         if self.bound is None or not self.log_weight.requires_grad:
             return
@@ -58,30 +58,26 @@ class KLPenalty(nn.Module):
         self.mean, self.scale = mean, scale
         self.register_buffer("_actor_sum", torch.tensor(math.nan), persistent=False)
 
-    def keep_up(self, kl_mean: Tensor, kl_scale: Tensor, actor: Iterable[Tensor]) -> None:
+    def update_duals(self, divergences: Any, batch_weights: BatchWeights, actor: nn.Module) -> None:
         """Move the duals that no optimiser holds, as none of a SAC script's three does.
 
-        Args:
-            kl_mean: the batch's mean divergence from the change of mean.
-            kl_scale: that from the change of scale.
-            actor: the actor's weights, whose sum shows whether they have moved since the last call.
+        The sum of the ``actor``'s weights shows whether they have moved since the last call.
         """
-        now = total([weight.detach().sum() for weight in actor]).real.to(self._actor_sum)
-        for dual, kl in ((self.mean, kl_mean), (self.scale, kl_scale)):
-            dual.keep_up(kl, now != self._actor_sum)
+        if self.mean.bound is None and self.scale.bound is None:
+            return
+        now = total([x.detach().sum() for x in actor.parameters()]).real.to(self._actor_sum)
+        for dual, name in ((self.mean, "kl_mean"), (self.scale, "kl_scale")):
+            kl = batch_weights.reduce(divergences[name], "mean", prioritized=False)
+            dual.ascend(kl, now != self._actor_sum)
         self._actor_sum.copy_(now)
 
-    @property
-    def has_duals(self) -> bool:
-        return self.mean.bound is not None or self.scale.bound is not None
-
-    def forward(self, policy: Policy, target: Policy) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """The actor's penalty, the duals' loss and both divergences, in each state."""
-        if not all(family.gaussian for family in policy.families):
+    def forward(self, policy: FactoredPolicy, target: FactoredPolicy) -> tuple[Tensor, Tensor, Any]:
+        """Return the actor's penalty, the duals' loss and both divergences, in each state."""
+        if not all(family.gaussian for family in policy.parts.values()):
             raise TypeError("The KL penalties need a Gaussian policy, plain or squashed.")
         new_means: list[Tensor] = []
         new_scales: list[Tensor] = []
-        for new, old in zip(policy.families, target.families, strict=True):
+        for new, old in zip(policy.parts.values(), target.parts.values(), strict=True):
             (loc, *spread), (old_loc, *old_spread) = new.params, old.frozen
             new_means += [loc, *old_spread]
             new_scales += [old_loc, *spread]
@@ -115,5 +111,6 @@ class KLSetting:
                 f"Setting {name} would add or replace a target actor or a dual variable, which the "
                 "optimiser and the target updater do not know. Give it to WPOLoss as a keyword."
             )
-        (check_positive if is_bound else check_non_negative)(**{name: float(value)})
+        check = check_positive if is_bound else check_non_negative
+        check(**{name: float(value)})
         setattr(part, self._field, value)

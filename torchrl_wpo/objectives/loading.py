@@ -25,30 +25,26 @@ def _copy_entries(state: dict[str, Any], source: str, target: str) -> None:
         state.update({target + key.removeprefix(source): value for key, value in entries.items()})
 
 
-def _start_target(state: dict[str, Any], prefix: str, name: str) -> None:
-    _copy_entries(state, prefix + name, f"{prefix}target_{name}")
-
-
 def accept_sac_state(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """``SACLoss`` has no KL duals and no control variate, and seldom a target actor."""
+    """Fill in what ``SACLoss``'s state lacks: KL duals, a control variate, and some targets."""
     if f"{prefix}target_entropy" in state:  # DiscreteSACLoss's name for it
         state[f"{prefix}_target_entropy"] = state.pop(f"{prefix}target_entropy")
     if loss.delay_qvalue:  # CrossQLoss has no targets
-        _start_target(state, prefix, "qvalue_network_params.")
+        _copy_entries(state, f"{prefix}qvalue_network_", f"{prefix}target_qvalue_network_")
     if loss.delay_actor:
-        _start_target(state, prefix, "actor_network_params.")
+        _copy_entries(state, f"{prefix}actor_network_", f"{prefix}target_actor_network_")
     _keep_if_absent(loss, state, prefix, "kl_penalty", "control_variate", "value_estimator")
 
 
 def accept_ppo_state(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """``ClipPPOLoss`` always has a clipping range, and may store it as two numbers."""
+    """Accept ``ClipPPOLoss``'s state, which always has a clipping range, perhaps in two keys."""
     for name in ("actor_network", "critic_network"):  # its names with functional=False
         _copy_entries(state, f"{prefix}{name}.", f"{prefix}{name}_params.")
         for key in [key for key in state if key.startswith(f"{prefix}{name}.")]:
             del state[key]
     load_into_loss(loss, state, prefix)  # its own hook ran before the keys had these names
     if loss.delay_actor:
-        _start_target(state, prefix, "actor_network_params.")
+        _copy_entries(state, f"{prefix}actor_network_", f"{prefix}target_actor_network_")
     _keep_if_absent(loss, state, prefix, "value_estimator")
     if all(prefix + side in state for side in _SIDES):
         state[prefix + "clip_epsilon"] = torch.stack([state.pop(prefix + side) for side in _SIDES])
@@ -58,6 +54,6 @@ def accept_ppo_state(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> 
 
 
 def omit_unused_clip(loss: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A loss stores only a range that was chosen for it."""
+    """Leave the clipping range out of the state, unless the user chose one."""
     if (loss.chosen_clip() == math.inf).all():
         del state[prefix + "clip_epsilon"]

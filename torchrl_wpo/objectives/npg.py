@@ -7,39 +7,34 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModuleBase, composite_lp_aggregate, dispatch
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, composite_lp_aggregate, dispatch
 from torch import Tensor
 from torchrl.modules import ValueNorm, set_recurrent_mode
 from torchrl.objectives import PPOLoss
 
+from torchrl_wpo import _checks as checks
 from torchrl_wpo import _private
-from torchrl_wpo._checks import (
-    check_count,
-    check_finite,
-    check_fraction,
-    check_non_negative,
-    check_positive,
-)
 from torchrl_wpo._torch import ranks
-from torchrl_wpo._torch.autodiff import gradient
-from torchrl_wpo.geometry.shapes import Tensors
-from torchrl_wpo.objectives import loading
-from torchrl_wpo.objectives.actor import SteadyActor
-from torchrl_wpo.objectives.actor_reader import ActorReader
-from torchrl_wpo.objectives.actor_step import ActorStep, Step, loss_of_step
+from torchrl_wpo._torch.contexts import exclusive, one_at_a_time
+from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
+from torchrl_wpo.geometry.fisher import size_to_kl
+from torchrl_wpo.geometry.regression import compatible_fit
+from torchrl_wpo.geometry.shapes import peak
+from torchrl_wpo.modules.log_linear import LogLinearPolicy
+from torchrl_wpo.objectives import loading, weight_space
+from torchrl_wpo.objectives.adapters.actor_reader import ActorReader
+from torchrl_wpo.objectives.adapters.chunks import map_chunks
+from torchrl_wpo.objectives.adapters.deterministic import DeterministicActor
+from torchrl_wpo.objectives.batch_weights import BatchWeights
 from torchrl_wpo.objectives.clipping import AUTO_CLIP, Clipping, clip_range
-from torchrl_wpo.objectives.compatible import CompatibleRegression
-from torchrl_wpo.objectives.contexts import Objective, exclusive, one_at_a_time
-from torchrl_wpo.objectives.families.general import Estimation
-from torchrl_wpo.objectives.policy import Policy
-from torchrl_wpo.objectives.settings import Check, Settings, one_of, optional
-from torchrl_wpo.objectives.states import States
-from torchrl_wpo.objectives.surrogate import MAX_LOG_RATIO, Surrogate, Terms
-from torchrl_wpo.objectives.utils import as_list, as_path, require_keys
-from torchrl_wpo.objectives.value_terms import value_terms
+from torchrl_wpo.objectives.families.base import FisherOptions
+from torchrl_wpo.objectives.keys import as_path, require_keys
+from torchrl_wpo.objectives.policy import FactoredPolicy
+from torchrl_wpo.objectives.surrogate import Surrogate, Terms, log_prob_keys
+from torchrl_wpo.objectives.weight_space import FrozenObjective, Step, WeightSpace
 
 
-class NPGLoss(Settings, Clipping, PPOLoss):
+class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
     """The natural policy gradient, in place of ``ClipPPOLoss``.
 
     After ``loss_objective.backward()``, minus the actor's gradient is ``(F + damping·I)⁻¹ g``,
@@ -98,18 +93,18 @@ class NPGLoss(Settings, Clipping, PPOLoss):
     default_keys = _AcceptedKeys
     tensor_keys: _AcceptedKeys
 
-    CHECKS: ClassVar[dict[str, Check]] = {
-        "max_kl": optional(check_non_negative),
-        "damping": check_non_negative,
-        "cg_iterations": check_count,
-        "fisher_fraction": check_fraction,
-        "fisher_samples": check_count,
-        "regression": one_of(None, "npg", "q_npg"),
-        "ridge": check_non_negative,
-        "entropy_coeff": optional(check_finite),
-        "samples_mc_entropy": check_count,
-        "loss_critic_type": one_of("l1", "l2", "smooth_l1"),
-        "reduction": one_of("mean", "sum", "none"),
+    CHECKS: ClassVar[dict[str, checks.Check]] = {
+        "max_kl": checks.optional(checks.check_non_negative),
+        "damping": checks.check_non_negative,
+        "cg_iterations": checks.check_count,
+        "fisher_fraction": checks.check_fraction,
+        "fisher_samples": checks.check_count,
+        "regression": checks.one_of(None, "npg", "q_npg"),
+        "ridge": checks.check_non_negative,
+        "entropy_coeff": checks.optional(checks.check_finite),
+        "samples_mc_entropy": checks.check_count,
+        "loss_critic_type": checks.one_of("l1", "l2", "smooth_l1"),
+        "reduction": checks.one_of("mean", "sum", "none"),
     }
     chunk_size: int | None = None
     """The most rows that a network sees at once. ``LineSearchStepper`` sets it."""
@@ -152,7 +147,7 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         value_target_key: None = None,
         value_key: None = None,
     ) -> None:
-        optional(check_positive)(max_kl=max_kl)
+        checks.optional(checks.check_positive)(max_kl=max_kl)
         clip = clip_range(clip_epsilon)
         if not (clip > 0).all():
             raise ValueError(f"clip_epsilon must be above 0, got {clip_epsilon!r}.")
@@ -160,7 +155,7 @@ class NPGLoss(Settings, Clipping, PPOLoss):
             widest = AUTO_CLIP if clip_epsilon is None else float(clip.max())
             clip_value = widest if clip_value else None
         actor_network = actor_network if actor is None else actor
-        reader = ActorReader(actor_network, transport=False)
+        self._reader = ActorReader(actor_network, for_wpo=False)
         super().__init__(
             actor_network,
             critic_network if critic is None else critic,
@@ -187,220 +182,116 @@ class NPGLoss(Settings, Clipping, PPOLoss):
         self._entropy_coeffs: dict[tuple[str, ...], float] | None = None
         if not isinstance(entropy_coeff, Tensor | None):
             self.entropy_coeff: Any = entropy_coeff
-        self._reader, self._follows_networks = reader, not functional
-        self.use_prioritized_weights = "auto"
-        self.max_kl = max_kl
-        self.damping = damping
-        self.cg_iterations = cg_iterations
-        self.fisher_fraction = fisher_fraction
-        self.fisher_samples = fisher_samples
-        self.ridge = ridge
-        self.regression = regression
+        self._follows_networks, self.use_prioritized_weights = not functional, "auto"
+        self.max_kl, self.damping, self.cg_iterations = max_kl, damping, cg_iterations
+        self.fisher_fraction, self.fisher_samples = fisher_fraction, fisher_samples
+        self.regression, self.ridge = regression, ridge
         # A buffer, as in ClipPPOLoss, whose users anneal it in place.
         self.register_buffer("clip_epsilon", clip.to(self.entropy_coeff.device))
-        self.register_buffer(
-            "auto_clip", self.entropy_coeff.new_zeros(()).float(), persistent=False
-        )
+        self.register_buffer("auto_clip", self.clip_epsilon.new_zeros(()), persistent=False)
         self.clip_epsilon = clip_epsilon  # type: ignore[assignment]
         self.register_load_state_dict_pre_hook(loading.accept_ppo_state)
         self.register_state_dict_post_hook(loading.omit_unused_clip)
         self._list_outputs()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "entropy_coeff":
-            self._entropy_coeffs = None
-            if isinstance(value, Mapping):
-                for number in value.values():
-                    check_finite(entropy_coeff=number)
-                self._entropy_coeffs, value = {as_path(k): x for k, x in value.items()}, 0.0
-        super().__setattr__(name, value)
-        if name == "regression":
-            self._fit = None if value is None else CompatibleRegression(self.actor_network, value)
-        if name in ("entropy_bonus", "critic_coeff", "clip_value") and "_listed" in vars(self):
-            if self.critic_network is not None and self.critic_coeff:
-                _private.enable_critic_loss(self)
-            self._list_outputs()
-
-    def _list_outputs(self) -> None:
-        """They are ``ClipPPOLoss``'s, in its order, which a call with keywords returns."""
-        keys = ["loss_objective", "clip_fraction"]
-        if self.entropy_bonus:
-            keys += ["entropy", "loss_entropy"]
-        if _private.has_critic_loss(self):
-            keys += ["loss_critic", "value_clip_fraction"] if self.clip_value else ["loss_critic"]
-        keys += ["ESS", "kl_approx", "max_ratio", "mean_ratio"]
-        if keys != vars(self).get("_listed"):  # or it would undo select_out_keys()
-            self.out_keys, self._listed = keys, list(keys)
-
-    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Any:
-        made = super().make_value_estimator(value_type, **hyperparams)
-        self.value_estimator.to(self.clip_epsilon.device)  # TorchRL leaves its discount on the host
-        return made
-
-    def entropy_coeff_of(self, key: NestedKey) -> Tensor | float:
-        """The weight of the entropy of the action under ``key``.
-
-        A mapping names it by that key or its last name, with either suffix that TorchRL adds.
-        """
-        if self._entropy_coeffs is None:
-            return self.entropy_coeff
-        *group, name = as_path(key)
-        for above in (group, []):
-            for suffix in ("", "_entropy", "_log_prob"):
-                if (path := (*above, name + suffix)) in self._entropy_coeffs:
-                    return self._entropy_coeffs[path]
-        raise KeyError(f"entropy_coeff has no entry for the action's part {key!r}.")
-
     @dispatch
     @one_at_a_time
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         clip = self.chosen_clip() if self.in_stepper else self.clip_epsilon
-        batch, surrogate = self._prepare(tensordict, clip, update_norm=True)
-        states, actor, wants_step = surrogate.states, self._actor(batch), torch.is_grad_enabled()
-        with actor.held(), torch.no_grad():
-            policy = actor.policy().over(states.shape)
-            fault = policy.check_masks(lambda: surrogate.shares > 0)
-            step, terms = self._natural_step(actor, policy, surrogate, states, wants_step)
+        surrogate = self._surrogate(tensordict, clip, update_norm=True)
+        actor, batch_weights = DeterministicActor(self, surrogate.batch), surrogate.batch_weights
+        with actor.active(), torch.no_grad():
+            policy = actor.policy().over(batch_weights.shape)
+        fault = policy.check_masks(lambda: surrogate.shares > 0)
+        take_step = self._natural_step if self.regression is None else self._regression_step
 
-        def solve(reweighted: States) -> Step:
-            with exclusive(self.actor_network), actor.held(), torch.no_grad():
-                return self._natural_step(actor, policy, surrogate, reweighted, True)[0]
+        def step_for(batch_weights: BatchWeights) -> Any:
+            with exclusive(self.actor_network), actor.active(), torch.no_grad():
+                return take_step(actor, policy, surrogate, batch_weights)
 
-        report: dict[str, Any] = {
-            "loss_objective": fault + loss_of_step(-terms["objective"], states, step, solve),
-            **surrogate.diagnostics(terms),
-        }
-        if "regression_error" in terms:
-            report["regression_error"] = terms["regression_error"]
+        if torch.is_grad_enabled():
+            step, terms = step_for(batch_weights)
+        else:
+            with actor.active():
+                step, terms = Step((), surrogate.shares.new_zeros(0)), surrogate.terms(policy)
+                if self.regression is not None:
+                    _, terms["regression_error"] = self._fit(policy, surrogate, batch_weights)
+        loss = batch_weights.reduce(-terms["objective"]) + fault
+        loss = loss + weight_space.step_loss(step, batch_weights, lambda x: step_for(x)[0])
+        report: dict[str, Any] = {"loss_objective": loss, **surrogate.diagnostics(terms)}
         self._warn_if_far(report["kl_approx"], clip)
         if self.entropy_bonus:
-            value = -states.reduce(terms["bonus"])
+            value = -batch_weights.reduce(terms["bonus"])
             # It has no gradient of its own, and a backward() on it must still work.
             report["loss_entropy"] = value + 0 * step.weights[0].sum() if step.weights else value
             if self._reader.is_composite and not composite_lp_aggregate():
-                report["composite_entropy"] = _by_part(policy, terms["entropies"])
+                report["composite_entropy"] = _entropy_by_part(policy, terms["entropies"])
         if _private.has_critic_loss(self):
-            report.update(self._critic_terms(batch))
+            report.update(self._critic_terms(surrogate.batch))
         return TensorDict(report)
 
     def _natural_step(
-        self, actor: SteadyActor, policy: Policy, surrogate: Surrogate, states: States, wanted: bool
+        self, actor: Any, policy: FactoredPolicy, surrogate: Surrogate, batch_weights: BatchWeights
     ) -> tuple[Step, Terms]:
-        """The step over ``states`` if it is ``wanted``, and the surrogate's terms."""
-        draws = surrogate.entropy_draws(policy)
-        solver = ActorStep(actor, policy, states, Policy.fisher_product, self.max_kl)
+        """Return the natural step over the actor's weights θ, and the surrogate's terms.
 
-        def total_gain(params: Tensors) -> Any:
-            gains, terms = surrogate(policy.at(params), draws, sized=self.max_kl is not None)
-            return gains.sum(), terms
+        φ is the parameters of the policy's distribution, and ``J = ∂φ/∂θ``. The Fisher matrix over
+        the weights is ``F = JᵀFφJ``. Both it and the gradient are means over the states.
+        """
+        per_state, terms = surrogate.gradient(policy)  # ∇φ of A·π/π_old and the entropy bonus
 
-        if wanted and self._fit is None:
-            direction, terms = gradient(total_gain, policy.frozen)
-            options = (self.damping, self.cg_iterations, self.fisher_fraction)
-            return solver.solve(direction, *options), terms
-        terms = total_gain(policy.frozen)[1]
-        if self._fit is not None:
-            target = surrogate.signal
-            if self.entropy_bonus:
-                log_prob = policy.stored_log_prob(actor.batch).clamp_min(-MAX_LOG_RATIO)
-                target = target - self.entropy_coeff_of(policy.parts[0].key) * log_prob
-            fitted, terms["regression_error"] = self._fit(
-                actor.written, policy, target, states.shares(), self.ridge
+        def solve(space: WeightSpace) -> Tensor:
+            gradient = space.pull(per_state)  # g = Jᵀ∇φ
+            fisher_product = space.subsample(self.fisher_fraction).product  # x ↦ F x
+            direction, product = conjugate_gradient(  # x = (F + damping·I)⁻¹g, and F x
+                fisher_product, gradient, self.damping, self.cg_iterations
             )
-            if wanted:
-                return solver.size(fitted), terms
-        return Step((), surrogate.shares.new_zeros(0)), terms
+            if self.max_kl is None:
+                return batch_weights.from_mean(direction)
+            return size_to_kl(direction, product, self.max_kl)  # ½ ΔθᵀFΔθ = max_kl
 
-    def _actor(self, batch: TensorDictBase, params: TensorDictBase | None = None) -> SteadyActor:
-        return SteadyActor(
-            self._reader,
-            self.actor_network_params if params is None else params,
-            batch,
-            key=self._action_keys[0],
-            estimation=Estimation(self.fisher_samples, 0.0),
-            exploration=self.deterministic_sampling_mode,
-            chunk_size=self.chunk_size,
+        return weight_space.solve_over_weights(actor, policy, solve, batch_weights), terms
+
+    def _regression_step(
+        self, actor: Any, policy: FactoredPolicy, surrogate: Surrogate, batch_weights: BatchWeights
+    ) -> tuple[Step, Terms]:
+        """Return a log-linear policy's step by least squares, and the surrogate's terms."""
+        terms, max_kl = surrogate.terms(policy), self.max_kl
+        direction, terms["regression_error"] = self._fit(policy, surrogate, batch_weights)
+        if max_kl is None:
+            return Step(actor.weights(), batch_weights.from_mean(direction)), terms
+
+        def size(space: WeightSpace) -> Tensor:
+            unit = direction / peak(direction)
+            return size_to_kl(unit, space.product(unit), max_kl)
+
+        return weight_space.solve_over_weights(actor, policy, size, batch_weights), terms
+
+    def _fit(
+        self, policy: FactoredPolicy, surrogate: Surrogate, batch_weights: BatchWeights
+    ) -> tuple[Tensor, Tensor]:
+        """Return the flat fit of the advantage on the policy's features, and its mean error."""
+        ((key, family),), wrapper = policy.parts.items(), self._log_linear[0]
+        features = wrapper.module.features(*map(policy.states.get, wrapper.in_keys))
+        mix = family.indicator(policy.states.get(key))
+        if self.regression == "npg":  # this centres the features
+            mix = mix.to(family.probs.dtype) - family.probs
+        features, mix, target, shares = (
+            ranks.gathered(x.reshape(-1, *x.shape[policy.ndim :]))
+            for x in (features, mix, surrogate.soft_signal(policy), batch_weights.shares())
         )
-
-    @property
-    def _action_keys(self) -> list[NestedKey]:
-        return list(self._reader.discrete(as_list(self.tensor_keys.action)[0]))
-
-    @property
-    def _signal_key(self) -> NestedKey:
-        keys = self.tensor_keys
-        return keys.value_target if self.regression == "q_npg" else keys.advantage
-
-    def _follow_networks(self) -> None:
-        for name in ("actor_network", "critic_network"):
-            if (network := getattr(self, name)) is not None:
-                setattr(self, f"{name}_params", TensorDict.from_module(network, as_module=True))
-
-    def _with_targets(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """A shallow copy of the batch, on which the value estimator has run if nothing had."""
-        if self._follows_networks and not torch.compiler.is_compiling():
-            self._follow_networks()
-        keys, batch = self.tensor_keys, tensordict.copy()
-        log_probs = as_list(keys.sample_log_prob)
-        if len(set(log_probs)) < len(log_probs):
-            raise ValueError(
-                f"Several parts of the action write their log-probability to {log_probs[0]!r}, so "
-                "all but one are lost. Give each probabilistic module its own log_prob_key."
-            )
-        require_keys(batch, (*self._action_keys, *log_probs))
-        if any(batch.get(key).requires_grad for key in log_probs):  # the rollout kept its graph
-            batch = batch.detach()
-        absent = batch.get(self._signal_key, None) is None
-        has_reward = batch.get(("next", keys.reward), None) is not None
-        if absent and has_reward and _private.has_critic_loss(self):
-            with set_recurrent_mode(True):
-                self.value_estimator(
-                    batch,
-                    params=self.critic_network_params.detach(),
-                    target_params=self.target_critic_network_params,
-                )
-        require_keys(batch, [self._signal_key])
-        return batch
-
-    def _prepare(
-        self, tensordict: TensorDictBase, clip: Tensor, *, update_norm: bool
-    ) -> tuple[TensorDictBase, Surrogate]:
-        batch, key = self._with_targets(tensordict), self._signal_key
-        if self.advantage_norm is not None:
-            update = update_norm and tensordict.get(key, None) is None
-            batch.set(key, _private.scale_advantage(self, batch.get(key), batch, update=update))
-        surrogate = Surrogate(self, batch, key, self._action_keys, clip)
-        if self.delay_actor:
-            target = self._actor(batch, self.target_actor_network_params)
-            with target.held(), torch.no_grad():
-                policy = target.policy().over(surrogate.states.shape)
-                surrogate.reference = policy.stored_log_prob(batch)
-        return batch, surrogate
-
-    def _critic_terms(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        network = self.actor_network
-        if set(self.critic_network.in_keys) & (set(network.out_keys) - set(network.in_keys)):
-            # A bare value head reads what the actor's trunk writes, and trains that trunk.
-            actor = self._actor(batch)
-            with actor.held():
-                actor.policy()
-            batch = actor.written
-        return value_terms(self, batch)
+        step, error = compatible_fit(features, mix, target, shares, self.ridge)
+        return step.flatten().to(wrapper.module.weight.dtype), error
 
     @one_at_a_time
-    def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
-        """``loss_critic`` alone, for further steps of the critic without the actor's solve."""
-        return self._critic_terms(self._with_targets(tensordict))["loss_critic"]
-
-    @one_at_a_time
-    def frozen_objective(self, tensordict: TensorDictBase) -> Objective:
-        """The surrogate, entropy included, as a function of the actor's current weights.
+    def frozen_objective(self, tensordict: TensorDictBase) -> FrozenObjective:
+        """Return the surrogate, entropy included, as a function of the actor's current weights.
 
         A line search calls it. It is −∞ where the mean KL from the policy of the first call
         passes ``max_kl``.
         """
-        batch, surrogate = self._prepare(tensordict, self.chosen_clip(), update_norm=False)
-        actor, shares = self._actor(batch), surrogate.shares
+        surrogate = self._surrogate(tensordict, self.chosen_clip(), update_norm=False)
+        actor, shares = DeterministicActor(self, surrogate.batch), surrogate.shares
         origin: list[Any] = []
 
         def mean(values: Tensor) -> Tensor:
@@ -413,20 +304,148 @@ class NPGLoss(Settings, Clipping, PPOLoss):
                 copied = policy.at(tuple(param.clone() for param in policy.frozen))
                 origin.extend([copied, surrogate.entropy_draws(copied)])
             first, draws = origin
-            gain = mean(surrogate(policy, draws)[0])
+            gain = mean(surrogate.evaluate(policy, draws)[0])
             frozen.kl = mean(first.kl(policy.frozen))
             if self.max_kl is None:
                 return gain
             return torch.where(frozen.kl <= self.max_kl, gain, -math.inf)
 
-        frozen = Objective(objective, actor.held)
+        frozen = FrozenObjective(objective, actor.active)
         return frozen
 
+    @one_at_a_time
+    def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
+        """Return ``loss_critic`` alone, for further steps of the critic without a solve."""
+        return self._critic_terms(self._with_advantage(tensordict))["loss_critic"]
 
-def _by_part(policy: Policy, entropies: Tensor) -> TensorDictBase:
-    """Each part's entropy in each state, as ``ClipPPOLoss`` names and shapes it."""
+    def _critic_terms(self, batch: TensorDictBase) -> dict[str, Tensor]:
+        """Return ``PPOLoss``'s ``loss_critic``, and its diagnostics as means over any chunks."""
+        network = self.actor_network
+        if set(self.critic_network.in_keys) & (set(network.out_keys) - set(network.in_keys)):
+            # A bare value head reads what the actor's trunk writes, and trains that trunk.
+            actor = DeterministicActor(self, batch)
+            with actor.active():
+                batch = actor.policy().states
+
+        def reduced(error: Any) -> Any:
+            if isinstance(error, TensorDictBase):  # the critic gives several values
+                return error.apply(reduced, batch_size=[])
+            return BatchWeights(self, batch, error).reduce(error).squeeze(-1)
+
+        run = self.loss_critic
+        chunks = map_chunks(lambda x: run(x.copy()), batch, self.chunk_size, self.critic_network)
+        errors, *extras = zip(*chunks, strict=True)
+        terms = {"loss_critic": reduced(errors[0] if len(errors) == 1 else torch.cat(errors))}
+        for name, values in zip(("value_clip_fraction", "explained_variance"), extras, strict=True):
+            if values[0] is not None:
+                terms[name] = torch.stack(values).mean()
+        return terms
+
+    def _surrogate(self, tensordict: TensorDictBase, clip: Tensor, update_norm: bool) -> Surrogate:
+        batch, key = self._with_advantage(tensordict), self._signal_key
+        if self.advantage_norm is not None:
+            update = update_norm and tensordict.get(key, None) is None
+            batch.set(key, _private.scale_advantage(self, batch.get(key), batch, update=update))
+        surrogate = Surrogate(self, batch, key, clip)
+        if self.delay_actor:
+            target = DeterministicActor(self, batch, target=True)
+            with target.active(), torch.no_grad():
+                policy = target.policy().over(surrogate.shares.shape)
+                surrogate.reference = policy.stored_log_prob(batch)
+        return surrogate
+
+    def _with_advantage(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Return a shallow copy of the batch, on which the value estimator has run if none had."""
+        if self._follows_networks and not torch.compiler.is_compiling():
+            for name in ("actor_network", "critic_network"):
+                if (network := getattr(self, name)) is not None:
+                    setattr(self, f"{name}_params", TensorDict.from_module(network, as_module=True))
+        keys, log_probs, batch = self.tensor_keys, log_prob_keys(self), tensordict.copy()
+        require_keys(batch, (*self._reader.action_keys(keys.action), *log_probs))
+        if any(batch.get(key).requires_grad for key in log_probs):  # the rollout kept its graph
+            batch = batch.detach()
+        has_reward = batch.get(("next", keys.reward), None) is not None
+        is_absent = batch.get(self._signal_key, None) is None
+        if is_absent and has_reward and _private.has_critic_loss(self):
+            params, targets = self.critic_network_params.detach(), self.target_critic_network_params
+            with set_recurrent_mode(True):
+                self.value_estimator(batch, params=params, target_params=targets)
+        require_keys(batch, [self._signal_key])
+        return batch
+
+    @property
+    def _signal_key(self) -> NestedKey:
+        """The key of the advantage or, for Q-NPG, of the Q that stands in for it."""
+        keys = self.tensor_keys
+        return keys.value_target if self.regression == "q_npg" else keys.advantage
+
+    def _fisher_options(self) -> FisherOptions:
+        return FisherOptions(self.fisher_samples)
+
+    def entropy_coeff_of(self, key: NestedKey) -> Tensor | float:
+        """Return the weight of the entropy of the action under ``key``.
+
+        A mapping names it by that key or its last name, with either suffix that TorchRL adds.
+        """
+        if self._entropy_coeffs is None:
+            return self.entropy_coeff
+        *group, name = as_path(key)
+        for above in (group, []):
+            for suffix in ("", "_entropy", "_log_prob"):
+                if (path := (*above, name + suffix)) in self._entropy_coeffs:
+                    return self._entropy_coeffs[path]
+        raise KeyError(f"entropy_coeff has no entry for the action's part {key!r}.")
+
+    def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> Any:
+        made = super().make_value_estimator(value_type, **hyperparams)
+        self.value_estimator.to(self.clip_epsilon.device)  # TorchRL leaves its discount on the host
+        return made
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Give an assignment the meaning that the keyword of that name has in the constructor."""
+        if name == "entropy_coeff":
+            self._entropy_coeffs = None
+            if isinstance(value, Mapping):
+                for number in value.values():
+                    checks.check_finite(entropy_coeff=number)
+                self._entropy_coeffs, value = {as_path(k): x for k, x in value.items()}, 0.0
+        super().__setattr__(name, value)
+        if name == "regression" and value is not None:
+            self._log_linear = [_log_linear_module(self.actor_network)]  # a list is no submodule
+        if name in ("entropy_bonus", "critic_coeff", "clip_value") and "_listed" in vars(self):
+            if self.critic_network is not None and self.critic_coeff:
+                _private.enable_critic_loss(self)
+            self._list_outputs()
+
+    def _list_outputs(self) -> None:
+        """List ``ClipPPOLoss``'s outputs in its order, which a call with keywords returns."""
+        keys = ["loss_objective", "clip_fraction"]
+        if self.entropy_bonus:
+            keys += ["entropy", "loss_entropy"]
+        if _private.has_critic_loss(self):
+            keys += ["loss_critic", "value_clip_fraction"] if self.clip_value else ["loss_critic"]
+        keys += ["ESS", "kl_approx", "max_ratio", "mean_ratio"]
+        if keys != vars(self).get("_listed"):  # or it would undo select_out_keys()
+            self.out_keys, self._listed = keys, list(keys)
+
+
+def _log_linear_module(actor: Any) -> Any:
+    """Return the module around the actor's ``LogLinearPolicy``, which must hold all its weights."""
+    wrappers = (module for module in actor.modules() if isinstance(module, TensorDictModule))
+    found = [wrapper for wrapper in wrappers if isinstance(wrapper.module, LogLinearPolicy)]
+    trainable = (weight for weight in actor.parameters() if weight.requires_grad)
+    if len(found) != 1 or any(weight is not found[0].module.weight for weight in trainable):
+        raise TypeError(
+            "regression needs an actor with one TensorDictModule(LogLinearPolicy(...)), "
+            "and no other trainable weights."
+        )
+    return found[0]
+
+
+def _entropy_by_part(policy: FactoredPolicy, entropies: Tensor) -> TensorDictBase:
+    """Return each part's entropy in each state, as ``ClipPPOLoss`` names and shapes it."""
     named = TensorDict(batch_size=(*entropies.shape[1:], 1))
-    for part, entropy in zip(policy.parts, entropies.unbind(), strict=True):
-        *group, name = as_path(part.key)
+    for key, entropy in zip(policy.parts, entropies.unbind(), strict=True):
+        *group, name = as_path(key)
         named.set((*group, f"{name}_entropy"), entropy.unsqueeze(-1))
     return named

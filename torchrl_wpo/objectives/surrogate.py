@@ -6,106 +6,120 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
+from torchrl.modules import MultiAgentNetBase
 
 from torchrl_wpo._torch import ranks
-from torchrl_wpo.geometry.shapes import at_least_float32, sum_to, total
-from torchrl_wpo.objectives.families.base import Draw
-from torchrl_wpo.objectives.policy import Policy
-from torchrl_wpo.objectives.states import States, acting_shape
-from torchrl_wpo.objectives.utils import as_list, require_shape
+from torchrl_wpo._torch.autodiff import gradient
+from torchrl_wpo.geometry.shapes import Tensors, at_least_float32, sum_to, total
+from torchrl_wpo.objectives.batch_weights import BatchWeights
+from torchrl_wpo.objectives.keys import require_shape
+from torchrl_wpo.objectives.policy import FactoredPolicy
 
-MAX_LOG_RATIO = 20.0
+_MAX_LOG_RATIO = 20.0
 Terms = dict[str, Tensor]
 """Parts of the surrogate in each state, with no gradient."""
 
 
 class Surrogate:
-    """``A·π/π_old``, with the entropy bonus, in each state of one batch.
+    """PPO's clipped ``A·π/π_old``, with the entropy bonus, in each state of one batch.
 
     Args:
         loss: the ``NPGLoss`` whose settings apply.
         batch: the batch.
         signal_key: the key of the advantage, or of what stands in for it.
-        action_keys: the keys of the action's parts.
         clip: the clipping range, as one number or one for each side.
 
     Attributes:
-        states: the batch's states, agents included.
-        shares: the weight of each state. They sum to 1.
-        signal: the advantage in each state, normalised if the loss says so.
+        shares: the weight of each state, agents included. They sum to 1.
         reference: the log-probabilities that the ratio is clipped around.
     """
 
     def __init__(
-        self,
-        loss: Any,
-        batch: TensorDictBase,
-        signal_key: NestedKey,
-        action_keys: list[NestedKey],
-        clip: Tensor,
+        self, loss: Any, batch: TensorDictBase, signal_key: NestedKey, clip: Tensor
     ) -> None:
-        keys = loss.tensor_keys
-        self._loss, self._batch = loss, batch
-        signal = batch.get(signal_key).detach()
-        parts = _stored_log_probs(batch, as_list(keys.sample_log_prob))
+        self._loss, self.batch = loss, batch
+        signal, parts = batch.get(signal_key).detach(), _stored_log_probs(loss, batch)
         # A sum over the parts, if that is what was stored, goes with the first part's action.
-        pairs = zip(action_keys, parts, strict=False)
-        shapes = [acting_shape(batch, loss.actor_network, *pair, signal) for pair in pairs]
-        shape = shapes[0][: min([len(own) for own in shapes])]
-        stored = self._stored = self.reference = total([sum_to(x, len(shape)) for x in parts])
+        pairs = zip(loss._reader.action_keys(loss.tensor_keys.action), parts, strict=False)
+        ndim = min([_state_ndim(batch, loss.actor_network, *pair, signal) for pair in pairs])
+        shape = parts[0].shape[:ndim]
+        self._stored = self.reference = total([sum_to(x, ndim) for x in parts])
         signal = _per_state(signal, signal_key, shape, batch.ndim)
         signal = signal.to(torch.promote_types(signal.dtype, torch.float32))
-        self.states = States(loss, batch, signal.expand(shape))
-        self.shares = self.states.shares()
+        self.batch_weights = BatchWeights(loss, batch, signal.expand(shape))
+        self.shares = self.batch_weights.shares()
         self._counted = self.shares > 0
         if loss.normalize_advantage and signal.numel() * ranks.count() > 1:
             shares = self.shares.sum_to_size(signal.shape)
             signal = _standardized(signal, shares, loss.normalize_advantage_exclude_dims)
-        below, above = clip.to(stored).expand(2)
+        below, above = clip.to(self._stored).expand(2)
         self._clip = (1 - below, 1 + above)
-        self.signal = torch.where(self._counted, signal, 0.0)
+        self._signal = torch.where(self._counted, signal, 0.0)
 
-    def entropy_draws(self, policy: Policy) -> tuple[Draw | None, ...]:
-        loss = self._loss
-        return policy.entropy_draws(loss.samples_mc_entropy) if loss.entropy_bonus else ()
+    def gradient(self, policy: FactoredPolicy) -> tuple[Tensors, Terms]:
+        """Return the gradient in the policy's parameters φ, in each state, and the terms."""
+        draws, sized = self.entropy_draws(policy), self._loss.max_kl is not None
 
-    def __call__(
-        self, policy: Policy, draws: Sequence[Draw | None], *, sized: bool = False
+        def summed(params: Tensors) -> Any:
+            gain, terms = self.evaluate(policy.at(params), draws, sized=sized)
+            return gain.sum(), terms
+
+        return gradient(summed, policy.frozen)
+
+    def terms(self, policy: FactoredPolicy) -> Terms:
+        return self.evaluate(policy, self.entropy_draws(policy))[1]
+
+    def entropy_draws(self, policy: FactoredPolicy) -> dict[NestedKey, Any]:
+        """Return the samples from which each part's entropy is estimated, if it needs any."""
+        if not self._loss.entropy_bonus:
+            return {}
+        count = self._loss.samples_mc_entropy
+        return {key: family.entropy_draw(count) for key, family in policy.parts.items()}
+
+    def evaluate(
+        self, policy: FactoredPolicy, draws: dict[NestedKey, Any], *, sized: bool = False
     ) -> tuple[Tensor, Terms]:
-        """In each state, the objective whose mean has the gradient ``g``. Then its terms.
+        """Return the surrogate in each state, and its terms.
 
         If the step is to be ``sized``, the entropy bonus keeps its proportion to the advantages
         that clipping leaves. Otherwise sizing would make a whole step out of the bonus alone.
         """
-        loss = self._loss
-        log_prob = policy.stored_log_prob(self._batch)
-        require_shape(loss.tensor_keys.action, log_prob, self.states.shape)
+        loss, signal = self._loss, self._signal
+        log_prob = policy.stored_log_prob(self.batch)
+        require_shape(loss.tensor_keys.action, log_prob, self.shares.shape)
         log_ratio = torch.where(self._counted, log_prob - self.reference, 0.0)
-        ratio = log_ratio.clamp_max(MAX_LOG_RATIO).exp()
+        ratio = log_ratio.clamp_max(_MAX_LOG_RATIO).exp()
         clipped = ratio.clamp(*self._clip)
-        gain = torch.minimum(ratio * self.signal, clipped * self.signal)
+        gain = torch.minimum(ratio * signal, clipped * signal)
         terms = {"log_ratio": log_ratio.detach(), "is_clipped": clipped != ratio}
-        terms["ratio"], is_stopped = ratio.detach(), gain < ratio * self.signal
+        terms["ratio"], is_stopped = ratio.detach(), gain < ratio * signal
         if loss.delay_actor or loss.max_importance_ratio is not None:
             correction = self._correction(terms["log_ratio"])
             gain, terms["ratio"] = gain * correction, terms["ratio"] * correction
         terms["objective"] = gain.detach()
         if loss.entropy_bonus:
-            entropies = policy.entropies(draws)
-            pairs = zip(policy.parts, entropies, strict=True)
-            bonus = total([loss.entropy_coeff_of(part.key) * entropy for part, entropy in pairs])
+            entropies = {k: x.entropy(draws[k], policy.ndim) for k, x in policy.parts.items()}
+            bonus = total([loss.entropy_coeff_of(key) * x for key, x in entropies.items()])
             gain = gain + (bonus * self._share_left(is_stopped) if sized else bonus)
-            terms["bonus"], terms["entropies"] = bonus.detach(), torch.stack(entropies).detach()
+            terms["bonus"] = bonus.detach()
+            terms["entropies"] = torch.stack(list(entropies.values())).detach()
         return gain, terms
 
+    def soft_signal(self, policy: FactoredPolicy) -> Tensor:
+        """Return the advantage less ``β log π``, which a regression fits for a one-part policy."""
+        if not self._loss.entropy_bonus:
+            return self._signal
+        log_prob = policy.stored_log_prob(self.batch).clamp_min(-_MAX_LOG_RATIO)
+        return self._signal - self._loss.entropy_coeff_of(*policy.parts) * log_prob
+
     def _share_left(self, is_stopped: Tensor) -> Tensor:
-        """The share of the advantages' size whose gradient clipping has not stopped."""
-        size = self.shares * self.signal.abs()
-        stopped, whole = ranks.totals([(size * is_stopped).sum(), size.sum()])
+        """Return the share of the advantages' size whose gradient clipping has not stopped."""
+        size = self.shares * self._signal.abs()
+        stopped, whole = ranks.totals([size.where(is_stopped, 0.0).sum(), size.sum()])
         return 1 - torch.where(whole > 0, stopped / whole, 0.0)
 
     def diagnostics(self, terms: Terms) -> dict[str, Tensor]:
-        """Those that ``ClipPPOLoss`` reports."""
+        """Return the diagnostics that ``ClipPPOLoss`` reports, and any error of a regression."""
         shares, ratio = self.shares, terms["ratio"]
         values = ratio, ratio.square(), terms["log_ratio"], terms["is_clipped"]
         mean_ratio, square, log_ratio, clipped = ranks.totals([(shares * x).sum() for x in values])
@@ -113,29 +127,67 @@ class Surrogate:
             "kl_approx": -log_ratio,
             "clip_fraction": clipped,
             "ESS": mean_ratio.square() / square.clamp_min(1e-30),
-            "max_ratio": ranks.largest((ratio * self._counted).max()),
+            "max_ratio": ranks.largest(ratio.where(self._counted, 0.0).max()),
             "mean_ratio": mean_ratio,
         }
         if "entropies" in terms:
-            report["entropy"] = self.states.reduce(terms["entropies"].sum(0), "mean")
+            report["entropy"] = self.batch_weights.reduce(terms["entropies"].sum(0), "mean")
+        if "regression_error" in terms:
+            report["regression_error"] = terms["regression_error"]
         return report
 
     def _correction(self, log_ratio: Tensor) -> Tensor:
-        """The ratio of the reference to the policy that acted, capped as ``ClipPPOLoss`` does."""
+        """Return the ratio of the reference to the policy that acted, with PPO's cap on it."""
         log_weight = torch.where(self._counted, self.reference - self._stored, 0.0)
         if self._loss.max_importance_ratio is not None:
             log_weight = log_weight.minimum(self._loss.max_importance_ratio.log() - log_ratio)
-        return log_weight.clamp_max(MAX_LOG_RATIO).exp()
+        return log_weight.clamp_max(_MAX_LOG_RATIO).exp()
 
 
-def _stored_log_probs(batch: TensorDictBase, keys: list[NestedKey]) -> list[Tensor]:
-    entries = (batch.get(key) for key in keys)
-    leaves = (x for e in entries for x in ([e] if isinstance(e, Tensor) else e.values(True, True)))
+def log_prob_keys(loss: Any) -> list[NestedKey]:
+    """Return the keys under which a batch stores the log-probabilities of its actions."""
+    keys = loss.tensor_keys.sample_log_prob
+    keys = keys if isinstance(keys, list) else [keys]
+    if len(set(keys)) < len(keys):
+        raise ValueError(
+            f"Several parts of the action write their log-probability to {keys[0]!r}, so "
+            "all but one are lost. Give each probabilistic module its own log_prob_key."
+        )
+    return keys
+
+
+def _stored_log_probs(loss: Any, batch: TensorDictBase) -> list[Tensor]:
+    leaves: list[Tensor] = []
+    for key in log_prob_keys(loss):
+        entry = batch.get(key)
+        leaves += [entry] if isinstance(entry, Tensor) else list(entry.values(True, True))
     return [at_least_float32(x.detach()) for x in leaves]
 
 
+def _state_ndim(
+    batch: TensorDictBase, actor: Any, key: NestedKey, log_prob: Tensor, advantage: Tensor
+) -> int:
+    """Return the number of dimensions that index states: the batch's own, then any of agents.
+
+    Agents show as further dimensions of the advantage, or of the group of the action's ``key``.
+    Failing those, a group or a multi-agent network says that the log-probability has one. Its other
+    dimensions are coordinates of one action.
+    """
+    ndim = max(batch.ndim, advantage.ndim - 1)
+    grouped = isinstance(key, tuple) and len(key) > 1
+    if grouped:
+        ndim = max(ndim, batch.get(key[:-1]).ndim)
+    if ndim == batch.ndim < log_prob.ndim:
+        action = batch.get(key)
+        by_coordinate = action.is_floating_point() and action.shape == log_prob.shape
+        has_agents = grouped or any(isinstance(m, MultiAgentNetBase) for m in actor.modules())
+        if has_agents and (not by_coordinate or log_prob.ndim > ndim + 1):
+            ndim += 1
+    return min(ndim, log_prob.ndim)
+
+
 def _per_state(signal: Tensor, key: NestedKey, shape: torch.Size, batch_ndim: int) -> Tensor:
-    """``signal`` without its last dimension of size 1. A team's keeps size 1 over the agents."""
+    """Return ``signal`` without its last dimension of 1. A team's has size 1 over the agents."""
     given = signal
     if signal.ndim > len(shape) and signal.shape[-1] == 1:
         signal = signal.squeeze(-1)
@@ -147,8 +199,9 @@ def _per_state(signal: Tensor, key: NestedKey, shape: torch.Size, batch_ndim: in
 
 
 def _standardized(signal: Tensor, shares: Tensor, excluded: Sequence[int]) -> Tensor:
-    """``PPOLoss`` would count masked rows in the moments, and overflow on huge advantages.
+    """Return the advantage with a mean of 0 and a variance of 1.
 
+    ``PPOLoss`` would count masked rows in the moments, and overflow on huge advantages.
     ``excluded`` counts dimensions as in the batch, where the advantage has a last one of size 1.
     """
     count = signal.ndim + 1

@@ -11,40 +11,31 @@ from tensordict.nn import TensorDictModuleBase, dispatch
 from torch import Tensor
 from torchrl.data import Categorical, TensorSpec
 
+from torchrl_wpo import _checks as checks
 from torchrl_wpo import _private
-from torchrl_wpo._checks import check_count, check_fraction, check_non_negative, check_positive
-from torchrl_wpo.geometry.control_variate import ScoreControlVariate
+from torchrl_wpo._torch.autodiff import with_gradient_of
+from torchrl_wpo._torch.contexts import one_at_a_time, without_autocast
+from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
 from torchrl_wpo.geometry.shapes import sum_to, total
 from torchrl_wpo.geometry.velocity import VelocityMap, velocity_map
-from torchrl_wpo.objectives.actor import Actor, SteadyActor
-from torchrl_wpo.objectives.actor_step import ActorStep, Metric, Step, loss_of_step
-from torchrl_wpo.objectives.contexts import (
-    Objective,
-    exclusive,
-    one_at_a_time,
-    widened,
-    without_autocast,
-)
+from torchrl_wpo.objectives import weight_space
+from torchrl_wpo.objectives.actor import Actor
+from torchrl_wpo.objectives.adapters.deterministic import DeterministicActor, deterministic_mode
+from torchrl_wpo.objectives.batch_weights import BatchWeights
+from torchrl_wpo.objectives.choices import gives_table
+from torchrl_wpo.objectives.control_variate import ScoreControlVariate
 from torchrl_wpo.objectives.critic_objective import CriticObjective
-from torchrl_wpo.objectives.critics import Actions
+from torchrl_wpo.objectives.critics import Critics
+from torchrl_wpo.objectives.families.base import FisherOptions
 from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian
-from torchrl_wpo.objectives.families.general import Estimation
-from torchrl_wpo.objectives.flow import Flow, needs_baseline
+from torchrl_wpo.objectives.flow import Flow, reweights_samples
 from torchrl_wpo.objectives.kl_penalty import KLPenalty, KLSetting, KLWeight
-from torchrl_wpo.objectives.policy import NO_DRAWS, Draws, Policy
-from torchrl_wpo.objectives.settings import Check, one_of, optional
+from torchrl_wpo.objectives.policy import FactoredPolicy, Samples
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
-from torchrl_wpo.objectives.states import States
-from torchrl_wpo.objectives.steady import Steady
-from torchrl_wpo.objectives.utils import with_gradient_of
+from torchrl_wpo.objectives.weight_space import FrozenObjective, WeightSpace, solve_over_weights
 
 _MIN_IMPORTANCE_SAMPLES = 16
 _DAMPING, _BLOCK_DAMPING = 1e-3, 0.1
-
-
-def _check_reweight(reweight: object) -> None:
-    if reweight != "auto":
-        check_non_negative(reweight=reweight)
 
 
 class WPOLoss(SoftCriticLoss):
@@ -146,19 +137,19 @@ class WPOLoss(SoftCriticLoss):
         ['alpha', 'energy_rate', 'entropy', 'loss_actor', 'loss_alpha', 'loss_qvalue']
     """
 
-    CHECKS: ClassVar[dict[str, Check]] = {
+    CHECKS: ClassVar[dict[str, checks.Check]] = {
         **SoftCriticLoss.CHECKS,
-        "num_samples": check_count,
-        "velocity_exponent": check_positive,
-        "transport": one_of("latent", "action"),
-        "fisher": one_of("distribution", "parameters"),
-        "target_entropy_weight": check_fraction,
-        "metric": one_of("fisher", "w2"),
-        "reweight": _check_reweight,
-        "max_log_odds": optional(check_positive),
-        "fisher_samples": check_count,
-        "damping": optional(check_non_negative),
-        "cg_iterations": check_count,
+        "num_samples": checks.check_count,
+        "velocity_exponent": checks.check_positive,
+        "transport": checks.one_of("latent", "action"),
+        "fisher": checks.one_of("distribution", "parameters"),
+        "target_entropy_weight": checks.check_fraction,
+        "metric": checks.one_of("fisher", "w2"),
+        "reweight": checks.optional(checks.check_non_negative, "auto"),
+        "max_log_odds": checks.optional(checks.check_positive),
+        "fisher_samples": checks.check_count,
+        "damping": checks.optional(checks.check_non_negative),
+        "cg_iterations": checks.check_count,
     }
     kl_mean_weight = KLSetting("mean", "weight")
     kl_scale_weight = KLSetting("scale", "weight")
@@ -218,13 +209,14 @@ class WPOLoss(SoftCriticLoss):
         gamma: None = None,
         priority_key: None = None,
     ) -> None:
-        check_count(num_qvalue_nets=num_qvalue_nets)
+        checks.check_count(num_qvalue_nets=num_qvalue_nets)
         if action_spec is None and num_actions is not None:
             action_spec = Categorical(num_actions)
         if action_spec is None and isinstance(action_space, TensorSpec):
             action_spec = action_space
-        check_non_negative(kl_mean_weight=kl_mean_weight, kl_scale_weight=kl_scale_weight)
-        optional(check_positive)(kl_mean_bound=kl_mean_bound, kl_scale_bound=kl_scale_bound)
+        checks.check_non_negative(kl_mean_weight=kl_mean_weight, kl_scale_weight=kl_scale_weight)
+        check_bounds = checks.optional(checks.check_positive)
+        check_bounds(kl_mean_bound=kl_mean_bound, kl_scale_bound=kl_scale_bound)
         penalised = any((kl_mean_weight, kl_scale_weight, kl_mean_bound, kl_scale_bound))
         super().__init__(
             actor_network,
@@ -257,18 +249,14 @@ class WPOLoss(SoftCriticLoss):
             use_prioritized_weights=use_prioritized_weights,
             scalar_output_mode=scalar_output_mode or "exclude",
         )
-        self.num_samples = num_samples
-        self.antithetic = antithetic
+        self.num_samples, self.antithetic = num_samples, antithetic
         self.velocity_exponent = velocity_exponent
         self.velocity: Any = velocity
         self.transport = transport
-        self.reweight: Any = reweight
-        self.max_log_odds = max_log_odds
+        self.reweight, self.max_log_odds = reweight, max_log_odds
         self.fisher, self.metric = fisher, metric
-        self.fisher_samples = fisher_samples
-        self.block_fisher = block_fisher
-        self.damping = damping
-        self.cg_iterations = cg_iterations
+        self.fisher_samples, self.block_fisher = fisher_samples, block_fisher
+        self.damping, self.cg_iterations = damping, cg_iterations
         self.control_variate: Any = bool(control_variate)
         self.kl_penalty = None
         if penalised:
@@ -278,7 +266,212 @@ class WPOLoss(SoftCriticLoss):
         self._check_combination()
         self._list_outputs()
 
+    @dispatch
+    @one_at_a_time
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        loss_qvalue, critic_report = self.qvalue_loss(tensordict)
+        loss_actor, report = self.actor_loss(tensordict)
+        tensordict.set(self.tensor_keys.priority, critic_report["td_error"])
+        log_prob = report.pop("log_prob")
+        loss_alpha = self._alpha_loss(log_prob, report.pop("target", None))
+        if self.kl_penalty is not None:
+            loss_alpha = loss_alpha + report.pop("dual")
+        batch_weights = BatchWeights(self, tensordict, loss_alpha)
+        loss_alpha = batch_weights.reduce(loss_alpha)
+        losses = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_alpha": loss_alpha}
+        if self._has_value_network:
+            losses["loss_value"] = self.value_loss(tensordict)[0]
+
+        alpha = self._alpha
+        scalars, entropies = {"alpha": alpha}, {"entropy": -log_prob}
+        if alpha.ndim:
+            scalars = {"alpha": alpha[0], "alpha_discrete": alpha[1]}
+            entropies = {"entropy": -log_prob[..., 0], "entropy_discrete": -log_prob[..., 1]}
+        for name, per_state in (entropies | report).items():
+            scalars[name] = batch_weights.reduce(per_state, "mean", prioritized=False)
+        if self.reduction != "none":
+            out = TensorDict(losses | scalars)
+        else:
+            out = TensorDict(losses, batch_size=tensordict.batch_size)
+            if self.scalar_output_mode == "non_tensor":
+                for name, value in scalars.items():
+                    out.set_non_tensor(name, value)
+        _private.clear_weak_references(self, tensordict, out)
+        return out
+
+    @one_at_a_time
+    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the actor's loss, with ``log_prob`` and the diagnostics in each state."""
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            # Autograd refuses that mode's tensors, and so would whatever kept one for later.
+            with torch.inference_mode(False), torch.no_grad():
+                return self.actor_loss(tensordict.clone())
+        self._check_combination()
+        if self.fisher == "distribution":
+            return self._per_state_step(tensordict)
+        return self._step_over_weights(tensordict)
+
+    def _per_state_step(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Take WPO's default step: solve for Δφ in each state, and back-propagate it.
+
+        φ is the parameters of the policy's distribution, such as a Gaussian's mean and scale.
+        """
+        actor = Actor(self, batch)
+        policy = actor.policy()
+        with torch.no_grad(), actor.active():
+            samples = self._sample(policy)
+            critics = Critics(self, policy)
+            value, action_gradient = critics.value_and_gradient(policy.actions(samples))
+            flow = Flow(self, critics, samples, value)
+            velocity = flow.velocity(action_gradient)  # v = ∇c*(∇ₐ[Q − α log π])
+            step = flow.project(velocity)  # Δφ = F⁻¹g, with g = E[∇φ∇ₐ log π · v]
+        surrogate = flow.surrogate(step, velocity)  # ⟨Δφ, φ⟩, in which only φ has a gradient
+        return self._report(flow, batch, gradient_from=-surrogate)
+
+    def _step_over_weights(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Take the step of Pfau et al.: solve once for Δθ, over all the actor's weights θ.
+
+        With ``J = ∂φ/∂θ``, it solves ``(JᵀFJ + damping·I) Δθ = Jᵀg``. With ``metric="w2"``, it
+        solves ``(JᵀJ + damping·I) Δθ = JᵀF⁻¹g``. Each side is a mean over the states.
+        """
+        actor, policy = self._deterministic_policy(batch)
+        with torch.no_grad():
+            samples = self._sample(policy)
+            critics = Critics(self, policy)
+            value, action_gradient = critics.value_and_gradient(policy.actions(samples))
+            flow = Flow(self, critics, samples, value)
+            velocity = flow.velocity(action_gradient)
+            per_state = flow.project(velocity, solve=self.metric == "w2")  # g, or F⁻¹g
+
+        def solve(space: WeightSpace) -> Tensor:
+            target, damping = space.pull(per_state), self._fisher_options().damping
+            step, _ = conjugate_gradient(space.product, target, damping, self.cg_iterations)
+            return space.batch_weights.from_mean(step)
+
+        loss, report = self._report(flow, batch)
+        if torch.is_grad_enabled():
+            step_for = partial(solve_over_weights, actor, flow.policy, solve, metric=self.metric)
+            step = step_for(flow.batch_weights)
+            loss = loss + weight_space.step_loss(step, flow.batch_weights, step_for)
+        return loss, report
+
+    def _sample(self, policy: FactoredPolicy) -> Samples:
+        """Draw ``num_samples`` actions in each state, or none if the critics give every value."""
+        if policy.has_discrete and gives_table(self.qvalue_network, policy):
+            return {}
+        with without_autocast(self.log_alpha.device):
+            samples = policy.draw(self.num_samples, self.antithetic)
+            # Only its samples may show that a custom class is discrete, and so is reweighted.
+            least, families = 4 if self.antithetic else 2, policy.parts.values()
+            is_reweighted = any(reweights_samples(x, self.reweight) for x in families)
+            if is_reweighted and self.num_samples < least:
+                samples = policy.draw(least, self.antithetic)
+        return samples
+
+    def _report(
+        self, flow: Flow, batch: TensorDictBase, gradient_from: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return a loss that reads as ``α log π − Q`` plus any KL penalty, and the diagnostics.
+
+        Its gradient is that of ``gradient_from``, ``[*states]``, plus the penalty's.
+        """
+        policy, batch_weights = flow.policy, flow.batch_weights
+        with torch.no_grad():
+            if self._awaits_policy or policy.has_discrete:
+                self._infer_target_entropy(policy, flow.samples)
+            tempered, log_prob = self._tempered(policy, policy.mean_log_probs(flow.samples))
+        loss = tempered - flow.mean_value
+        report = {"log_prob": log_prob, "energy_rate": flow.energy_rate}
+        if policy.has_discrete:
+            loss = loss + policy.check_masks(lambda: batch_weights.per_state() > 0)
+            if self.entropy_bonus:
+                report["target"] = self._target_entropy_per_state(policy)
+        for family in policy.parts.values():
+            if family.at_edge is not None:  # a compiled graph could not change to the right step
+                loss = loss + torch.where(family.at_edge, torch.nan, 0.0)
+        if gradient_from is not None:
+            loss = with_gradient_of(loss, gradient_from)
+        if self.kl_penalty is not None:
+            target = self._target_policy(batch).over(batch_weights.shape)
+            penalty, report["dual"], divergences = self.kl_penalty(policy, target)
+            loss, report = loss + penalty, report | divergences
+            if self.training and torch.is_grad_enabled():
+                self.kl_penalty.update_duals(divergences, batch_weights, self.actor_network_params)
+        return batch_weights.reduce(loss), report
+
+    def _deterministic_policy(
+        self, batch: TensorDictBase, *, target: bool = False
+    ) -> tuple[DeterministicActor, FactoredPolicy]:
+        """Return the actor and its policy, which a solve over the weights can meet again."""
+        actions = [
+            batch.get(key, None) for key in self._reader.action_keys(self.tensor_keys.action)
+        ]
+        if any(x is not None and x.requires_grad for x in actions):  # a rollout may keep its graph
+            batch = batch.detach()
+        actor = DeterministicActor(self, batch, target=target)
+        with actor.active():
+            policy = actor.policy()
+        is_diagonal = all(isinstance(x, DiagonalGaussian) for x in policy.parts.values())
+        if self.metric == "w2" and not is_diagonal:
+            raise TypeError("metric='w2' needs a diagonal Gaussian policy, plain or squashed.")
+        return actor, policy
+
+    @torch.no_grad()
+    def _target_policy(self, batch: TensorDictBase) -> FactoredPolicy:
+        if self.fisher == "distribution":
+            return Actor(self, batch, target=True).policy()
+        return self._deterministic_policy(batch, target=True)[1]
+
+    @one_at_a_time
+    def frozen_objective(self, tensordict: TensorDictBase) -> FrozenObjective:
+        """Return ``E[Q − α log π]`` less the KL penalties, as a function of the actor's weights.
+
+        A line search calls it. Every call uses the same noise: a Gaussian's samples move with
+        the weights, and other families reweight at least 16 fixed actions.
+        """
+        with torch.no_grad():
+            actor = DeterministicActor(self, tensordict)
+            with actor.active():
+                origin = actor.policy()
+                fixed = [key for key, x in origin.parts.items() if x.importance_sampled]
+                least = _MIN_IMPORTANCE_SAMPLES if fixed else 1
+                first = origin.draw(max(self.num_samples, least), self.antithetic)
+        target: Any = None if self.kl_penalty is None else self._target_policy(tensordict)
+
+        @contextmanager
+        def context() -> Iterator[None]:
+            with actor.active(), deterministic_mode(self.qvalue_network):
+                yield
+
+        def objective() -> Tensor:
+            policy = actor.policy()
+            samples = policy.follow(first)
+            with actor.widened():
+                value = Critics(self, policy, origin.states).value(policy.actions(samples))
+            batch_weights = BatchWeights(self, tensordict, value[0])
+            policy = policy.over(batch_weights.shape)
+            value = value - self._tempered(policy, policy.log_probs(samples))[0]
+            if fixed:  # the weights are self-normalised, so a constant added to Q has no effect
+                log_ratios = [samples[key].log_prob - first[key].log_prob for key in fixed]
+                log_ratio = total([sum_to(x, value.ndim) for x in log_ratios])
+                value = (log_ratio.softmax(0) * value).sum(0)
+            else:
+                value = value.mean(0)
+            if self.kl_penalty is not None:
+                value = value - self.kl_penalty(policy, target.over(batch_weights.shape))[0]
+            return batch_weights.reduce(value, "mean")
+
+        return FrozenObjective(objective, context)
+
+    def _fisher_options(self) -> FisherOptions:
+        samples = max(self.fisher_samples, self.num_samples)
+        damping = _DAMPING if self.damping is None else self.damping
+        if self.fisher == "parameters" or not self.block_fisher:
+            return FisherOptions(samples, damping, over_weights=self.fisher == "parameters")
+        return FisherOptions(samples, damping, _BLOCK_DAMPING if self.damping is None else damping)
+
     def __setattr__(self, name: str, value: Any) -> None:
+        """Give an assignment the meaning that the keyword of that name has in the constructor."""
         if name == "control_variate" and isinstance(value, bool):
             kept = getattr(self, name, None)
             value = (kept or ScoreControlVariate().to(self.device)) if value else None
@@ -307,233 +500,8 @@ class WPOLoss(SoftCriticLoss):
                 "metric='w2' is that of the step over the weights, so it needs fisher='parameters'."
             )
 
-    def _estimation(self) -> Estimation:
-        given, over_weights = self.damping, self.fisher == "parameters"
-        block_damping = _BLOCK_DAMPING if given is None else given
-        return Estimation(
-            samples=max(self.fisher_samples, self.num_samples),
-            damping=_DAMPING if given is None else given,
-            block_damping=block_damping if self.block_fisher and not over_weights else None,
-            over_weights=over_weights,
-        )
-
-    @dispatch
-    @one_at_a_time
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        loss_qvalue, critic = self.qvalue_loss(tensordict)
-        loss_actor, actor = self.actor_loss(tensordict)
-        tensordict.set(self.tensor_keys.priority, critic["td_error"])
-        log_prob = actor.pop("log_prob")
-        loss_alpha = self._alpha_loss(log_prob, actor.pop("target", None)) + actor.pop("dual", 0.0)
-        states = States(self, tensordict, loss_alpha)
-        losses = {
-            "loss_actor": loss_actor,
-            "loss_qvalue": loss_qvalue,
-            "loss_alpha": states.reduce(loss_alpha),
-        }
-        if self._has_value_network:
-            losses["loss_value"] = self.value_loss(tensordict)[0]
-        report, entropies = {"alpha": self._alpha}, {"entropy": -log_prob}
-        if self.log_alpha.ndim:
-            report = dict(zip(("alpha", "alpha_discrete"), self._alpha.unbind(), strict=True))
-            entropies = {"entropy": -log_prob[..., 0], "entropy_discrete": -log_prob[..., 1]}
-        for name, value in (entropies | actor).items():
-            report[name] = states.mean(value)
-        if self.reduction != "none":
-            out = TensorDict({**losses, **report})
-        else:
-            out = TensorDict(losses, batch_size=tensordict.batch_size)
-            for name, value in report.items() if self.scalar_output_mode == "non_tensor" else ():
-                out.set_non_tensor(name, value)
-        _private.clear_weak_references(
-            self,
-            tensordict,
-            out,
-            "actor_network_params",
-            "qvalue_network_params",
-            "target_actor_network_params",
-            "target_qvalue_network_params",
-        )
-        return out
-
-    @one_at_a_time
-    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """The actor's loss, and ``log_prob`` and the diagnostics in each state."""
-        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
-            # Autograd refuses that mode's tensors, and so would whatever kept one for later.
-            with torch.inference_mode(False), torch.no_grad():
-                return self.actor_loss(tensordict.clone())
-        self._check_combination()
-        per_state = self.fisher == "distribution"
-        actor, policy = self._present_policy(tensordict)
-        with actor.holding_weights():
-            flow = self._flow(policy, actor.written, tensordict)
-            policy, states, draws = flow.policy, flow.states, flow.draws
-            metric = self._metric(policy)
-            with torch.no_grad(), without_autocast(flow.values.device):
-                self._meet(policy, draws)
-                log_prob = self._by_kind(policy, policy.mean_log_probs(draws))
-                solve = per_state or self.metric == "w2"
-                direction, energy_rate = flow.project(self.control_variate, solve=solve)
-
-        loss = self._tempered(log_prob) - flow.mean_value()
-        report = {"log_prob": log_prob, "energy_rate": energy_rate}
-        if any(family.discrete for family in policy.families):
-            loss = loss + policy.check_masks(lambda: states.weights() > 0)
-            report |= {"target": self._target_in(policy)} if self.entropy_bonus else {}
-        if any(family.at_edge is not None for family in policy.families):
-            loss = loss + policy.check_edges()
-        if per_state:
-            loss = with_gradient_of(loss, -flow.gain(direction))
-        if self.kl_penalty is not None:
-            loss = loss + self._penalty(self.kl_penalty, policy, states, tensordict, report)
-        if not (isinstance(actor, SteadyActor) and torch.is_grad_enabled()):
-            return states.reduce(loss), report
-
-        def natural(weighted: States) -> Step:
-            with exclusive(self.actor_network), actor.held(), torch.no_grad():
-                solver = ActorStep(actor, policy, weighted, metric)
-                return solver.solve(direction, self._estimation().damping, self.cg_iterations)
-
-        step = loss_of_step(torch.zeros_like(loss), states, natural(states), natural)
-        return states.reduce(loss) + step, report
-
-    def _penalty(
-        self,
-        kl_penalty: KLPenalty,
-        policy: Policy,
-        states: States,
-        batch: TensorDictBase,
-        report: dict[str, Tensor],
-    ) -> Tensor:
-        """The KL penalty in each state. Its duals' loss and its divergences join ``report``."""
-        target = self._target_policy(batch).over(states.shape)
-        penalty, report["dual"], divergences = kl_penalty(policy, target)
-        report.update(divergences)
-        if kl_penalty.has_duals and self.training and torch.is_grad_enabled():
-            kl_mean, kl_scale = map(states.mean, divergences.values())
-            kl_penalty.keep_up(kl_mean, kl_scale, self.actor_network_params.parameters())
-        return penalty
-
-    def _flow(self, policy: Policy, written: TensorDictBase, batch: TensorDictBase) -> Flow:
-        """Draw actions, and ask the critics all that the flow needs to know of them."""
-        gradients: Actions = {}
-        with torch.no_grad():
-            if self._gives_every_choice(policy):  # then one call is enough, and nothing is drawn
-                draws, table = NO_DRAWS, self._value(policy, written, {})
-                (choices,) = self._choices(policy, draws, batch)
-                values = choices.expectation(table)
-                states = States(self, batch, values[0])
-                choice_values = {0: (choices, table.movedim(0, -1))}
-            else:
-                draws = self._samples(policy)
-                gradients, values = self._value_gradient(policy, written, policy.actions(draws))
-                states = States(self, batch, values[0])
-                evaluate = partial(self._value, policy, written)
-                choice_values = {
-                    x.part: (x, x.values(evaluate, states.credit, values))
-                    for x in self._choices(policy, draws, batch)
-                }
-        policy = policy.over(states.shape)
-        return Flow(
-            policy,
-            states,
-            draws,
-            values,
-            gradients,
-            choice_values,
-            self._alphas(policy) if self.entropy_bonus else None,
-            self._rates(policy),
-            self.velocity,
-            move_action=self.transport == "action",
-            max_log_odds=self.max_log_odds,
-        )
-
-    def _rates(self, policy: Policy) -> list[Any]:
-        """Each part's rate of reweighting."""
-        automatic = isinstance(self.reweight, str)
-        return [float(x.discrete) if automatic else self.reweight for x in policy.families]
-
-    def _samples(self, policy: Policy) -> Draws:
-        # Only its samples may show that a class of the user's own is discrete.
-        draws = self._draw(policy, self.num_samples, self.antithetic)
-        least, rates = 4 if self.antithetic else 2, self._rates(policy)
-        if self.num_samples < least and any(map(needs_baseline, policy.families, rates)):
-            draws = self._draw(policy, least, self.antithetic)
-        return draws
-
-    def _metric(self, policy: Policy) -> Metric:
-        if self.metric == "fisher":
-            return Policy.fisher_product
-        if not all(isinstance(family, DiagonalGaussian) for family in policy.families):
-            raise TypeError("metric='w2' needs a diagonal Gaussian policy, plain or squashed.")
-        return lambda policy, vectors: vectors  # W₂ is Euclidean in the means and the scales
-
-    def _present_policy(self, batch: TensorDictBase) -> tuple[Actor, Policy]:
-        """A solve over the weights must meet the very policy that its samples came from."""
-        if self.fisher == "distribution":
-            actor = self._actor(Actor, batch)
-            return actor, actor.policy()
-        actions = [batch.get(key, None) for key in self._action_keys]
-        recorded = any(x is not None and x.requires_grad for x in actions)  # as a rollout may be
-        steady = self._actor(SteadyActor, batch.detach() if recorded else batch)
-        with steady.held():
-            return steady, steady.policy()
-
-    @torch.no_grad()
-    def _target_policy(self, batch: TensorDictBase) -> Policy:
-        if self.fisher == "distribution":
-            return self._actor(Actor, batch, target=True).policy()
-        target = self._actor(SteadyActor, batch, target=True)
-        with target.held():
-            return target.policy()
-
-    @one_at_a_time
-    def frozen_objective(self, tensordict: TensorDictBase) -> Objective:
-        """``E[Q − α log π]`` less the KL penalties, as a function of the actor's current weights.
-
-        A line search calls it. Every call uses the same noise: a Gaussian's samples move with
-        the weights, and other families reweight at least 16 fixed actions.
-        """
-        actor = self._actor(SteadyActor, tensordict)
-        with actor.held(), torch.no_grad():
-            origin, batch = actor.policy(), actor.written
-            weighted = [family.importance_sampled for family in origin.families]
-            least = _MIN_IMPORTANCE_SAMPLES if any(weighted) else 1
-            first = origin.draw(max(self.num_samples, least), self.antithetic)
-        target: Any = None if self.kl_penalty is None else self._target_policy(tensordict)
-
-        @contextmanager
-        def held() -> Iterator[None]:
-            with actor.held(), Steady(self.qvalue_network):
-                yield
-
-        def objective() -> Tensor:
-            policy = actor.policy()
-            draws = policy.follow(first)
-            with widened(actor.needs_widening):
-                actions = self._as_stored(policy, policy.actions(draws), batch)
-                value = self._with_critics(
-                    policy, partial(self._frozen_value, states=batch, actions=actions)
-                )
-            states = States(self, tensordict, value[0])
-            policy = policy.over(states.shape)
-            value = value - self._tempered(self._by_kind(policy, policy.log_probs(draws)))
-            log_ratios = [
-                sum_to(now.log_prob - before.log_prob, states.ndim + 1)
-                for now, before, kept in zip(draws, first, weighted, strict=True)
-                if kept
-            ]
-            # Self-normalised, so that a constant added to Q has no effect.
-            value = (total(log_ratios).softmax(0) * value).sum(0) if log_ratios else value.mean(0)
-            if self.kl_penalty is not None:
-                value = value - self.kl_penalty(policy, target.over(states.shape))[0]
-            return states.reduce(value, "mean")
-
-        return Objective(objective, held)
-
 
 @torch.no_grad()
 def is_gaussian(loss: WPOLoss, states: TensorDictBase) -> bool:
-    """Whether the policy in some ``states`` is one that the KL penalties accept."""
-    return all(x.gaussian for x in loss._actor(Actor, states).policy().families)
+    """Return whether the policy in some ``states`` is one that the KL penalties accept."""
+    return all(family.gaussian for family in Actor(loss, states).policy().parts.values())

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,58 +13,66 @@ from torchrl_wpo.geometry.squash import Squash
 
 
 class Draw(NamedTuple):
-    """Samples from before the squash, ``[samples, *states, ...]``, with no gradient."""
+    """Samples from before any squash, ``[samples, *states, ...]``, with no gradient."""
 
     latent: Tensor
     log_prob: Tensor
-    noise: Tensor | None = None
-    paired: bool = False
-    """Whether the second half mirrors the first."""
-    path: tuple[Tensor, Tensor] | None = None
-    """The samples and their log-density with their gradients, if the step is to follow those."""
+    noise: Any = None  # the standard normal noise from which a Gaussian made them
+    paired: bool = False  # whether the second half mirrors the first
+    path: Any = None  # latent and log_prob with their gradients, if the step is to follow those
 
 
-def standard_noise(like: Tensor, count: int, antithetic: bool) -> Tensor:
-    """``count`` standard normal tensors shaped like ``like``, in ±ε pairs if asked."""
-    shape = (count // 2 if antithetic else count, *like.shape)
-    noise = torch.randn(shape, dtype=like.dtype, device=like.device)
-    return torch.cat([noise, -noise]) if antithetic else noise
+class FisherOptions(NamedTuple):
+    """How to treat a Fisher matrix that has no closed form.
+
+    Attributes:
+        samples: the draws in each state from which it is estimated.
+        damping: added to that estimate.
+        block_damping: if given, a Gaussian mixture takes its block matrix, with this damping.
+        over_weights: whether WPO solves once over the weights, and not in each state.
+    """
+
+    samples: int
+    damping: float = 0.0
+    block_damping: float | None = None
+    over_weights: bool = False
 
 
 class Family(ABC):
-    """The distributions over a batch of states, for one action key.
+    """The distributions of one part of the action, over a batch of states.
 
     Log-densities and divergences may keep trailing dimensions of independent coordinates.
     Methods that take ``ndim``, the number of state dimensions, sum over those.
 
     Attributes:
         params: the parameters φ, each ``[*states, ...]``, attached to the actor's graph.
+        frozen: φ, detached.
+        squash: the fixed map from latent samples to actions, if there is one.
+        discrete: whether the action has no gradient, so that WPO can only reweight it.
+        gaussian: whether it is a Gaussian, plain or squashed, whose first parameter is its mean.
+        importance_sampled: whether ``follow`` keeps the samples, which then need weights.
+        hides_weights: whether the distribution depends on weights other than through φ.
+        at_edge: whether a concentration is too low for WPO's cross term, if the family has any.
+        empty: the states in which a mask forbids every choice, if the family has a mask.
     """
 
-    params: Tensors
-    discrete = False
-    """Whether the action has no gradient, so that WPO can only reweight it."""
-    gaussian = False
-    """Whether it is a Gaussian, plain or squashed, whose first parameter is its mean."""
+    discrete = gaussian = hides_weights = False
     importance_sampled = True
-    """Whether ``follow`` keeps the samples, which then need importance weights."""
-    hides_weights = False
-    """Whether the distribution depends on weights other than through :attr:`params`."""
     at_edge: Tensor | None = None
-    """Whether a concentration is too low for WPO's cross term, if the family has any."""
+    empty: Tensor | None = None
 
-    @property
-    def frozen(self) -> Tensors:
-        return tuple(p.detach() for p in self.params)
+    def __init__(self, params: Tensors, squash: Squash | None = None) -> None:
+        self.params, self.frozen = params, tuple(param.detach() for param in params)
+        self.squash = squash
 
     def at(self, params: Tensors) -> Self:
-        """This policy, with its log-probabilities and entropy as functions of ``params``."""
+        """Return this family, with its log-probabilities and entropy as functions of ``params``."""
         twin = copy.copy(self)
-        twin.params = params
+        Family.__init__(twin, params, self.squash)
         return twin
 
     def over(self, shape: torch.Size) -> Self:
-        """This policy, once the shape of the states is known, agents included."""
+        """Return this family over states of ``shape``, which includes any dimensions of agents."""
         for param in self.params:
             if param.shape[: len(shape)] != shape:
                 raise ValueError(
@@ -76,101 +84,78 @@ class Family(ABC):
 
     @abstractmethod
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
-        """The log-probability of one action in each state."""
+        """Return the log-probability of one action in each state."""
 
     @abstractmethod
     def fisher_product(self, vectors: Tensors) -> Tensors:
-        """``Fφ x`` in each state."""
+        """Return ``Fφ x`` in each state."""
 
     @abstractmethod
     def kl(self, params: Tensors) -> Tensor:
-        """The KL divergence from this policy, held constant, to the one with ``params``."""
+        """Return the KL divergence from this family, held constant, to the one with ``params``."""
 
     def entropy_draw(self, count: int) -> Draw | None:
-        """The samples from which :meth:`entropy` is estimated, if it has no closed form."""
+        """Return samples from which to estimate the entropy, unless it has a closed form."""
         return None
 
     @abstractmethod
-    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
-        """The entropy. ``draw`` may come from this policy before its weights moved."""
+    def entropy(self, draw: Any, ndim: int) -> Tensor:
+        """Return the entropy, given an :meth:`entropy_draw`, which may predate the last step."""
 
 
-class SampledFamily(Family):
-    """A family from which WPO can draw actions."""
+class ContinuousFamily(Family):
+    """A family with a density: a latent distribution, then an optional fixed squash."""
+
+    simplex = False  # whether the action's last dimension sums to 1
 
     @abstractmethod
     def draw(self, count: int, antithetic: bool = False) -> Draw:
-        """Fresh samples, in ±ε pairs where the family allows."""
-
-    @abstractmethod
-    def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
-        """Carry another policy's draw over to this one: its samples and their log-probability."""
-
-    @abstractmethod
-    def score(self, draw: Draw) -> Tensors:
-        """``∇φ log π``, for each sample."""
-
-    @abstractmethod
-    def natural_score(self, draw: Draw) -> Tensors:
-        """``Fφ⁻¹ ∇φ log π``, for each sample."""
-
-    def action(self, latent: Tensor) -> Tensor:
-        """The actions that a draw's samples stand for."""
-        return latent
-
-    def action_log_prob(self, latent: Tensor, log_prob: Tensor, ndim: int) -> Tensor:
-        """The log-probability of those actions, ``[samples, *states]``, from the draw's own."""
-        return sum_to(log_prob, ndim + 1)
-
-
-class ContinuousFamily(SampledFamily):
-    """A family with a density: a latent distribution, then an optional fixed squash."""
-
-    squash: Squash | None
-    simplex = False
-    """Whether the action's last dimension sums to 1."""
-
-    def __init__(self, params: Tensors, squash: Squash | None) -> None:
-        self.params = params
-        self.squash = squash
+        """Draw fresh samples, in ±ε pairs if asked and if the family allows."""
 
     @abstractmethod
     def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
-        """The latent log-density, differentiable in both arguments."""
+        """Return the latent log-density, which is differentiable in both arguments."""
 
     @abstractmethod
     def step(self, draw: Draw, velocity: Tensor) -> Tensors:
-        """``Fφ⁻¹`` times the cross term, for each sample."""
+        """Return ``Fφ⁻¹`` times the cross term, for each sample."""
+
+    @abstractmethod
+    def natural_score(self, draw: Draw) -> Tensors:
+        """Return ``Fφ⁻¹ ∇φ log π``, for each sample."""
 
     def cross_term(self, draw: Draw, velocity: Tensor) -> Tensors:
+        """Return ``∇φ∇ᵤ log π · v``, for each sample."""
         return derivatives.cross_term(self.log_prob, self.frozen, draw.latent, velocity)
 
     def score(self, draw: Draw) -> Tensors:
+        """Return ``∇φ log π``, for each sample."""
         return derivatives.parameter_score(self.log_prob, self.frozen, draw.latent)
 
     def latent_score(self, draw: Draw) -> Tensor:
-        """``∇ᵤ`` of the latent log-density."""
+        """Return ``∇ᵤ`` of the latent log-density."""
         return derivatives.action_score(self.log_prob, self.frozen, draw.latent)
 
     def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
+        """Carry another policy's draw over to this one. Return its samples and log-density."""
         return draw.latent, self.log_prob(self.params, draw.latent)
 
     def action(self, latent: Tensor) -> Tensor:
         return latent if self.squash is None else self.squash(latent)
 
     def action_log_prob(self, latent: Tensor, log_prob: Tensor, ndim: int) -> Tensor:
+        """Return the actions' log-density, ``[samples, *states]``, from that of their latents."""
         log_prob = sum_to(log_prob, ndim + 1)
         if self.squash is None:
             return log_prob
         return log_prob - sum_to(self.squash.log_slope(latent), ndim + 1)
 
     def action_log_prob_gradient(self, draw: Draw) -> Tensor:
-        """``∇ᵤ`` of the action's log-density."""
+        """Return ``∇ᵤ`` of the action's log-density."""
         score = self.latent_score(draw)
         return score if self.squash is None else score - self.squash.log_slope_gradient(draw.latent)
 
     def latent(self, action: Tensor) -> Tensor:
-        """The latent sample of a stored action."""
         return at_least_float32(action) if self.squash is None else self.squash.inverse(action)
 
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
@@ -180,8 +165,7 @@ class ContinuousFamily(SampledFamily):
     def entropy_draw(self, count: int) -> Draw | None:
         return self.draw(count)
 
-    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
-        assert draw is not None
+    def entropy(self, draw: Any, ndim: int) -> Tensor:
         latent, log_prob = self.follow(draw)
         surprise = -self.action_log_prob(latent, log_prob, ndim)
         if self.importance_sampled:

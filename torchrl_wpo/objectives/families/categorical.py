@@ -1,20 +1,22 @@
 """Policies that choose among a few actions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from torchrl_wpo.geometry.fisher import categorical_product
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
 from torchrl_wpo.modules.distributions import with_gumbel_noise
-from torchrl_wpo.objectives.families.base import Draw, SampledFamily
-from torchrl_wpo.objectives.utils import require_shape
+from torchrl_wpo.objectives.families.base import Draw, Family
+from torchrl_wpo.objectives.keys import require_shape
 
 # People write a mask as −1e8 or less, which no trained logit reaches.
 _FORBIDDEN_BELOW = -1e7
 _LEAST_LOG_PROB = -100.0  # a smaller probability is 0 in float32
 
 
-class CategoricalFamily(SampledFamily):
+class CategoricalFamily(Family):
     """One or more independent choices among a few actions. φ is the log-probabilities.
 
     Args:
@@ -28,8 +30,6 @@ class CategoricalFamily(SampledFamily):
     Attributes:
         probs: the probabilities, with no gradient.
         is_sparse: whether the logits stand for only some of the actions.
-        empty: where the mask forbids every choice, if there is a mask. There the family is
-            uniform, since an episode's last state may have such a mask.
     """
 
     discrete = True
@@ -45,26 +45,38 @@ class CategoricalFamily(SampledFamily):
     ) -> None:
         self.width, self._one_hot = width or logits.shape[-1], one_hot
         self.is_sparse, self._dtype = choices is not None, dtype
-        self._choices = (
-            torch.arange(logits.shape[-1], device=logits.device) if choices is None else choices
-        )
-        self.empty = None
-        if mask is not None:
+        if choices is None:
+            choices = torch.arange(logits.shape[-1], device=logits.device)
+        if mask is not None:  # an episode's last state may forbid every choice: make it uniform
             self.empty = ~mask.expand_as(logits).any(-1)
             logits = torch.where(self.empty.unsqueeze(-1), 0.0, logits)
         # Masked actions have logits of −∞, which would make 0·∞ in the sums below.
-        self.params = (logits.clamp_min(torch.finfo(logits.dtype).min / 4).log_softmax(-1),)
-        self.probs, self._mask = self.frozen[0].exp(), mask
+        super().__init__((logits.clamp_min(torch.finfo(logits.dtype).min / 4).log_softmax(-1),))
+        self.probs, self._choices, self._mask = self.frozen[0].exp(), choices, mask
+
+    def fitness(self, values: Tensor, alpha: Tensor) -> Tensor:
+        """Return ``f = Q − α log π`` at every choice, given Q there, and 0 at forbidden ones."""
+        fitness = values - alpha * self.frozen[0].clamp_min(_LEAST_LOG_PROB)
+        return torch.where(self.allowed(), fitness, 0.0)
+
+    def natural_step(self, fitness: Tensor) -> Tensor:
+        """Return the natural gradient of ``E[f]`` in φ, which is ``f`` less its plain mean.
+
+        It sums to 0, so it reaches the actor's logits unchanged, and it is 0 at forbidden choices.
+        """
+        allowed = self.allowed()
+        mean = fitness.sum(-1, keepdim=True) / allowed.sum(-1, keepdim=True)
+        return torch.where(allowed, fitness - mean, 0.0)
 
     def allowed(self) -> Tensor:
-        """Which choices the policy could ever make."""
+        """Return which choices the policy could ever make."""
         allowed = ~(self.frozen[0] < _FORBIDDEN_BELOW)
         if self._mask is None or self.empty is None:
             return allowed
         return allowed & (self._mask | self.empty.unsqueeze(-1))
 
     def index(self, actions: Tensor) -> Tensor:
-        """The numbers of ``actions``, which have a first dimension of samples."""
+        """Return the numbers of ``actions``, which have a first dimension of samples."""
         states = self.probs.shape[:-1]
         if self._one_hot:
             require_shape("action", actions[0], (*states, self.width))
@@ -74,7 +86,7 @@ class CategoricalFamily(SampledFamily):
         return actions.long().reshape(len(actions), *states)
 
     def best(self, values: Tensor) -> Tensor:
-        """The highest of the allowed choices' ``values``."""
+        """Return the highest of the allowed choices' ``values``."""
         return torch.where(self.allowed(), values, -torch.inf).amax(-1, keepdim=True)
 
     def note_empty(self, given: Tensor) -> None:
@@ -82,22 +94,8 @@ class CategoricalFamily(SampledFamily):
         if given.shape == self.probs.shape and self.empty is None:
             self.empty = (given < _FORBIDDEN_BELOW).all(-1)
 
-    def reweighting(self, values: Tensor, alpha: Tensor, *, solve: bool) -> Tensor:
-        """The gradient of ``E[Q − α log π]`` in φ or, with ``solve``, the natural step.
-
-        ``values`` holds Q at every choice. The step sums to 0 over the choices, so it reaches
-        the actor's logits unchanged, and is 0 at those that are forbidden.
-        """
-        allowed = self.allowed()
-        fitness = values - alpha * self.frozen[0].clamp_min(_LEAST_LOG_PROB)
-        fitness = torch.where(allowed, fitness, 0.0)
-        if not solve:
-            return categorical_product(self.probs, fitness)
-        mean = fitness.sum(-1, keepdim=True) / allowed.sum(-1, keepdim=True)
-        return torch.where(allowed, fitness - mean, 0.0)
-
     def indicator(self, action: Tensor) -> Tensor:
-        """Which of the logits each action is, as booleans."""
+        """Return which of the logits each action is, as booleans."""
         if self._one_hot:
             action = action.float().argmax(-1)
         elif action.ndim == self.probs.ndim:
@@ -108,7 +106,7 @@ class CategoricalFamily(SampledFamily):
         return match & (match.cumsum(-1) == 1) if self.is_sparse else match
 
     def draw(self, count: int, antithetic: bool = False) -> Draw:
-        """The samples are indicators, as :meth:`indicator` gives them."""
+        """Draw samples that are indicators, as :meth:`indicator` gives them."""
         log_probs = self.frozen[0]
         index = with_gumbel_noise(log_probs, [count]).argmax(-1, keepdim=True)
         chosen = index == torch.arange(log_probs.shape[-1], device=index.device)
@@ -120,21 +118,17 @@ class CategoricalFamily(SampledFamily):
             index = index.unsqueeze(-1) == torch.arange(self.width, device=index.device)
         return index.to(self._dtype)
 
+    def action_log_prob(self, latent: Tensor, log_prob: Tensor, ndim: int) -> Tensor:
+        return sum_to(log_prob, ndim + 1)
+
     def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
         return draw.latent, torch.where(draw.latent, self.params[0], 0.0).sum(-1)
 
     def every_action(self) -> Tensor:
-        """``[choices, *states, ...]``."""
+        """Return each choice as an action in every state, ``[choices, *states, ...]``."""
         count = self.probs.shape[-1]
         chosen = torch.eye(count, dtype=torch.bool, device=self.probs.device)
         return self.action(chosen.expand(*self.probs.shape, count).movedim(-2, 0))
-
-    def score(self, draw: Draw) -> Tensors:
-        return (draw.latent.to(self.probs.dtype) - self.probs,)
-
-    def natural_score(self, draw: Draw) -> Tensors:
-        """It is defined up to a constant, as logits are. This one has mean zero under π."""
-        return (torch.where(draw.latent, 1 / self.probs, 0.0) - 1,)
 
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
         return sum_to(torch.where(self.indicator(action), self.params[0], 0.0), ndim)
@@ -145,7 +139,7 @@ class CategoricalFamily(SampledFamily):
     def kl(self, params: Tensors) -> Tensor:
         return self.probs * (self.frozen[0] - params[0])
 
-    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
+    def entropy(self, draw: Any, ndim: int) -> Tensor:
         log_probs = self.params[0]
         return -sum_to(log_probs.exp() * torch.where(self.probs > 0, log_probs, 0.0), ndim)
 
@@ -158,5 +152,5 @@ class BernoulliFamily(CategoricalFamily):
         pair = torch.stack([torch.zeros_like(logits), logits.clamp_max(-2 * _FORBIDDEN_BELOW)], -1)
         super().__init__(pair, dtype=logits.dtype)
 
-    def reweighting(self, values: Tensor, alpha: Tensor, *, solve: bool) -> Tensor:
-        return super().reweighting(values, alpha, solve=solve) * (2 if solve else 1)
+    def natural_step(self, fitness: Tensor) -> Tensor:
+        return 2 * super().natural_step(fitness)

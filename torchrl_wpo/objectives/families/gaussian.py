@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,124 +11,114 @@ from torchrl_wpo.geometry.cholesky import cholesky_step, lower_half, outer, whit
 from torchrl_wpo.geometry.low_rank import LowRank
 from torchrl_wpo.geometry.shapes import Tensors, sum_to
 from torchrl_wpo.modules.distributions import standard_log_prob
-from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw, standard_noise
+from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw
+
+_STANDARD_ENTROPY = math.log(2 * math.pi * math.e) / 2
 
 
 class Gaussian(ContinuousFamily):
-    """``u = μ + Lε``. The parameters are μ and ``L``."""
+    """A family whose latent samples ``u`` are its mean μ, plus a linear map of standard noise."""
 
     gaussian, importance_sampled = True, False
+    _is_low_rank: bool = False
 
     @abstractmethod
-    def _log_diagonal(self, scale: Tensor) -> Tensor:
-        """``log Lᵢᵢ``."""
+    def _from_noise(self, params: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the latent samples that ``noise`` gives, and their log-density."""
 
     @abstractmethod
-    def _colour(self, scale: Tensor, noise: Tensor) -> Tensor:
-        """``Lε``."""
-
-    @abstractmethod
-    def _whiten(self, scale: Tensor, x: Tensor) -> Tensor:
-        """``L⁻¹x``, for ``x`` with a leading dimension of samples."""
-
-    @abstractmethod
-    def _square_ratio(self, scale: Tensor, other: Tensor) -> Tensor:
-        """The squared norm of each row of ``other⁻¹ scale``."""
-
-    def _place(self, params: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
-        loc, scale = params
-        return loc + self._colour(scale, noise), standard_log_prob(noise) - self._log_diagonal(
-            scale
-        )
-
-    def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
-        loc, scale = params
-        if scale.ndim > self.params[1].ndim:  # one copy of the parameters for each sample
-            noise = self._whiten(scale, (latent - loc).unsqueeze(0))[0]
-        else:
-            noise = self._whiten(scale, latent - loc)
-        return standard_log_prob(noise) - self._log_diagonal(scale)
+    def _latent_entropy(self) -> Tensor:
+        """Return the entropy before any squash."""
 
     def draw(self, count: int, antithetic: bool = False) -> Draw:
-        noise = standard_noise(self.params[0], count, antithetic)
-        return Draw(*self._place(self.frozen, noise), noise, antithetic)
+        loc = self.frozen[0]
+        shape = [count // 2 if antithetic else count, *loc.shape]
+        if self._is_low_rank:  # each column of the factor takes one more number
+            shape[-1] += self.frozen[2].shape[-1]
+        noise = torch.randn(shape, dtype=loc.dtype, device=loc.device)
+        if antithetic:
+            noise = torch.cat([noise, -noise])
+        return Draw(*self._from_noise(self.frozen, noise), noise, antithetic)
 
     def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
-        return self._place(self.params, _noise(draw))
+        return self._from_noise(self.params, draw.noise)
 
-    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
+    def entropy(self, draw: Any, ndim: int) -> Tensor:
         if self.squash is not None:
             return super().entropy(draw, ndim)
-        return sum_to(self._log_diagonal(self.params[1]) + math.log(2 * math.pi * math.e) / 2, ndim)
-
-    def kl(self, params: Tensors) -> Tensor:
-        (loc, scale), (new_loc, new_scale) = self.frozen, params
-        shift = self._whiten(new_scale, (new_loc - loc).unsqueeze(0))[0]
-        spread = self._square_ratio(scale, new_scale) - 1
-        log_ratio = self._log_diagonal(new_scale) - self._log_diagonal(scale)
-        return (shift.square() + spread) / 2 + log_ratio
-
-
-def _noise(draw: Draw) -> Tensor:
-    assert draw.noise is not None
-    return draw.noise
+        return sum_to(self._latent_entropy(), ndim)
 
 
 class DiagonalGaussian(Gaussian):
-    """``Δμ = v`` and ``Δσ = vε``."""
-
-    def _log_diagonal(self, scale: Tensor) -> Tensor:
-        return scale.log()
-
-    def _colour(self, scale: Tensor, noise: Tensor) -> Tensor:
-        return scale * noise
-
-    def _whiten(self, scale: Tensor, x: Tensor) -> Tensor:
-        return x / scale
-
-    def _square_ratio(self, scale: Tensor, other: Tensor) -> Tensor:
-        return (scale / other).square()
-
-    def latent_score(self, draw: Draw) -> Tensor:
-        return -_noise(draw) / self.frozen[1]
+    """``u = μ + σε``, with ``Δμ = v`` and ``Δσ = vε``."""
 
     def step(self, draw: Draw, velocity: Tensor) -> Tensors:
-        return velocity, velocity * _noise(draw)
+        return velocity, velocity * draw.noise
+
+    def _from_noise(self, params: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
+        loc, scale = params
+        return loc + scale * noise, standard_log_prob(noise) - scale.log()
+
+    def _latent_entropy(self) -> Tensor:
+        return self.params[1].log() + _STANDARD_ENTROPY
+
+    def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
+        loc, scale = params
+        return standard_log_prob((latent - loc) / scale) - scale.log()
+
+    def latent_score(self, draw: Draw) -> Tensor:
+        return -draw.noise / self.frozen[1]
 
     def natural_score(self, draw: Draw) -> Tensors:
-        scale, noise = self.frozen[1], _noise(draw)
-        return scale * noise, scale * (noise.square() - 1) / 2
+        scale = self.frozen[1]
+        return scale * draw.noise, scale * (draw.noise.square() - 1) / 2
 
     def fisher_product(self, vectors: Tensors) -> Tensors:
         variance = self.frozen[1].square()
         return vectors[0] / variance, 2 * vectors[1] / variance
 
+    def kl(self, params: Tensors) -> Tensor:
+        (loc, scale), (new_loc, new_scale) = self.frozen, params
+        shift, spread = (new_loc - loc) / new_scale, (scale / new_scale).square() - 1
+        return (shift.square() + spread) / 2 + (new_scale.log() - scale.log())
+
+
+def _log_diagonal(scale_tril: Tensor) -> Tensor:
+    return scale_tril.diagonal(dim1=-2, dim2=-1).log()
+
+
+def _times(scale_tril: Tensor, noise: Tensor) -> Tensor:
+    return (scale_tril * noise.unsqueeze(-2)).sum(-1)
+
 
 class FullGaussian(Gaussian):
-    """``Δμ = v``, and ``ΔL`` solves a triangular Sylvester equation."""
-
-    def _log_diagonal(self, scale: Tensor) -> Tensor:
-        return scale.diagonal(dim1=-2, dim2=-1).log()
-
-    def _colour(self, scale: Tensor, noise: Tensor) -> Tensor:
-        return (scale * noise.unsqueeze(-2)).sum(-1)
-
-    def _whiten(self, scale: Tensor, x: Tensor) -> Tensor:
-        return whiten(scale, x)
-
-    def _square_ratio(self, scale: Tensor, other: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(other, scale, upper=False).square().sum(-1)
-
-    def latent_score(self, draw: Draw) -> Tensor:
-        return -whiten(self.frozen[1], _noise(draw), transpose=True)
+    """``u = μ + Lε``, with ``Δμ = v``, and a ``ΔL`` that solves a triangular Sylvester equation."""
 
     def step(self, draw: Draw, velocity: Tensor) -> Tensors:
-        return velocity, cholesky_step(self.frozen[1], _noise(draw), velocity)
+        return velocity, cholesky_step(self.frozen[1], draw.noise, velocity)
+
+    def _from_noise(self, params: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
+        loc, scale = params
+        return loc + _times(scale, noise), standard_log_prob(noise) - _log_diagonal(scale)
+
+    def _latent_entropy(self) -> Tensor:
+        return _log_diagonal(self.params[1]) + _STANDARD_ENTROPY
+
+    def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
+        loc, scale = params
+        if scale.ndim > self.params[1].ndim:  # one copy of the parameters for each sample
+            noise = whiten(scale, (latent - loc).unsqueeze(0))[0]
+        else:
+            noise = whiten(scale, latent - loc)
+        return standard_log_prob(noise) - _log_diagonal(scale)
+
+    def latent_score(self, draw: Draw) -> Tensor:
+        return -whiten(self.frozen[1], draw.noise, transpose=True)
 
     def natural_score(self, draw: Draw) -> Tensors:
-        scale, noise = self.frozen[1], _noise(draw)
+        scale, noise = self.frozen[1], draw.noise
         identity = torch.eye(noise.shape[-1], dtype=noise.dtype, device=noise.device)
-        return self._colour(scale, noise), scale @ lower_half(outer(noise, noise) - identity)
+        return _times(scale, noise), scale @ lower_half(outer(noise, noise) - identity)
 
     def fisher_product(self, vectors: Tensors) -> Tensors:
         scale = self.frozen[1]
@@ -136,44 +127,45 @@ class FullGaussian(Gaussian):
         factor = torch.linalg.solve_triangular(scale.mT, relative + relative.mT, upper=True)
         return loc, factor.tril()
 
+    def kl(self, params: Tensors) -> Tensor:
+        (loc, scale), (new_loc, new_scale) = self.frozen, params
+        shift = whiten(new_scale, (new_loc - loc).unsqueeze(0))[0]
+        spread = torch.linalg.solve_triangular(new_scale, scale, upper=False).square().sum(-1) - 1
+        return (shift.square() + spread) / 2 + (_log_diagonal(new_scale) - _log_diagonal(scale))
 
-class LowRankGaussian(ContinuousFamily):
+
+class LowRankGaussian(Gaussian):
     """``u = μ + σ∘ε + Uξ``, with ``Δμ = v``, ``Δσ = v∘ε`` and ``ΔU = vξᵀ``.
 
     Those are the reparameterised gradient. They are also the projection under the Fisher matrix
     of the pair (ξ, u), which :meth:`natural_score` therefore uses for σ and ``U`` too.
     """
 
-    gaussian, importance_sampled = True, False
+    _is_low_rank = True
+
+    def step(self, draw: Draw, velocity: Tensor) -> Tensors:
+        own, shared = LowRank(*self.frozen[1:]).split(draw.noise)
+        return velocity, velocity * own, outer(shared, velocity).mT
+
+    def _from_noise(self, params: Tensors, noise: Tensor) -> tuple[Tensor, Tensor]:
+        covariance = LowRank(*params[1:])
+        offset = covariance.colour(noise)
+        return params[0] + offset, covariance.log_density(offset)
+
+    def _latent_entropy(self) -> Tensor:
+        return LowRank(*self.params[1:]).entropy()
 
     def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
         return LowRank(*params[1:]).log_density(latent - params[0])
 
-    def _place(self, loc: Tensor, covariance: LowRank, noise: Tensor) -> tuple[Tensor, Tensor]:
-        offset = covariance.colour(noise)
-        return loc + offset, covariance.log_density(offset)
-
-    def draw(self, count: int, antithetic: bool = False) -> Draw:
-        loc, scale, factor = self.frozen
-        like = torch.cat([loc, factor[..., 0, :]], -1)
-        noise = standard_noise(like, count, antithetic)
-        return Draw(*self._place(loc, LowRank(scale, factor), noise), noise, antithetic)
-
-    def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
-        return self._place(self.params[0], LowRank(*self.params[1:]), _noise(draw))
-
     def latent_score(self, draw: Draw) -> Tensor:
         covariance = LowRank(*self.frozen[1:])
-        return -covariance.solve(covariance.colour(_noise(draw)))
-
-    def step(self, draw: Draw, velocity: Tensor) -> Tensors:
-        own, shared = LowRank(*self.frozen[1:]).split(_noise(draw))
-        return velocity, velocity * own, outer(shared, velocity).mT
+        return -covariance.solve(covariance.colour(draw.noise))
 
     def natural_score(self, draw: Draw) -> Tensors:
         scale, covariance = self.frozen[1], LowRank(*self.frozen[1:])
-        own, shared = covariance.split(_noise(draw))
-        offset = covariance.colour(_noise(draw))
+        own, shared = covariance.split(draw.noise)
+        offset = covariance.colour(draw.noise)
         return offset, scale * (own.square() - 1) / 2, outer(scale * own, shared)
 
     def fisher_product(self, vectors: Tensors) -> Tensors:
@@ -182,8 +174,3 @@ class LowRankGaussian(ContinuousFamily):
 
     def kl(self, params: Tensors) -> Tensor:
         return LowRank(*self.frozen[1:]).kl(params[0] - self.frozen[0], LowRank(*params[1:]))
-
-    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
-        if self.squash is not None:
-            return super().entropy(draw, ndim)
-        return sum_to(LowRank(*self.params[1:]).entropy(), ndim)

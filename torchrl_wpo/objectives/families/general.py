@@ -1,35 +1,18 @@
 """Families whose cross term comes from ``torch.func``."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from torchrl_wpo.geometry import fisher
+from torchrl_wpo.geometry import fisher as matrices
 from torchrl_wpo.geometry.shapes import Tensors, pack, sum_to, unpack
 from torchrl_wpo.geometry.squash import Squash
-from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw
-
-
-class Estimation(NamedTuple):
-    """How to treat a Fisher matrix that has no closed form.
-
-    Attributes:
-        samples: the draws in each state from which it is estimated.
-        damping: added to that estimate.
-        block_damping: if given, a Gaussian mixture takes its block matrix, with this damping.
-        over_weights: whether WPO solves once over the weights, and not in each state.
-    """
-
-    samples: int
-    damping: float
-    block_damping: float | None = None
-    over_weights: bool = False
+from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw, FisherOptions
 
 
 def _spread(param: Tensor, shape: torch.Size) -> Tensor:
-    """``param``, expanded along those dimensions of the states in which its size is 1."""
+    """Return ``param``, expanded along those dimensions of the states in which its size is 1."""
     sizes = [state if own == 1 else own for own, state in zip(param.shape, shape, strict=False)]
     return param.expand(*sizes, *param.shape[len(sizes) :]) if sizes else param
 
@@ -39,32 +22,20 @@ class GeneralFamily(ContinuousFamily):
 
     Its Fisher matrix is estimated from draws of its own. Being independent of the actions that
     the critic sees, they leave the control variate unbiased.
-
-    Args:
-        build: makes the latent distribution from its parameters.
-        params: those parameters.
-        squash: the map from latent samples to actions, if any.
-        ndim: the number of state dimensions.
-        estimation: the settings of the estimate.
+    ``build`` makes the latent distribution from ``params``, whose first ``ndim`` dimensions index
+    states.
     """
 
     def __init__(
-        self,
-        build: Callable[..., Any],
-        params: Tensors,
-        squash: Squash | None,
-        ndim: int,
-        estimation: Estimation,
+        self, build: Any, params: Tensors, squash: Squash | None, ndim: int, fisher: FisherOptions
     ) -> None:
         super().__init__(params, squash)
-        self._build = build
-        self._ndim = ndim
-        self._estimation = estimation
+        self._build, self._ndim, self._fisher = build, ndim, fisher
         self._fisher_draw: Draw | None = None
         self._fisher_scores: Tensor | None = None
 
     def over(self, shape: torch.Size) -> Self:
-        """Each agent gets a Fisher matrix of its own, and its own copy of a shared parameter."""
+        """Give each agent a Fisher matrix of its own, and its own copy of a shared parameter."""
         ndim = len(shape)
         twin = self.at(tuple(_spread(param, shape) for param in self.params))
         if ndim != self._ndim:
@@ -81,7 +52,7 @@ class GeneralFamily(ContinuousFamily):
 
     def _draw_for_fisher(self) -> Draw:
         if self._fisher_draw is None:
-            self._fisher_draw = self.draw(self._estimation.samples)
+            self._fisher_draw = self.draw(self._fisher.samples)
         return self._fisher_draw
 
     def _scores(self) -> Tensor:
@@ -91,7 +62,7 @@ class GeneralFamily(ContinuousFamily):
 
     def _solve(self, vectors: Tensors) -> Tensors:
         packed = pack(vectors, self._ndim + 1)
-        solution = fisher.sampled_solve(self._scores(), packed, self._estimation.damping)
+        solution = matrices.sampled_solve(self._scores(), packed, self._fisher.damping)
         return unpack(solution, self.params, self._ndim)
 
     def step(self, draw: Draw, velocity: Tensor) -> Tensors:
@@ -101,9 +72,13 @@ class GeneralFamily(ContinuousFamily):
         return self._solve(self.score(draw))
 
     def fisher_product(self, vectors: Tensors) -> Tensors:
-        scores = self._scores()
-        product = fisher.sampled_product(scores, pack(vectors, self._ndim))
+        product = matrices.sampled_product(self._scores(), pack(vectors, self._ndim))
         return unpack(product, self.params, self._ndim)
+
+    def entropy(self, draw: Any, ndim: int) -> Tensor:
+        if draw is None:
+            return sum_to(self._build(*self.params).entropy(), ndim)
+        return super().entropy(draw, ndim)
 
     def kl(self, params: Tensors) -> Tensor:
         draw = self._draw_for_fisher()
@@ -115,27 +90,22 @@ class BetaFamily(GeneralFamily):
     """Beta, whose Fisher matrix is known. The parameters are ``concentration1`` and ``0``."""
 
     def _solve(self, vectors: Tensors) -> Tensors:
-        return fisher.beta_solve(self.frozen, vectors)
+        return matrices.beta_solve(self.frozen, vectors)
 
     def fisher_product(self, vectors: Tensors) -> Tensors:
-        return fisher.beta_product(self.frozen, vectors)
+        return matrices.beta_product(self.frozen, vectors)
 
     def entropy_draw(self, count: int) -> Draw | None:
         return None if self.squash is None else self.draw(count)
-
-    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
-        if draw is not None:
-            return super().entropy(draw, ndim)
-        return sum_to(self._build(*self.params).entropy(), ndim)
 
 
 class MixtureFamily(GeneralFamily):
     """A mixture of diagonal Gaussians, which allows the block Fisher matrix."""
 
     def _solve(self, vectors: Tensors) -> Tensors:
-        if self._estimation.block_damping is None:
+        if self._fisher.block_damping is None:
             return super()._solve(vectors)
-        return fisher.mixture_block_solve(self.frozen, vectors, self._estimation.block_damping)
+        return matrices.mixture_block_solve(self.frozen, vectors, self._fisher.block_damping)
 
 
 class PairedMixtureFamily(MixtureFamily):

@@ -1,6 +1,7 @@
 """The one table from a class of distribution to what the losses know about it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import tensordict.nn
@@ -13,25 +14,40 @@ from torchrl_wpo import _private
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.geometry.squash import Squash
 from torchrl_wpo.modules.distributions import GaussianMixture, LowRankNormal
-from torchrl_wpo.objectives.families.anatomy import behaves_as, core_of
-from torchrl_wpo.objectives.families.base import Family
+from torchrl_wpo.objectives.adapters.unwrap import behaves_as, core_of
+from torchrl_wpo.objectives.families.base import Family, FisherOptions
 from torchrl_wpo.objectives.families.categorical import BernoulliFamily, CategoricalFamily
 from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian, FullGaussian, LowRankGaussian
-from torchrl_wpo.objectives.families.general import (
-    BetaFamily,
-    Estimation,
-    MixtureFamily,
-    PairedMixtureFamily,
-)
+from torchrl_wpo.objectives.families.general import BetaFamily, MixtureFamily, PairedMixtureFamily
 
 
-class Reading(NamedTuple):
+def common_family(kind: Any, inputs: dict[str, Tensor], options: dict[str, Any]) -> Family | None:
+    """Return the family of a plain ``TanhNormal`` or categorical, straight from its arguments.
+
+    Building the first would check its bounds on the host, and the second would take a tenth of a
+    small update's time. For any other distribution this returns ``None``.
+    """
+    if kind is rl.TanhNormal and sorted(inputs) == ["loc", "scale"]:
+        is_learned = any(isinstance(x, Tensor) and x.requires_grad for x in options.values())
+        if not (is_learned or options.get("tanh_loc", False)):
+            loc, scale = torch.broadcast_tensors(inputs["loc"], inputs["scale"])
+            squash = Squash(options.get("low", -1.0), options.get("high", 1.0), like=loc)
+            return DiagonalGaussian((loc, scale), squash)
+    is_choice = kind in (D.Categorical, rl.OneHotCategorical) and list(inputs) == ["logits"]
+    if is_choice and inputs["logits"].shape[-1] > 1:
+        family = CategoricalFamily(inputs["logits"], one_hot=kind is rl.OneHotCategorical)
+        family.note_empty(inputs["logits"])
+        return family
+    return None
+
+
+class Unwrapped(NamedTuple):
     """A distribution with its squash and its ``Independent`` wrappers taken off."""
 
     core: Any
     squash: Squash | None
     ndim: int
-    estimation: Estimation
+    fisher: FisherOptions
 
     def tensors(self, *names: str) -> tuple[Tensor, ...]:
         return tuple(at_least_float32(getattr(self.core, name)) for name in names)
@@ -51,7 +67,7 @@ class Row(NamedTuple):
         concentrations: attributes below 1 of which it has density at the edge of its support.
     """
 
-    family: Callable[[Reading], Family] | None = None
+    family: Callable[[Unwrapped], Family] | None = None
     parameters: tuple[str, ...] = ()
     discrete: bool = False
     deterministic: bool = False
@@ -60,30 +76,24 @@ class Row(NamedTuple):
     concentrations: tuple[str, ...] = ()
 
 
-def _diagonal(read: Reading) -> Family:
-    return DiagonalGaussian(read.tensors("loc", "scale"), read.squash)
+def _gaussian(kind: Any, *names: str) -> Row:
+    return Row(lambda dist: kind(dist.tensors(*names), dist.squash), names)
 
 
-def _full(read: Reading) -> Family:
-    loc, factor = read.tensors("loc", "scale_tril")
-    return FullGaussian((loc, factor.tril()), read.squash)
+def _general(kind: Any, build: type, *names: str) -> Row:
+    return Row(lambda x: kind(build, x.tensors(*names), x.squash, x.ndim, x.fisher), names)
 
 
-def _beta(read: Reading) -> Family:
-    params = read.tensors("concentration1", "concentration0")
-    return BetaFamily(D.Beta, params, read.squash, read.ndim, read.estimation)
+def _full(dist: Unwrapped) -> Family:
+    loc, factor = dist.tensors("loc", "scale_tril")
+    return FullGaussian((loc, factor.tril()), dist.squash)
 
 
-def _mixture(read: Reading) -> Family:
-    params = read.tensors("logits", "loc", "scale")
-    return PairedMixtureFamily(GaussianMixture, params, read.squash, read.ndim, read.estimation)
-
-
-def torchs_mixture(read: Reading) -> Family | None:
-    """The family of a ``MixtureSameFamily`` of diagonal Gaussians, if it takes the block matrix."""
-    if read.estimation.block_damping is None or not behaves_as(read.core, D.MixtureSameFamily):
+def torch_mixture(dist: Unwrapped) -> Family | None:
+    """Return the family of a ``MixtureSameFamily`` of normals, if it takes the block matrix."""
+    if dist.fisher.block_damping is None or not behaves_as(dist.core, D.MixtureSameFamily):
         return None
-    components = read.core.component_distribution
+    components = dist.core.component_distribution
     if not behaves_as(normal := core_of(components), D.Normal):
         return None
 
@@ -91,55 +101,45 @@ def torchs_mixture(read: Reading) -> Family | None:
         parts = D.Independent(D.Normal(loc, scale), len(components.event_shape))
         return D.MixtureSameFamily(D.Categorical(logits=logits), parts)
 
-    logits = read.core.mixture_distribution.logits.expand(components.batch_shape)
+    logits = dist.core.mixture_distribution.logits.expand(components.batch_shape)
     params = tuple(map(at_least_float32, (logits, normal.loc, normal.scale)))
-    return MixtureFamily(build, params, read.squash, read.ndim, read.estimation)
+    return MixtureFamily(build, params, dist.squash, dist.ndim, dist.fisher)
 
 
-def _low_rank(read: Reading) -> Family:
-    return LowRankGaussian(read.tensors("loc", "scale", "factor"), read.squash)
-
-
-def _indices(read: Reading, one_hot: bool = False) -> Family:
-    choices, mask = _private.choices_and_mask(read.core)
-    given = vars(read.core)
+def _categorical(dist: Unwrapped, one_hot: bool) -> Family:
+    choices, mask = _private.choices_and_mask(dist.core)
+    given = vars(dist.core)
     if mask is None and "probs" in given and "logits" not in given:
         mask = given["probs"] > 0  # torch would give such a choice a small probability
-    (logits,) = read.tensors("logits")
-    width = getattr(read.core, "num_samples", None)
-    dtype = logits.dtype if isinstance(read.core, D.OneHotCategorical) else torch.int64
+    (logits,) = dist.tensors("logits")
+    width = getattr(dist.core, "num_samples", None)
+    dtype = logits.dtype if isinstance(dist.core, D.OneHotCategorical) else torch.int64
     return CategoricalFamily(logits, choices, width, mask, one_hot, dtype)
 
 
-def _one_hot(read: Reading) -> Family:
-    return _indices(read, one_hot=True)
-
-
-def _bernoulli(read: Reading) -> Family:
-    return BernoulliFamily(*read.tensors("logits"))
-
-
+_INDEX = Row(partial(_categorical, one_hot=False), discrete=True)
+_ONE_HOT = Row(partial(_categorical, one_hot=True), discrete=True)
 _HARD_EDGED, _DETERMINISTIC = Row(hard_edge=True), Row(deterministic=True)
 _CONCENTRATIONS = ("concentration1", "concentration0")
 
 TABLE: dict[type, Row] = {
-    D.Normal: Row(_diagonal, ("loc", "scale")),
+    D.Normal: _gaussian(DiagonalGaussian, "loc", "scale"),
     D.MultivariateNormal: Row(_full, ("loc", "scale_tril")),
-    LowRankNormal: Row(_low_rank, ("loc", "scale", "factor")),
-    D.Beta: Row(_beta, _CONCENTRATIONS, concentrations=_CONCENTRATIONS),
-    GaussianMixture: Row(_mixture, ("logits", "loc", "scale")),
+    LowRankNormal: _gaussian(LowRankGaussian, "loc", "scale", "factor"),
+    D.Beta: _general(BetaFamily, D.Beta, *_CONCENTRATIONS)._replace(concentrations=_CONCENTRATIONS),
+    GaussianMixture: _general(PairedMixtureFamily, GaussianMixture, "logits", "loc", "scale"),
     D.Gamma: Row(concentrations=("concentration",)),
     D.Weibull: Row(concentrations=("concentration",)),
     D.Kumaraswamy: Row(concentrations=_CONCENTRATIONS),
     D.Dirichlet: Row(concentrations=("concentration",)),
-    D.Categorical: Row(_indices, discrete=True),
-    rl.MaskedCategorical: Row(_indices, discrete=True),
-    D.OneHotCategorical: Row(_one_hot, discrete=True),
-    D.OneHotCategoricalStraightThrough: Row(_one_hot, discrete=True),
-    rl.OneHotCategorical: Row(_one_hot, discrete=True),
-    rl.MaskedOneHotCategorical: Row(_one_hot, discrete=True),
-    tensordict.nn.OneHotCategorical: Row(_one_hot, discrete=True),
-    D.Bernoulli: Row(_bernoulli, discrete=True),
+    D.Categorical: _INDEX,
+    rl.MaskedCategorical: _INDEX,
+    D.OneHotCategorical: _ONE_HOT,
+    D.OneHotCategoricalStraightThrough: _ONE_HOT,
+    rl.OneHotCategorical: _ONE_HOT,
+    rl.MaskedOneHotCategorical: _ONE_HOT,
+    tensordict.nn.OneHotCategorical: _ONE_HOT,
+    D.Bernoulli: Row(lambda dist: BernoulliFamily(*dist.tensors("logits")), discrete=True),
     D.Binomial: Row(discrete=True),
     D.Geometric: Row(discrete=True),
     D.Multinomial: Row(discrete=True),
@@ -162,7 +162,7 @@ TABLE: dict[type, Row] = {
 
 
 def find_row(kind: type) -> tuple[type, Row]:
-    """The nearest class to ``kind`` in the table, and its row. It refuses one with no density."""
+    """Return the nearest class to ``kind`` in the table, and its row. It must have a density."""
     for known in kind.__mro__:
         if known in TABLE:
             if TABLE[known].deterministic:

@@ -15,13 +15,14 @@ from torchrl_wpo import _private
 from torchrl_wpo._checks import check_count, check_positive
 from torchrl_wpo._torch import ranks
 from torchrl_wpo._torch.autodiff import Graph, gradient_of, gradients_set_aside
-from torchrl_wpo.geometry.line_search import armijo_search
+from torchrl_wpo._torch.contexts import exclusive, without_autocast
+from torchrl_wpo.geometry.shapes import dot
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
-from torchrl_wpo.objectives.contexts import exclusive, without_autocast
 from torchrl_wpo.trainers.steppers.optimizers import GrowingOptimizer, target_actor_waiting
 
 # By this size a step is policy iteration, and a larger one would only overflow.
 _MAX_GROWN_STEP_SIZE = 1e10
+_SUFFICIENT_GAIN = 1e-4
 _OTHER_LOSSES = ("loss_critic", "loss_qvalue", "loss_value", "loss_alpha")
 
 
@@ -87,7 +88,7 @@ class LineSearchStepper(OptimizationStepper):
         self._group = parallel[0].process_group if parallel else None
         # That wrapper would average the ranks' own natural steps, which is not the natural step.
         self._bypasses = any(self._inner in wrapper.modules() for wrapper in parallel)
-        self._in_step = False
+        self._has_broadcast = False
         self._actor_key = "loss_objective" if isinstance(self._inner, NPGLoss) else "loss_actor"
         self._actor = list(self._inner.actor_network_params.parameters())
         used = {id(weight) for weight in self._actor}
@@ -101,10 +102,6 @@ class LineSearchStepper(OptimizationStepper):
         """The optimiser of the weights that the actor does not use, if any is trainable."""
         return self._others.optimizer
 
-    @optimizer.setter
-    def optimizer(self, optimizer: torch.optim.Optimizer | None) -> None:
-        self._others.optimizer = optimizer
-
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         """Update, and return the loss's output with ``step_size`` (as taken) and ``rejected``.
 
@@ -112,12 +109,8 @@ class LineSearchStepper(OptimizationStepper):
         """
         # The stepper trains the loss's weights alone, and not whatever made the batch.
         rows = batch.detach()
-        with (
-            exclusive(self._inner.actor_network),
-            torch.enable_grad(),
-            self._stepping(),
-            ranks.together(self._group),
-        ):
+        lock = exclusive(self._inner.actor_network)
+        with lock, torch.enable_grad(), self._stepping(), ranks.together(self._group):
             out = self._update(rows)
         if isinstance(self._inner, WPOLoss):
             key = self._inner.tensor_keys.priority
@@ -128,7 +121,7 @@ class LineSearchStepper(OptimizationStepper):
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
-        """Autocast must not keep its casts of the weights, which go stale as the weights move."""
+        """Give the loss our settings, and stop autocast keeping casts of weights that move."""
         cached, chunk_size = torch.is_autocast_cache_enabled(), self._inner.chunk_size
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(False)
@@ -143,9 +136,9 @@ class LineSearchStepper(OptimizationStepper):
         if self._inner.reduction == "none":
             raise ValueError("The stepper needs the loss's reduction to be 'mean' or 'sum'.")
         self._others.grow()
-        if not self._in_step and ranks.count() > 1:
-            ranks.take_the_first_ranks([*self._inner.parameters(), *self._inner.buffers()])
-            self._in_step = True
+        if not self._has_broadcast and ranks.count() > 1:
+            ranks.broadcast_from_first([*self._inner.parameters(), *self._inner.buffers()])
+            self._has_broadcast = True
         out = (self._inner if self._bypasses else self.loss)(batch)
         weights, step = self._actor_step(out[self._actor_key])
         rest = [out[key] for key in _OTHER_LOSSES if key in out]
@@ -153,8 +146,7 @@ class LineSearchStepper(OptimizationStepper):
 
         fraction, kl = self._move_actor(batch, weights, step) if weights else (0.0, None)
         if isinstance(self._inner, NPGLoss):
-            moved = fraction and kl is not None
-            out.set("kl", kl if moved else torch.zeros_like(out[self._actor_key]))
+            out.set("kl", kl if fraction else torch.zeros_like(out[self._actor_key]))
         if trains_others:
             assert self.optimizer is not None
             self.optimizer.step()
@@ -164,15 +156,12 @@ class LineSearchStepper(OptimizationStepper):
         if self.target_updater is not None:
             with nullcontext() if weights else target_actor_waiting(self._inner):
                 self.target_updater.step()
-        rejected = bool(weights) and not fraction
-        return (
-            out.exclude("composite_entropy")
-            .detach()
-            .update({"step_size": fraction * self.step_size, "rejected": float(rejected)})
-        )
+        rejected = 1.0 if weights and not fraction else 0.0
+        out = out.exclude("composite_entropy").detach()
+        return out.update({"step_size": fraction * self.step_size, "rejected": rejected})
 
     def _actor_step(self, loss: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The weights that the actor's loss moves, and the step of each."""
+        """Return the weights that the actor's loss moves, and the step of each."""
         weights = [weight for weight in self._actor if weight.requires_grad]
         weights += [leaf for leaf in Graph([loss]).leaves if id(leaf) not in self._known]
         with without_autocast(loss.device):
@@ -182,27 +171,29 @@ class LineSearchStepper(OptimizationStepper):
     def _move_actor(
         self, batch: TensorDictBase, weights: list[Tensor], step: list[Tensor]
     ) -> tuple[float, Tensor | None]:
-        """Move along ``step``. Returns the fraction of it that was taken, and that move's KL."""
+        """Move along ``step``. Return the fraction of it that was taken, and that move's KL."""
         if self.backtrack:
             objective = self._inner.frozen_objective(batch)
-            held = getattr(objective, "held", nullcontext)
-            with held(), _private.without_gradient_hooks(weights):
-                search: dict[str, Any] = {"shrink": self.shrink, "trials": self.trials}
-                fraction = armijo_search(objective, weights, step, **search)
-            return fraction, getattr(objective, "kl", None)
-        measures = isinstance(self._inner, NPGLoss)
-        objective = self._inner.frozen_objective(batch) if measures else lambda: None
+            with objective.context(), _private.without_gradient_hooks(weights):
+                fraction = armijo_search(objective, weights, step, self.shrink, self.trials)
+            return fraction, objective.kl
+        objective = (
+            self._inner.frozen_objective(batch) if isinstance(self._inner, NPGLoss) else None
+        )
         with torch.no_grad():
-            objective()
+            if objective is not None:
+                objective()  # the KL is measured from the policy of its first call
             for weight, change in zip(weights, step, strict=True):
                 weight += change
+            if objective is None:
+                return 1.0, None
             objective()
-        return 1.0, getattr(objective, "kl", None)
+        return 1.0, objective.kl
 
     def _backward(self, loss: Any, batch: TensorDictBase) -> bool:
         """Give the optimiser's weights their gradients, and say whether there are any."""
         graph = Graph([loss])
-        self._sort(graph.leaves, batch)
+        self._adopt_critic_weights(graph.leaves, batch)
         weights = self._others.trainable()
         if self.optimizer is None or not weights or not loss.requires_grad:
             return False
@@ -220,7 +211,7 @@ class LineSearchStepper(OptimizationStepper):
                 part.copy_(whole)
         return True
 
-    def _sort(self, critic_weights: list[Tensor], batch: TensorDictBase) -> None:
+    def _adopt_critic_weights(self, critic_weights: list[Tensor], batch: TensorDictBase) -> None:
         """Give the optimiser those of the actor's weights on which only the critic depends.
 
         One network may hold a trunk, a policy's head and a value's head.
@@ -235,9 +226,8 @@ class LineSearchStepper(OptimizationStepper):
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         out = self(sub_batch)
         # With a stepper, the trainer's own hook for priorities never fires.
-        if isinstance(self._inner, WPOLoss) and hasattr(
-            trainer.replay_buffer, "update_tensordict_priority"
-        ):
+        has_priorities = hasattr(trainer.replay_buffer, "update_tensordict_priority")
+        if isinstance(self._inner, WPOLoss) and has_priorities:
             trainer.replay_buffer.update_tensordict_priority(sub_batch)
         return out
 
@@ -249,10 +239,47 @@ class LineSearchStepper(OptimizationStepper):
         self._others.load_state_dict(state_dict)
 
 
+def armijo_search(
+    objective: Callable[[], Tensor],
+    weights: list[Tensor],
+    step: list[Tensor],
+    shrink: float,
+    trials: int,
+) -> float:
+    """Move ``weights`` in place by the largest fraction of ``step`` that raises ``objective``.
+
+    The fractions are ``shrinkⁱ``, for ``i`` below ``trials``. A fraction ``t`` passes if it gains
+    at least ``1e-4 · t · slope``, and is then returned. The slope is measured, because a projected
+    step need not point uphill. If it does not, or if every trial fails or is not finite, this
+    returns 0 and leaves the weights bit for bit as they were.
+    """
+    with torch.enable_grad():
+        start = objective()
+        gradient = gradient_of(start, weights)
+    slope = float(ranks.total(dot(gradient, step)))
+    start = start.detach()
+    if not slope > 0:
+        return 0.0
+    with torch.no_grad():
+        origin = [weight.clone() for weight in weights]
+        for trial in range(trials):
+            fraction = shrink**trial
+            for weight, old, change in zip(weights, origin, step, strict=True):
+                weight.copy_(old + fraction * change)
+            gain = objective() - start
+            if gain.isfinite() and gain >= _SUFFICIENT_GAIN * fraction * slope:
+                return fraction
+        for weight, old in zip(weights, origin, strict=True):
+            weight.copy_(old)
+    return 0.0
+
+
 def _unwrapped(loss: Any) -> Any:
-    for module in loss.modules() if isinstance(loss, nn.Module) else ():
-        if isinstance(module, NPGLoss | WPOLoss):
-            return module
+    """Return the ``NPGLoss`` or ``WPOLoss`` that ``loss`` is or holds."""
+    if isinstance(loss, nn.Module):
+        for module in loss.modules():
+            if isinstance(module, NPGLoss | WPOLoss):
+                return module
     raise TypeError(
         f"loss must be an NPGLoss, a WPOLoss or a module around one, got {type(loss).__name__}."
     )

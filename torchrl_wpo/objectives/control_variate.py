@@ -39,9 +39,8 @@ class ScoreControlVariate(nn.Module):
             products = torch.stack([samples * scores, scores.square()], -2).mean(0)
             weight = align(weight, products)
             products = torch.where(weight > 0, weight * products, 0.0)
-            moments = ranks.total(products.reshape(-1, *self.moments.shape).sum(0)).to(
-                self.moments.dtype
-            )
+            moments = ranks.total(products.reshape(-1, *self.moments.shape).sum(0))
+            moments = moments.to(self.moments.dtype)
             # One bad batch, which the caller may skip, must not poison every later one.
             moments = torch.where(moments.isfinite().all(0), moments, self.moments)
             self.moments.lerp_(moments, 1 - self.decay)

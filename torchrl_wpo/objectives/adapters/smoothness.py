@@ -12,13 +12,12 @@ from torch import distributions as D
 from torch.distributions import constraints
 
 from torchrl_wpo._torch.autodiff import may_read
-from torchrl_wpo.objectives.families.anatomy import core_of, reparameterizes
+from torchrl_wpo.objectives.adapters.unwrap import core_of, is_shipped, reparameterizes
 from torchrl_wpo.objectives.families.table import find_row
-from torchrl_wpo.objectives.utils import is_shipped
 
 
 def source_of(dist: Any) -> Any:
-    """The distribution before any transforms or mixing, other than those that torch names."""
+    """Return the distribution before any transforms or mixing, except those that torch names."""
     dist = core_of(dist)
     if type(dist) is D.MixtureSameFamily:
         return source_of(dist.component_distribution)
@@ -39,7 +38,7 @@ def _declared_support(dist: Any) -> Any:
 
 
 def has_hard_edge(dist: Any) -> bool:
-    """Whether the density is known to stay above 0 at an edge of its support."""
+    """Return whether the density is known to stay above 0 at an edge of its support."""
     source = source_of(dist)
     if not find_row(type(source))[1].hard_edge:
         return False
@@ -47,7 +46,7 @@ def has_hard_edge(dist: Any) -> bool:
 
 
 def may_have_hard_edge(dist: Any) -> bool:
-    """Whether it is of an unknown class that declares a bound, and whose samples could be moved."""
+    """Return whether an unknown class declares a bound, and its samples could be moved."""
     source = source_of(dist)
     if is_shipped(find_row(type(source))[0]) or not reparameterizes(dist):
         return False
@@ -59,14 +58,14 @@ def has_kink(dist: Any) -> bool:
     return find_row(type(source_of(dist)))[1].kink
 
 
-def least_concentration_below(limit: float, dist: Any) -> Tensor | None:
-    """Whether any concentration is below ``limit``, or ``None`` if the class has none."""
+def concentration_flag(limit: float, dist: Any) -> Tensor | None:
+    """Return a tensor that says whether a concentration is below ``limit``, if there are any."""
     source = source_of(dist)
     names = find_row(type(source))[1].concentrations
     return torch.stack([(getattr(source, n) < limit).any() for n in names]).any() if names else None
 
 
 def is_concentration_below(limit: float, dist: Any) -> bool:
-    """The same as a boolean. It is false in a compiled or captured graph, which cannot branch."""
-    below = least_concentration_below(limit, dist)
+    """Return whether a concentration is below ``limit``, or false where a graph cannot branch."""
+    below = concentration_flag(limit, dist)
     return below is not None and may_read(below) and bool(below)

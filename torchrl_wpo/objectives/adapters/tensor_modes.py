@@ -6,10 +6,12 @@ A mode sees a weight wherever the network keeps it, and only in the thread that 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchrl_wpo.geometry.shapes import at_least_float32
+from torchrl_wpo.geometry.shapes import HALF, at_least_float32
 
 _IN_PLACE = frozenset(
     getattr(Tensor, name)
@@ -38,11 +40,8 @@ class Substitute(TorchFunctionMode):
         super().__init__()
         self._new = {id(before): after for before, after in zip(old, new, strict=True)}
 
-    def _substitute(self, tensor: Tensor) -> Tensor:
-        return self._new.get(id(tensor), tensor)
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _call(func, self._substitute, args, kwargs)
+        return _call(func, lambda tensor: self._new.get(id(tensor), tensor), args, kwargs)
 
 
 class Widen(TorchFunctionMode):
@@ -52,3 +51,14 @@ class Widen(TorchFunctionMode):
         if func in _IN_PLACE:  # it would write to a copy
             return func(*args, **(kwargs or {}))
         return _call(func, at_least_float32, args, kwargs)
+
+
+def may_meet_half(network: Any, batch: TensorDictBase) -> bool:
+    """Return whether a network that was written for autocast may need :class:`Widen` without it.
+
+    It may cast a tensor itself. The compiler cannot trace every method under a tensor mode, so
+    there only the inputs are looked at.
+    """
+    if not torch.compiler.is_compiling():
+        return True
+    return any(getattr(batch.get(key, None), "dtype", None) in HALF for key in network.in_keys)

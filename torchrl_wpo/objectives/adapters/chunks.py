@@ -1,6 +1,7 @@
 """Cutting a batch along its first dimension, so that a network's activations fit in memory."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import TypeVar
 
@@ -8,25 +9,26 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torchrl.modules import set_recurrent_mode
 
 T = TypeVar("T")
 WHOLE = slice(None)
 
 
 def has_memory(network: nn.Module) -> bool:
-    """Whether ``network`` reads the batch's last dimension as time."""
+    """Return whether ``network`` reads the batch's last dimension as time."""
     if "is_init" in getattr(network, "in_keys", ()):
         return True
     return any(isinstance(module, nn.RNNBase) for module in network.modules())
 
 
 def is_one_sequence(batch: TensorDictBase, network: nn.Module) -> bool:
-    """Whether the batch's rows are consecutive steps to ``network``, and so cannot be reordered."""
+    """Return whether ``network`` reads the rows as consecutive steps, which cannot be reordered."""
     return batch.ndim == 1 and has_memory(network)
 
 
 def cut(batch: TensorDictBase, size: int | None, network: nn.Module) -> list[slice]:
-    """Slices of at most ``size`` rows. An episode that ``network`` remembers is never cut."""
+    """Return slices of at most ``size`` rows. An episode that ``network`` remembers is not cut."""
     if size is None or batch.ndim == 0 or len(batch) <= size:
         return [WHOLE]
     if not is_one_sequence(batch, network):
@@ -42,9 +44,27 @@ def cut(batch: TensorDictBase, size: int | None, network: nn.Module) -> list[sli
     return [slice(*pair) for pair in pairwise([*edges, len(batch)])]
 
 
-def forgetful(function: Callable[[], T]) -> T:
-    """``function()``, which keeps no activations, and runs again in the backward pass."""
+def map_chunks(
+    function: Callable[[TensorDictBase], T],
+    batch: TensorDictBase,
+    size: int | None,
+    network: nn.Module,
+) -> list[T]:
+    """Return ``function`` of each chunk, with one chunk's activations in memory at a time."""
+    rows = cut(batch, size, network)
+    if len(rows) == 1:
+        return [function(batch)]
+    return [checkpointed(partial(function, batch[part])) for part in rows]
+
+
+def checkpointed(function: Callable[[], T]) -> T:
+    """Return ``function()``, which keeps no activations, and runs again in the backward pass."""
+
+    def run() -> T:
+        with set_recurrent_mode(True):  # the loss that set this mode may have returned by then
+            return function()
+
     if not torch.is_grad_enabled():
-        return function()
+        return run()
     with set_checkpoint_early_stop(False):  # it stops by an exception, which TensorDict intercepts
-        return checkpoint(function, use_reentrant=False)
+        return checkpoint(run, use_reentrant=False)

@@ -1,41 +1,110 @@
 """Products with ``J = ∂φ/∂θ``, the Jacobian of a network's outputs in its weights.
 
-The classes ask less and less of the network's layers. Each raises if it cannot be right, so that
-the caller can go on to the next.
+Each class has ``pull``, which gives ``Jᵀx`` for ``x`` laid out like φ, and ``push``, which gives
+``Jx`` for ``x`` laid out like the weights. They ask less and less of the network's layers. Each
+raises if it cannot be right, so that :func:`with_any_jacobian` can go on to the next.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchrl_wpo import _private
 from torchrl_wpo._torch.autodiff import Graph, dense, may_read, pull_back
-from torchrl_wpo._torch.fallbacks import UnfitError
-from torchrl_wpo._torch.tensor_modes import Substitute
-from torchrl_wpo.geometry.shapes import Tensors, at_least_float32, dot
+from torchrl_wpo.geometry.shapes import Tensors, at_least_float32, dot, total
+from torchrl_wpo.objectives.adapters.deterministic import DeterministicActor
+from torchrl_wpo.objectives.adapters.fallbacks import UnfitError
+from torchrl_wpo.objectives.adapters.tensor_modes import Substitute
 
 Network = Callable[[], Tensors]
 """Gives φ from the present values of the weights."""
+Solve = Callable[[Any, Tensors], Tensor]
+"""Gives the flat step of some weights, from a class of Jacobian and those weights."""
 
 
-class Jacobian(Protocol):
-    def pull(self, vectors: Tensors) -> Tensors:
-        """``Jᵀx``, for ``x`` shaped like φ."""
+def with_any_jacobian(
+    actor: DeterministicActor, shape: torch.Size, solve: Solve
+) -> tuple[Tensors, Tensor]:
+    """Return the trainable weights, and their step by the first Jacobian that the layers allow.
 
-    def push(self, vectors: Tensors) -> Tensors:
-        """``Jx``, for ``x`` shaped like the weights."""
+    The choice is not remembered, since it depends on the contexts and the frozen layers of a call.
+    """
+    methods = {
+        "torch.func": FuncJacobian,
+        "plain autograd": AutogradJacobian,
+        "central differences": DifferenceJacobian,
+    }
+    if not actor.weights():  # only autograd's graph can show what else is trainable
+        del methods["torch.func"]
+    task, attempt = "The step over the actor's weights", partial(_attempt, actor, shape, solve)
+    return actor.reader.fallbacks.first_that_works(task, methods, False, attempt)
+
+
+def _attempt(actor: DeterministicActor, shape: torch.Size, solve: Solve, kind: Any) -> Any:
+    if kind is not FuncJacobian:
+        return _attempt_outside_func(actor, shape, solve, kind)
+    weights = actor.weights()
+    if torch.compiler.is_compiling():  # it cannot trace every method under a tensor mode
+        return weights, solve(partial(FuncJacobian, substitute=actor.substituted), weights)
+    # A tensor from inside torch.func is of no use afterwards, and cannot be pickled.
+    modules = list(actor.network.modules())
+    if any(map(_private.has_forward_hooks, modules)):
+        raise UnfitError("A hook may keep a tensor.")
+    change = solve(FuncJacobian, weights)
+    kept = (value for module in modules for value in vars(module).values())
+    if any(type(value) is Tensor and _private.is_wrapped(value) for value in kept):
+        raise UnfitError("A layer kept a tensor.")
+    return weights, change
+
+
+@torch.compiler.disable
+def _attempt_outside_func(actor: Any, shape: torch.Size, solve: Solve, kind: Any) -> Any:
+    """Solve for the actor's weights, and any others that φ depends on, such as an encoder's."""
+    with _twice_differentiable(actor.network):
+        weights, (_, first_chunk) = actor.weights(), actor.params_by_chunk(shape)[0]
+        with torch.enable_grad():
+            further = {id(leaf): leaf for leaf in Graph(first_chunk()).leaves}
+        known = set(map(id, weights))
+        if further.keys() - known:  # a leaf may also be data
+            known.update(map(id, actor.batch.values(True, True)))
+        weights += tuple(leaf for key, leaf in further.items() if key not in known)
+        if not weights:
+            return (), actor.like.new_zeros(0)
+        with _private.without_gradient_hooks(weights):  # they may clip, or step an optimiser
+            return weights, solve(kind, weights)
+
+
+@contextmanager
+def _twice_differentiable(network: nn.Module) -> Iterator[None]:
+    """Within it, a network avoids the compiled and fused code that has no second derivative."""
+    with ExitStack() as stack, sdpa_kernel(SDPBackend.MATH):
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if any(isinstance(module, nn.RNNBase) for module in network.modules()):
+            libraries: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.mkldnn)
+            for library in libraries:
+                stack.callback(setattr, library, "enabled", library.enabled)
+                library.enabled = False
+        yield
+
+
+def jacobian_of(actor: DeterministicActor, shape: torch.Size, kind: Any, weights: Tensors) -> Any:
+    """Return the Jacobian in ``weights`` of the actor's φ, whose states have ``shape``."""
+    chunks = [(rows, partial(kind, run, weights)) for rows, run in actor.params_by_chunk(shape)]
+    return chunks[0][1]() if len(chunks) == 1 else ChunkedJacobian(chunks)
 
 
 class FuncJacobian:
-    """By ``torch.func``, which compiles as one graph. Every layer needs a rule for it.
+    """The Jacobian by ``torch.func``, which compiles as one graph. Every layer needs a rule.
 
     ``substitute(old, new)`` makes the context in which the network reads other weights.
     """
 
-    def __init__(
-        self, network: Network, weights: Tensors, substitute: Callable[..., Any] = Substitute
-    ) -> None:
+    def __init__(self, network: Network, weights: Tensors, substitute: Any = Substitute) -> None:
         def function(values: Tensors) -> Tensors:
             with substitute(weights, values):
                 outputs = network()
@@ -67,6 +136,8 @@ class FuncJacobian:
 class _OnTheWeights:
     """Runs the network on its own weights, and pulls by plain autograd."""
 
+    push: Callable[[Tensors], Tensors]
+
     def __init__(self, network: Network, weights: Tensors) -> None:
         self._network, self._weights = network, weights
         with torch.enable_grad():
@@ -75,9 +146,6 @@ class _OnTheWeights:
     def pull(self, vectors: Tensors) -> Tensors:
         return pull_back(self._outputs, vectors, self._weights)
 
-    def push(self, vectors: Tensors) -> Tensors:
-        raise NotImplementedError
-
     def _verify(self, tolerance: float, *, each_weight: bool) -> None:
         """Check that ``⟨u, Jv⟩ = ⟨Jᵀu, v⟩`` for a random ``u``, and ``v`` along ``Jᵀu``."""
         if not may_read(self._outputs[0]):
@@ -85,7 +153,8 @@ class _OnTheWeights:
         noise = torch.Generator().manual_seed(0)
         # Huge outputs are the logits of masked actions, which no step moves.
         u = tuple(
-            torch.randn(x.shape, generator=noise).to(x) * (x.abs() < 1e6) for x in self._outputs
+            torch.randn(x.shape, generator=noise).to(x).where(x.abs() < 1e6, 0.0)
+            for x in self._outputs
         )
         v = pulled = tuple(at_least_float32(x) for x in self.pull(u))
         if each_weight:  # so that a fault behind a small gradient shows too
@@ -103,7 +172,7 @@ class _OnTheWeights:
 
 
 class AutogradJacobian(_OnTheWeights):
-    """By plain autograd. Every layer needs a second derivative."""
+    """The Jacobian by plain autograd. Every layer needs a second derivative."""
 
     def __init__(self, network: Network, weights: Tensors) -> None:
         super().__init__(network, weights)
@@ -120,7 +189,7 @@ class AutogradJacobian(_OnTheWeights):
 
 
 class DifferenceJacobian(_OnTheWeights):
-    """``Jx`` by central differences. A first derivative is enough."""
+    """The Jacobian with ``Jx`` by central differences. A first derivative is enough."""
 
     def __init__(self, network: Network, weights: Tensors) -> None:
         super().__init__(network, weights)
@@ -147,21 +216,17 @@ class DifferenceJacobian(_OnTheWeights):
 
 
 class ChunkedJacobian:
-    """The Jacobians of consecutive chunks of states, of which one at a time is in memory.
+    """The Jacobians of consecutive chunks of rows. Each is made when needed, and then dropped."""
 
-    Args:
-        chunks: the rows of each chunk, and a function that makes its Jacobian.
-    """
-
-    def __init__(self, chunks: Sequence[tuple[slice, Callable[[], Jacobian]]]) -> None:
+    def __init__(self, chunks: Sequence[tuple[slice, Callable[[], Any]]]) -> None:
         self._chunks = chunks
 
     def pull(self, vectors: Tensors) -> Tensors:
-        total: Tensors = ()
+        sums: Tensors = ()
         for rows, make in self._chunks:
             part = make().pull(tuple(x[rows] for x in vectors))
-            total = tuple(x + y for x, y in zip(total, part, strict=True)) if total else part
-        return total
+            sums = tuple(map(total, zip(sums, part, strict=True))) if sums else part
+        return sums
 
     def push(self, vectors: Tensors) -> Tensors:
         parts = [make().push(vectors) for _, make in self._chunks]

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 from torchrl.modules.distributions import has_analytic_entropy
+from torchrl.modules.distributions.utils import rsample_and_log_prob
 
+from torchrl_wpo._torch.autodiff import gradient_of
 from torchrl_wpo.geometry.shapes import Tensors, align, at_least_float32, pack, sum_to
 from torchrl_wpo.geometry.squash import Squash
-from torchrl_wpo.objectives.families.anatomy import sample_of
-from torchrl_wpo.objectives.families.base import Draw
-from torchrl_wpo.objectives.families.general import Estimation, GeneralFamily
+from torchrl_wpo.objectives.adapters.unwrap import sample_of
+from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw, Family, FisherOptions
+from torchrl_wpo.objectives.families.general import GeneralFamily
 
 
 class Recipe(NamedTuple):
@@ -22,28 +24,30 @@ class Recipe(NamedTuple):
         params: those that the actor gives, each ``[*batch, ...]``.
         data: those that come from the batch, such as a mask.
         ndim: the number of batch dimensions.
+        may_hide_weights: whether ``make`` may use weights other than those tensors.
     """
 
     make: Callable[[dict[str, Tensor]], Any]
     params: dict[str, Tensor]
     data: dict[str, Tensor]
     ndim: int
+    may_hide_weights: bool = True
 
 
-class OwnFamily(GeneralFamily):
+class CustomFamily(GeneralFamily):
     """Any distribution with ``sample`` and ``log_prob``.
 
     Samples join the first batch dimension, so that those methods meet tensors of the rank that
     TorchRL's losses give them, and need not broadcast.
     """
 
-    def __init__(self, recipe: Recipe, squash: Squash | None, estimation: Estimation) -> None:
+    def __init__(self, recipe: Recipe, squash: Squash | None, fisher: FisherOptions) -> None:
         params = tuple(recipe.params.values())
-        super().__init__(self._make, params, squash, recipe.ndim, estimation)
+        super().__init__(lambda *given: self._make(given), params, squash, recipe.ndim, fisher)
         self._recipe = recipe
 
     def _make(self, params: Tensors, count: int | None = None) -> Any:
-        """The distribution, or ``count`` copies of it. ``params`` may hold those copies already."""
+        """Make the distribution, or ``count`` copies of it, which ``params`` may hold already."""
         recipe = self._recipe
         inputs = {**recipe.data, **dict(zip(recipe.params, params, strict=True))}
         if count is not None:
@@ -59,7 +63,7 @@ class OwnFamily(GeneralFamily):
     def _for_each_sample(
         self, method: Callable[..., Tensors], params: Tensors, count: int, *samples: Tensor
     ) -> Tensors:
-        """What ``method`` gives for the distribution and each of ``count`` samples, stacked."""
+        """Return what ``method`` gives for the distribution and each of ``count`` samples."""
         if not (self._recipe.params or self._recipe.data):  # there is nothing to make copies from
             dist = self._make(params)
             results = [method(dist, *(x[index] for x in samples)) for index in range(count)]
@@ -90,29 +94,19 @@ class OwnFamily(GeneralFamily):
             return None
         return self.draw(count)
 
-    def entropy(self, draw: Draw | None, ndim: int) -> Tensor:
-        if draw is not None:
-            return super().entropy(draw, ndim)
-        return sum_to(self._make(self.params).entropy(), ndim)
 
-
-class OwnSquashedFamily(OwnFamily):
+class CustomSquashedFamily(CustomFamily):
     """A squashed distribution whose class overrides how it samples or scores.
 
     Its own methods give the actions and their density. The squash only supplies the latent
-    coordinates in which WPO moves them.
-
-    Args:
-        recipe: makes the distribution of the actions, and not of the latent samples.
-        squash: the squash that the class was built with.
-        estimation: the settings of the Fisher matrix's estimate.
-        on_escape: called if an action lies outside the squash's range. The squash is then dropped.
+    coordinates in which WPO moves them, so ``recipe`` makes the distribution of the actions. If one
+    lies outside the squash's range, the squash is dropped and ``on_escape`` is called.
     """
 
     def __init__(
-        self, recipe: Recipe, squash: Squash, estimation: Estimation, on_escape: Callable[[], None]
+        self, recipe: Recipe, squash: Squash, fisher: FisherOptions, on_escape: Callable[[], None]
     ) -> None:
-        super().__init__(recipe, squash, estimation)
+        super().__init__(recipe, squash, fisher)
         self._on_escape = on_escape
 
     def log_prob(self, params: Tensors, latent: Tensor) -> Tensor:
@@ -131,25 +125,21 @@ class OwnSquashedFamily(OwnFamily):
         return action
 
 
-class OwnCategoricalFamily(OwnFamily):
+class CustomCategoricalFamily(CustomFamily):
     """A categorical class that overrides how it samples or scores.
 
     Its Fisher matrix and its KL divergence are exact sums over the choices. If its probabilities
     do not sum to 1 over them, it encodes its actions in some other way, and they are estimated.
 
     Args:
-        recipe: makes the distribution.
-        estimation: the settings of that estimate.
         choices: every action, ``[choices, *batch_shape, ...]``.
         blocks: the number of dimensions in the distribution's ``batch_shape``.
     """
 
     discrete = True
 
-    def __init__(
-        self, recipe: Recipe, estimation: Estimation, choices: Tensor, blocks: int
-    ) -> None:
-        super().__init__(recipe, None, estimation)
+    def __init__(self, recipe: Recipe, fisher: FisherOptions, choices: Tensor, blocks: int) -> None:
+        super().__init__(recipe, None, fisher)
         self._choices, self._blocks = choices, blocks
         self._probs: Tensor | None = None
 
@@ -184,3 +174,86 @@ class OwnCategoricalFamily(OwnFamily):
             return super().kl(params)
         terms = self._probs * (draw.log_prob - self.log_prob(params, draw.latent))
         return torch.where(self._probs > 0, terms, 0.0).sum(0)
+
+
+class PathwiseFamily(CustomFamily):
+    """A distribution with ``rsample``, whose step back-propagates ``⟨v, a(ε)⟩`` to the weights.
+
+    That is the gradient in the W₂ geometry. It serves a normalising flow, whose weights belong to
+    no one state, and a density that has a kink or does not vanish at the edge of its support.
+    """
+
+    def draw(self, count: int, antithetic: bool = False) -> Draw:
+        with torch.enable_grad():
+            latent, log_prob = self._for_each_sample(rsample_and_log_prob, self.params, count)
+        return Draw(latent.detach(), log_prob.detach(), path=(latent, log_prob))
+
+    def latent_score(self, draw: Draw) -> Tensor:
+        """Return ``∇ᵤ`` of the latent log-density, or 0 where the distribution cannot give it.
+
+        :meth:`surrogate` is right either way. Without it, the velocity map acts on ``∇ₐQ`` alone.
+        """
+        latent = draw.latent.clone().requires_grad_()
+        with torch.enable_grad():
+            try:
+                log_prob = self.log_prob(self.frozen, latent)
+            except NotImplementedError:  # a transform that has no inverse
+                return torch.zeros_like(latent)
+            return gradient_of(log_prob.sum(), [latent])[0].nan_to_num(0.0, 0.0, 0.0)
+
+    def surrogate(self, draw: Draw, motion: Tensor, alpha: Tensor, ndim: int) -> Tensor:
+        """Return a number in each state, whose gradient in the weights is the step.
+
+        ``motion`` is the samples' velocity, less the ``∇ᵤ(−α log π)`` that went into it. The
+        entropy is differentiated itself, since that gradient misses an edge that moves.
+        """
+        latent, log_prob = draw.path
+        entropy = -self.action_log_prob(latent, log_prob, ndim)
+        return (sum_to(motion * latent, ndim + 1) + alpha * entropy).mean(0)
+
+
+class LogDensities(Family):
+    """NPG's view of a distribution that holds weights: φ is its log-density at fixed actions.
+
+    φ holds that of the stored action, and those of some fresh samples in a last dimension. The
+    rows of the samples' Jacobian are scores, so with the metric ``I / samples`` the Fisher matrix
+    over the weights is ``E[score scoreᵀ]``.
+
+    Args:
+        family: the distribution, such as a normalising flow.
+        action: the stored action in each state.
+        latent: the fresh samples, ``[samples, *states, ...]``.
+    """
+
+    def __init__(self, family: ContinuousFamily, action: Tensor, latent: Tensor) -> None:
+        self._family, self._action, self._latent = family, action, latent
+        stored = family.log_prob(family.params, family.latent(action).unsqueeze(0))[0]
+        super().__init__((stored, family.log_prob(family.params, latent).movedim(0, -1)))
+
+    def over(self, shape: torch.Size) -> Self:
+        """Sum the log-densities over each state's coordinates, and count the squash's slope."""
+        ndim, (stored, fresh) = len(shape), self.params
+        stored = self._family.action_log_prob(
+            self._family.latent(self._action).unsqueeze(0), stored.unsqueeze(0), ndim
+        )
+        fresh = self._family.action_log_prob(self._latent, fresh.movedim(-1, 0), ndim)
+        return self.at((stored[0], fresh.movedim(0, -1)))
+
+    def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
+        return self.params[0]
+
+    def fisher_product(self, vectors: Tensors) -> Tensors:
+        return torch.zeros_like(vectors[0]), vectors[1] / len(self._latent)
+
+    def kl(self, params: Tensors) -> Tensor:
+        log_ratio = params[1] - self.frozen[1]
+        return (log_ratio.expm1() - log_ratio).mean(-1)  # unbiased, and never negative
+
+    def entropy_draw(self, count: int) -> Draw:
+        return Draw(self._latent, self.frozen[1])
+
+    def entropy(self, draw: Any, ndim: int) -> Tensor:
+        """Estimate it, with the score function's gradient and the other samples as baselines."""
+        mean = -draw.log_prob.mean(-1, keepdim=True)
+        change = (-draw.log_prob - mean) * (self.params[1] - draw.log_prob).expm1()
+        return sum_to(mean + change.sum(-1, keepdim=True) / max(len(self._latent) - 1, 1), ndim)

@@ -10,15 +10,24 @@ from torchrl.modules.distributions.continuous import SafeTanhTransform
 
 from torchrl_wpo.geometry.squash import Squash
 from torchrl_wpo.modules.distributions import Squashed, SquashedGaussian
-from torchrl_wpo.objectives.utils import is_shipped
 
 SAMPLERS = ("sample", "rsample", "sample_and_log_prob", "rsample_and_log_prob")
 # The last three are the ones that a transform overrides.
 _BEHAVIOUR = (*SAMPLERS, "log_prob", "entropy", "_call", "_inverse", "log_abs_det_jacobian")
 
 
+def is_shipped(kind: type) -> bool:
+    """Return whether ``kind`` comes from torch, TorchRL, tensordict or here, and not the user."""
+    return kind.__module__.split(".")[0] in ("torch", "torchrl", "tensordict", "torchrl_wpo")
+
+
+def may_hide_weights(kind: Any) -> bool:
+    """Return whether what ``kind`` makes may use weights other than the tensors it is given."""
+    return not (isinstance(kind, type) and is_shipped(kind)) or kind is D.TransformedDistribution
+
+
 def behaves_as(instance: Any, *kinds: type, but_for: str = "") -> bool:
-    """Whether ``instance`` belongs to one of ``kinds``, and samples and scores as that one does.
+    """Return whether ``instance`` is one of ``kinds``, and samples and scores as that one does.
 
     It may override the method that ``but_for`` names.
     """
@@ -33,19 +42,19 @@ def behaves_as(instance: Any, *kinds: type, but_for: str = "") -> bool:
 
 
 def _own_samplers(dist: Any) -> list[str]:
-    """The methods of sampling that the class defined last. Inherited ones may not match them."""
+    """Return the samplers that the class defined last. Inherited ones may not match them."""
     owners = (vars(owner) for owner in (dist, *type(dist).__mro__))
     return next(own for names in owners if (own := [name for name in SAMPLERS if name in names]))
 
 
 def reparameterizes(dist: Any) -> bool:
-    """Whether the distribution's samples can carry a gradient."""
+    """Return whether the distribution's samples can carry a gradient."""
     can = dist.has_rsample or not is_shipped(type(dist))  # users seldom set that flag
     return can and any(name.startswith("r") for name in _own_samplers(dist))
 
 
 def sample_of(dist: Any) -> Tensor:
-    """One action in each state, by the method that the class itself defined last."""
+    """Draw one action in each state, by the method that the class itself defined last."""
     name = _own_samplers(dist)[0]
     if name.startswith("r") and not reparameterizes(dist):
         name = "sample"
@@ -54,28 +63,20 @@ def sample_of(dist: Any) -> Tensor:
 
 
 def core_of(dist: Any) -> Any:
-    """The distribution inside wrappers that only declare coordinates independent."""
+    """Return the distribution inside wrappers that only declare coordinates independent."""
     while behaves_as(dist, D.Independent):
         dist = dist.base_dist
     return dist
 
 
 def root_of(dist: Any) -> Any:
-    """The same, and inside shifts and scalings too, which keep the edges of a support."""
+    """Return the distribution inside ``Independent`` and affine maps, which keep its edges."""
     dist = core_of(dist)
     while type(dist) is D.TransformedDistribution and all(
         isinstance(step, D.AffineTransform) for step in _steps(dist)
     ):
         dist = core_of(dist.base_dist)
     return dist
-
-
-def squash_between(low: Any, high: Any, like: Tensor) -> Squash:
-    low, high = (
-        x if isinstance(x, int | float) else torch.as_tensor(x).to(like, non_blocking=like.is_cuda)
-        for x in (low, high)
-    )
-    return Squash(low, high)
 
 
 def is_learned(*values: Any) -> bool:
@@ -104,7 +105,7 @@ def _is_tanh(transform: Any) -> bool:
 
 
 def split_squash(dist: Any, like: Tensor) -> tuple[Any, Squash | None]:
-    """A distribution's latent part, and its final tanh if it has one with fixed bounds.
+    """Return a distribution's latent part, and its final tanh if it has one with fixed bounds.
 
     If the class overrides how it samples or scores, the latent part does not describe it, and
     ``None`` stands in its place.
@@ -124,7 +125,7 @@ def split_squash(dist: Any, like: Tensor) -> tuple[Any, Squash | None]:
         centre, radius = centre + radius * affine.loc, radius * affine.scale
     if is_learned(centre, radius) or not steps or not _is_tanh(steps.pop()):
         return dist, None
-    squash = squash_between(centre - radius, centre + radius, like)
+    squash = Squash(centre - radius, centre + radius, like=like)
     if not behaves_as(dist, D.TransformedDistribution, TanhNormal):
         return None, squash
     return D.TransformedDistribution(dist.base_dist, steps) if steps else dist.base_dist, squash

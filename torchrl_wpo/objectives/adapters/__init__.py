@@ -1,0 +1,1 @@
+"""Inspecting and running users' networks: unusual layers, modes, chunks and fallbacks."""
