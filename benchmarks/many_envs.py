@@ -21,7 +21,7 @@ from timing import race, report
 from torchrl_wpo import fit
 from torchrl_wpo.cli.composition import compose_run
 from torchrl_wpo.collectors.explorer import CHOICE, PREFIX
-from torchrl_wpo.runs.start import open_run
+from torchrl_wpo.runs.run import open_run
 
 RESULTS = HERE / "results" / "many_envs.jsonl"
 ENV = ["env.factory=environments.pendulums", "env.observations=[circle,thdot]"]

@@ -7,14 +7,14 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
 
 if TYPE_CHECKING:
-    from torchrl_wpo.api.loading import load
+    from torchrl_wpo.api.policy import load
     from torchrl_wpo.api.training import fit
 
 __version__ = "0.3.0"
 __all__ = ["NPGLoss", "RunError", "WPOLoss", "fit", "load"]
 
 # These need Hydra and Gymnasium, which a user of the losses alone should not wait for.
-_LAZY = {"fit": "training", "load": "loading"}
+_LAZY = {"fit": "training", "load": "policy"}
 
 
 def __getattr__(name: str) -> Any:

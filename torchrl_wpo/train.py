@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.cli import command
 from torchrl_wpo.cli.overrides import overridden_paths, resumed_groups
-from torchrl_wpo.runs.start import open_run
+from torchrl_wpo.runs.run import open_run
 from torchrl_wpo.trainers.signals import Stopped
 
 

@@ -14,8 +14,7 @@ from torch import distributions as D
 from torchrl.modules import MaskedCategorical
 
 from torchrl_wpo.agent.actions import ActionWriter
-from torchrl_wpo.agent.observations import ObservationReader
-from torchrl_wpo.agent.view import View
+from torchrl_wpo.agent.observations import ObservationReader, View
 from torchrl_wpo.modules.distributions import FORBIDDEN, likeliest
 from torchrl_wpo.modules.encoders import Encoder
 from torchrl_wpo.modules.heads import ChoicesHead

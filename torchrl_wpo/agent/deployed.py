@@ -12,7 +12,7 @@ from torchrl.envs import ExplorationType, exploration_type
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import RESTART, Agent
-from torchrl_wpo.agent.stacking import pushed
+from torchrl_wpo.agent.observations import pushed
 from torchrl_wpo.envs.actions import Action
 from torchrl_wpo.envs.spaces import ObservationField
 from torchrl_wpo.modules.networks import one_hots

@@ -1,4 +1,4 @@
-"""A trained policy as a user holds it."""
+"""A trained policy as a user holds it, and loading one from a run."""
 
 import copy
 from os import PathLike
@@ -13,7 +13,8 @@ from torchrl_wpo.cli.command import quiet_libraries
 from torchrl_wpo.config.parsing import parse_config
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.record.export import export_policy, signature
-from torchrl_wpo.runs.saved_policy import evaluate_agent
+from torchrl_wpo.runs.saved_run import SavedRun, evaluate_agent, load_agent
+from torchrl_wpo.runs.user_objects import UserObjects
 
 
 class Policy(Deployed):
@@ -59,3 +60,28 @@ class Policy(Deployed):
 
     def _on_the_cpu(self) -> Agent:
         return copy.deepcopy(self.module).cpu()
+
+
+def load(
+    folder: str | PathLike[str],
+    checkpoint: str = "last",
+    *,
+    trust: bool = False,
+    encoder: Any = None,
+) -> Policy:
+    """The policy of a run, on the CPU. The run's environment is not made.
+
+    Args:
+        folder: the run's folder.
+        checkpoint: ``"last"``, or ``"best"`` for the one with the highest evaluation.
+
+    Keyword Args:
+        trust: allow the run to execute code, which it needs to if it has its own encoder or
+            policy family. Only set this for a run that you would trust as a program.
+        encoder: the encoder that the run was trained with. Giving it needs no trust.
+    """
+    run = SavedRun(folder)
+    run.require_checkpoint("folder")
+    cfg = run.read_config()
+    UserObjects(encoder=encoder).attach(cfg)
+    return Policy(load_agent(run, cfg, checkpoint, trust), cfg, trust=trust)

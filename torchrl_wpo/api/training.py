@@ -20,7 +20,7 @@ from torchrl_wpo.cli.command import quiet_libraries
 from torchrl_wpo.cli.composition import compose_run
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.randomness import own_randomness
-from torchrl_wpo.runs.start import open_run
+from torchrl_wpo.runs.run import open_run
 from torchrl_wpo.runs.user_objects import UserObjects
 from torchrl_wpo.trainers.signals import Stopped
 

@@ -18,8 +18,9 @@ from omegaconf import OmegaConf
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.cli import command
-from torchrl_wpo.cli.overrides import as_hydra_reads, leaves, overridden_paths, resumed_groups
+from torchrl_wpo.cli.overrides import as_hydra_reads, overridden_paths, resumed_groups
 from torchrl_wpo.config.parsing import GROUPS
+from torchrl_wpo.record.run_folder import leaves
 
 _ONE_AT_A_TIME = threading.Lock()  # Hydra's state is global
 

@@ -2,13 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
-from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.config.parsing import GROUPS
+from torchrl_wpo.record.run_folder import leaves
 from torchrl_wpo.runs.saved_run import SavedRun
 
 _TEXT_KEYS = (
@@ -69,12 +68,3 @@ def overridden_paths(overrides: list[str]) -> list[list[str]]:
     """The path to each value that the overrides set."""
     parsed = OverridesParser.create().parse_overrides(overrides)
     return [path for o in parsed for path, _ in leaves(o.key_or_group.split("."), o.value())]
-
-
-def leaves(path: list[str], value: Any) -> Iterator[tuple[list[str], Any]]:
-    """Each value that is no dictionary, with its path."""
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from leaves([*path, str(key)], inner)
-    else:
-        yield path, value

@@ -7,7 +7,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.collectors import Collector
 
-from torchrl_wpo.agent.stacking import pushed
+from torchrl_wpo.agent.observations import pushed
 from torchrl_wpo.collectors.explorer import PREFIX, Explorer
 from torchrl_wpo.envs.layout import is_stateless
 from torchrl_wpo.envs.serial import SerialEnvs

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_wpo.agent.agent import Agent
-from torchrl_wpo.agent.stacking import pushed
+from torchrl_wpo.agent.observations import pushed
 from torchrl_wpo.data.finite import NotFinite
 from torchrl_wpo.envs.layout import EnvLayout, reset_all
 from torchrl_wpo.envs.randomness import own_randomness

@@ -4,7 +4,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
-from torchrl_wpo.agent.stacking import pushed
+from torchrl_wpo.agent.observations import pushed
 from torchrl_wpo.collectors.search import HeldActions, SparseRewardSearch
 from torchrl_wpo.envs.layout import EnvLayout, with_batch_of
 

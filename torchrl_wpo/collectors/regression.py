@@ -8,7 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from torchrl_wpo.agent.agent import Agent
-from torchrl_wpo.agent.stacking import pushed
+from torchrl_wpo.agent.observations import pushed
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.envs.layout import EnvLayout
 from torchrl_wpo.envs.serial import SerialEnvs

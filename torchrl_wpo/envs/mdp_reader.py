@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import wrappers
+from scipy.special import bdtrc
 
 from torchrl_wpo.envs import gym_spaces
 from torchrl_wpo.envs.finite_mdp import FiniteMDP, FiniteMDPEnv
@@ -23,7 +24,7 @@ _HARMLESS = (
     wrappers.RenderCollection,
 )
 _TRIAL_STEPS = 3000
-_IMPOSSIBLE = 25  # a count is not believed where the table gives it a chance below e to the −25
+_LEAST_CHANCE = 1e-11
 
 Outcomes = list[tuple[float, int, float, bool]]  # probability, next state, reward, terminated
 
@@ -115,17 +116,8 @@ def _check_against_steps(
         if pair is not None:
             for probability, after, reward, terminated in outcomes(*pair):
                 chances[after, np.float32(reward).item(), terminated] += probability
-        if any(_surprise(n, counts.total(), chances[x]) > _IMPOSSIBLE for x, n in counts.items()):
+        # The chance, by the table, that each outcome occurs at least as often as it did.
+        tails = (bdtrc(n - 1, counts.total(), min(chances[x], 1)) for x, n in counts.items())
+        if min(tails) < _LEAST_CHANCE:
             where = f"action {pair[1]} in state {pair[0]}" if pair else "reset()"
             raise UntrustedTable(f"{where} does not do what its table says")
-
-
-def _surprise(count: int, total: int, chance: float) -> float:
-    """Chernoff's bound on −log of the chance that an outcome occurs so often."""
-    share = count / total
-    if share <= chance + 1e-9:
-        return 0.0
-    if chance <= 0:
-        return math.inf
-    rest = (1 - share) * math.log((1 - share) / (1 - chance)) if share < 1 else 0.0
-    return total * (share * math.log(share / chance) + rest)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,15 @@ def write_whole(path: Path, content: str | bytes) -> None:
     staged = path.with_name(f".{path.name}.new")
     staged.write_bytes(content.encode() if isinstance(content, str) else content)
     staged.replace(path)
+
+
+def leaves(path: list[str], value: Any) -> Iterator[tuple[list[str], Any]]:
+    """Each value of a plain config that is no dictionary, with its path."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from leaves([*path, str(key)], inner)
+    else:
+        yield path, value
 
 
 class RunFolder:

@@ -1,13 +1,13 @@
 """Opening a run in Weights & Biases, as W&B's own settings and sweeps ask."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torchrl.record.loggers import WandbLogger
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.record.run_folder import leaves
 
 
 def wandb_settings() -> Any:
@@ -65,12 +65,5 @@ def log_config(run: Any, values: dict[str, Any]) -> None:
     run.config.update(values, allow_val_change=True)
     for key, value in values.items():
         if isinstance(value, dict) and run.config.get(key) != value:
-            run.config.update(dict(_dotted(key, value)), allow_val_change=True)
-
-
-def _dotted(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) and value:
-        for name, inner in value.items():
-            yield from _dotted(f"{key}.{name}", inner)
-    else:
-        yield key, value
+            dotted = {".".join(path): inner for path, inner in leaves([key], value)}
+            run.config.update(dotted, allow_val_change=True)

@@ -3,11 +3,11 @@
 import logging
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.record.curves import Curve
+from torchrl_wpo.record.run_folder import leaves
 from torchrl_wpo.runs.saved_run import SavedRun
 
 _log = logging.getLogger(__name__)
@@ -26,15 +26,8 @@ def _settings(cfg: Config) -> dict[str, str]:
     values["env"] = cfg.env.model_dump(exclude={"name", "factory", "from_python"})
     values["eval"] = cfg.eval.model_dump(include={"max_steps"})
     # Each seed may start from a run of its own.
-    return _flat(values | {"stop": cfg.stop.model_dump(), "init_from": cfg.init_from is not None})
-
-
-def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in values.items():
-        name = f"{prefix}{key}"
-        flat |= _flat(value, f"{name}.") if isinstance(value, dict) else {name: str(value)}
-    return flat
+    values |= {"stop": cfg.stop.model_dump(), "init_from": cfg.init_from is not None}
+    return {".".join(path): str(value) for path, value in leaves([], values)}
 
 
 def _label(settings: dict[str, str], rivals: list[dict[str, str]]) -> str:

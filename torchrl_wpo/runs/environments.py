@@ -7,20 +7,17 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
 from torchrl_wpo._errors import RunError, raised_by_user
 from torchrl_wpo.agent.agent import Agent
-from torchrl_wpo.agent.stacking import pushed
 from torchrl_wpo.builders.environments import as_batch, core_of, is_lent, make_another
 from torchrl_wpo.collectors.evaluation import Episodes, episode_returns
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs import adapters
 from torchrl_wpo.envs.inference import fitting, reader_of
-from torchrl_wpo.envs.layout import EnvLayout, reset_all
-from torchrl_wpo.envs.randomness import own_randomness
+from torchrl_wpo.envs.layout import EnvLayout
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.migrations import upgrade_spaces
 from torchrl_wpo.record.run_folder import RunFolder
@@ -61,12 +58,11 @@ class RunEnvs:
         self._trains, self._on_device = training, on_device
         self._built: list[Any] = []
         self._spare: list[Any] = []
-        with ExitStack() as on_failure:
-            on_failure.callback(self._opened.close)
+        with self._opened:  # which closes them all, unless this block ends well
             self.first = self._build()
             self.spaces = find_spaces(self.first)
             self._plan(training and cfg.collector.name == "local")
-            on_failure.pop_all()
+            self._opened = self._opened.pop_all()
 
     def _build(self) -> Any:
         env = make_another(self._cfg.env, self._built)
@@ -115,10 +111,9 @@ class RunEnvs:
 
     @property
     def copies_per_worker(self) -> int:
-        own_batch = adapters.has_own_batch(self.first)
-        return (
-            self.evaluation.batch_size.numel() if own_batch or self.shared else self._train_copies
-        )
+        if adapters.has_own_batch(self.first) or self.shared:
+            return self.evaluation.batch_size.numel()
+        return self._train_copies
 
     def episodes(self) -> Episodes:
         """What an evaluation plays."""
@@ -131,19 +126,14 @@ class RunEnvs:
     def evaluate(self, agent: Agent) -> Tensor:
         return episode_returns(agent, self.evaluation, self.layout, self.episodes())
 
-    @torch.no_grad()
     def check_step(self, agent: Agent) -> None:
         """Take one step, since an environment may accept a keyword that it then cannot use."""
         if not (kwargs := self._cfg.env.kwargs):
             return
         try:
-            with own_randomness(0):
-                self.evaluation.set_seed(self._cfg.eval.seed)
-                state = reset_all(self.evaluation)
-                arrays = pushed(self.spaces.fields, None, self.layout.observations(state))
-                arrays = agent.observations.select(arrays)
-                agent.observations.check(agent.observations(*arrays))
-                self.evaluation.step(self.layout.write_action(state, agent(*arrays)))
+            episode_returns(
+                agent, self.evaluation, self.layout, Episodes(1, 1, self._cfg.eval.seed)
+            )
         except (TypeError, ValueError) as error:
             if raised_by_user(error):
                 raise

@@ -14,8 +14,7 @@ from torchrl_wpo.config.values import Count, Natural, Schema
 from torchrl_wpo.record.export import SUFFIXES, check_destination, export_policy, signature
 from torchrl_wpo.record.video import record_video
 from torchrl_wpo.runs.environments import RunEnvs, saved_spaces
-from torchrl_wpo.runs.saved_policy import check_trust, load_agent, restored
-from torchrl_wpo.runs.saved_run import SavedRun
+from torchrl_wpo.runs.saved_run import SavedRun, check_trust, load_agent, restored
 
 
 class _Options(Schema):

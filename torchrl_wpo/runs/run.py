@@ -1,9 +1,11 @@
-"""Building a whole run from its config."""
+"""From a composed config to a run that trains. ``train`` and ``fit`` both come here."""
 
 import copy
 import logging
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +17,8 @@ from torchrl_wpo.builders.agents import make_agent, new_spaces
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.collectors import check_collector, count_envs, make_collector
 from torchrl_wpo.builders.loggers import make_destination
-from torchrl_wpo.config.parsing import resolve_sizes
+from torchrl_wpo.config.parsing import parse_config, resolve_sizes
+from torchrl_wpo.config.resume import resumed_config
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.envs.mdp_reader import NoTable, UntrustedTable, read_mdp
@@ -25,7 +28,7 @@ from torchrl_wpo.runs.environments import FindSpaces, RunEnvs, saved_spaces
 from torchrl_wpo.runs.requeue import Job
 from torchrl_wpo.runs.saved_run import SavedRun
 from torchrl_wpo.runs.summary import choices, summary
-from torchrl_wpo.runs.user_objects import name_of
+from torchrl_wpo.runs.user_objects import ROLES, UserObjects, name_of
 from torchrl_wpo.runs.warm_start import WarmStart
 from torchrl_wpo.trainers.loop import Loop
 from torchrl_wpo.trainers.reporter import Reporting, Watch
@@ -42,23 +45,25 @@ class Run(Loop):
     Args:
         cfg: the config.
         folder: the run's folder.
-        watch: as in ``Reporting``.
+        watch: is given each row of metrics, and may end the run. See ``Reporting``.
         job: the command that a scheduler may start again.
 
     Attributes:
         resumes: whether the folder already has a checkpoint.
     """
 
+    folder: SavedRun
+
     def __init__(
         self, cfg: Config, folder: SavedRun, watch: Watch | None = None, job: Job | None = None
     ) -> None:
-        self.cfg, self._saved_run, self._watch, self._job = cfg, folder, watch, job or Job({})
-        self.resumes = bool(folder.checkpoints.paths())
+        self.cfg, self._watch, self._job = cfg, watch, job or Job({})
+        self.resumes = resumes = bool(folder.checkpoints.paths())
         device = find_device(cfg)
         make_destination(cfg)  # so that it is refused before an environment is made
         check_collector(cfg)
-        start = WarmStart(cfg) if cfg.init_from is not None and not self.resumes else None
-        find: FindSpaces = saved_spaces(cfg, folder) if self.resumes else partial(new_spaces, cfg)
+        start = WarmStart(cfg) if cfg.init_from is not None and not resumes else None
+        find: FindSpaces = saved_spaces(cfg, folder) if resumes else partial(new_spaces, cfg)
         seed_everything(cfg.seed)
         with current(device), ExitStack() as on_failure:
             spaces = (lambda env: start.spaces(find(env), env)) if start else find
@@ -69,7 +74,7 @@ class Run(Loop):
             resolve_sizes(cfg, count_envs(cfg, self.envs))
             if cfg.device == "auto" and self.envs.layout.device.type == "cuda":
                 device = self.envs.layout.device
-            if cfg.env.from_python and not self.resumes:
+            if cfg.env.from_python and not resumes:
                 cfg.env.name = name_of(self.envs.first)
             with current(device):
                 self._build(cfg, folder, device, start)
@@ -157,7 +162,7 @@ class Run(Loop):
     def train(self, *, resume: bool) -> dict[str, Any]:
         # A run is one learner. Any other rank is a collector's worker, or another run.
         with self.envs, current(self.learner.device), across_ranks(False):
-            self._saved_run.write_modules(self.cfg)
+            self.folder.write_modules(self.cfg)
             self._job.mark(self.folder)
             if self.cfg.summary:
                 tqdm.write(summary(self.cfg, self.learner, self.folder.path))
@@ -168,3 +173,46 @@ class Run(Loop):
                 self._job.mark(self.folder, warned=stop.by_scheduler)
                 stop.pass_on()
                 raise
+
+
+def open_run(
+    values: dict[str, Any],
+    overridden: list[list[str]],
+    new_folder: str | Path,
+    given: UserObjects | None = None,
+    watch: Callable[..., bool] | None = None,
+) -> Run:
+    """A new run, or the one that ``values["resume"]`` names.
+
+    Args:
+        values: the composed config.
+        overridden: the path to each value that the user set.
+        new_folder: the folder of a new run.
+        given: the objects that came from Python.
+        watch: is called as ``Reporting.watch`` is, with the config first.
+    """
+    given, resume = given or UserObjects(), values.pop("resume", None)
+    folder = SavedRun(new_folder if resume is None else str(resume))
+    job = Job(values)
+    # The objects from Python are not in the config, so a like run elsewhere may be another's.
+    search = (given.env is None or given.env_name is not None) and not given.modules()
+    if resume is None and (earlier := job.earlier_run(folder.path, search=search)):
+        with suppress(OSError):
+            folder.path.rmdir()  # if Hydra has just made it
+        folder, resume, overridden = SavedRun(earlier), earlier, [["device"]]
+    if resume is not None:
+        folder.require_checkpoint("resume")
+        cfg = resumed_config(folder.read_config(), values, overridden)
+        given.attach(cfg)
+        given.warn_if_named_otherwise(cfg)
+        folder.read_modules(cfg, ROLES)
+    elif folder.holds_run():
+        raise RunError(
+            f"{folder.path} already holds a run: go on with resume={folder.path}, "
+            "or choose another folder (hydra.run.dir)."
+        )
+    else:
+        given.record(values)
+        cfg = parse_config(values)
+        given.attach(cfg)
+    return Run(cfg, folder, partial(watch, cfg) if watch else None, job)

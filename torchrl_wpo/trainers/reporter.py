@@ -1,6 +1,8 @@
-"""What a run tells its user: rows of metrics, the progress bar, the curve and the result."""
+"""Evaluating a run as it goes, keeping its best policy, and telling its user."""
 
 import copy
+import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +13,58 @@ from tqdm import tqdm
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.collectors.regression import policy_table
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
+from torchrl_wpo.record.checkpoints import Checkpoints
 from torchrl_wpo.record.curves import save_curves
 from torchrl_wpo.record.export import export_policy
 from torchrl_wpo.record.loggers import Destination, Loggers
 from torchrl_wpo.record.metrics import Metrics
 from torchrl_wpo.record.progress import Progress
 from torchrl_wpo.record.run_folder import RunFolder
-from torchrl_wpo.trainers.best import Best
 
+_log = logging.getLogger(__name__)
 Watch = Callable[[int, dict[str, float], Agent], bool]
+
+
+class Best:
+    """Saves ``agent`` whenever its evaluation is at least the highest so far.
+
+    Args:
+        checkpoints: the run's.
+        agent: the policy that is evaluated.
+        progress: the run's counters.
+        evaluate: gives an agent's returns.
+        episodes: plain values that say which episodes those are. If a resumed run plays others,
+            the saved policy plays them too, so that the two returns can be compared.
+    """
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        agent: Agent,
+        progress: Progress,
+        evaluate: Callable[[Agent], Tensor],
+        episodes: list[Any],
+    ) -> None:
+        self._checkpoints, self._episodes = checkpoints, episodes
+        self._spaces, self._parts = (
+            agent.observations.spaces,
+            {"agent": agent, "progress": progress},
+        )
+        notes = checkpoints.best_notes()
+        self._highest = notes["eval_return"] if notes else -math.inf
+        if notes and notes["episodes"] != episodes:
+            checkpoints.load_best({"agent": (saved := copy.deepcopy(agent))})
+            self._highest = float(evaluate(saved).mean())
+
+    def offer(self, eval_return: float) -> None:
+        if eval_return < self._highest:
+            return
+        try:
+            notes = {"eval_return": eval_return, "episodes": self._episodes}
+            self._checkpoints.save_best(self._parts, self._spaces, notes)
+            self._highest = eval_return
+        except OSError as error:
+            _log.warning(f"The best policy so far was not saved: {error}.")
 
 
 @dataclass(frozen=True)
