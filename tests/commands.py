@@ -8,7 +8,7 @@ import time
 from unittest import mock
 
 import pytest
-from folders import metric, newest, result  # noqa: F401
+from folders import result
 from hydra._internal.hydra import Hydra
 
 from torchrl_wpo import evaluate, plot, train
@@ -80,17 +80,6 @@ def refusal(function, *arguments):
     assert isinstance(stop.value.code, str)
     assert len(stop.value.code.splitlines()) <= 2
     return stop.value.code
-
-
-def build(folder, *overrides):
-    from torchrl_wpo.builders.config import parse_config
-    from torchrl_wpo.cli.composition import compose_run
-    from torchrl_wpo.runs.run import Run
-    from torchrl_wpo.runs.saved_run import SavedRun
-
-    values, _, _ = compose_run(overrides, {}, folder)
-    del values["resume"]
-    return Run(parse_config(values), SavedRun(folder))
 
 
 def reopened(folder):

@@ -1,9 +1,11 @@
 import gc
 import multiprocessing
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import commands
 import gymnasium as gym
 import pytest
 import torch
@@ -34,11 +36,23 @@ def seeded():
 @pytest.fixture(autouse=True)
 def unrendered(request, monkeypatch):
     """A tiny run spends a seventh of its time on its picture, so only some tests render it."""
-    rendered = ("test_train.py", "test_after_training.py", "test_manual.py", "test_examples.py")
-    if request.path.name not in rendered:
+    if request.path.name not in ("test_plot.py", "test_examples.py"):
         monkeypatch.setattr(
             "matplotlib.figure.Figure.savefig", lambda _, path, **__: Path(path).touch()
         )
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    commands.run(folder, *commands.TINY)
+    return folder
+
+
+@pytest.fixture
+def trained(finished_run, tmp_path):
+    """The folder of a tiny run of WPO on Pendulum, which the test may change."""
+    return shutil.copytree(finished_run, tmp_path / "run")
 
 
 @pytest.fixture

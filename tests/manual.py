@@ -1,11 +1,15 @@
 """Reading the manual's pages."""
 
+import contextlib
+import io
 import json
 import re
 from pathlib import Path
 
-from torchrl_wpo.cli.composition import compose_run
-from torchrl_wpo.config.schema import value_at
+from commands import call_once
+from omegaconf import OmegaConf
+
+from torchrl_wpo import train
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -21,12 +25,16 @@ def blocks(name):
 
 
 def defaults(overrides):
-    values, _, _ = compose_run(overrides.split(), {}, None)
-    return values
+    """The config that ``train --cfg job`` prints for these overrides."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        call_once(train, *overrides.split(), "--cfg", "job", "--resolve")
+    return OmegaConf.to_container(OmegaConf.create(printed.getvalue()))
 
 
 def shown(values, key):
     """A key's value as the reference prints it."""
-    value = value_at(values, key.split("."))
+    value = values
+    for name in key.split("."):
+        value = value[name]
     value = round(value, 4) if isinstance(value, float) else value
     return json.dumps(value).replace('"', "")

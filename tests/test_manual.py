@@ -8,14 +8,10 @@ import sys
 
 import pytest
 from commands import call
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from manual import PAGES, ROOT, blocks, defaults, shown, text_of
 
 import torchrl_wpo
-from torchrl_wpo.builders.algorithms import ALGORITHMS
-from torchrl_wpo.builders.families import FAMILIES
-from torchrl_wpo.builders.networks import NETWORKS
-from torchrl_wpo.config import schema
-from torchrl_wpo.runs.run import Run
 
 # These take long to start, and other tests run them. Here their configs are only composed.
 SLOW = ("collector=ray", "collector=sync", "env.pixels", "hydra/launcher", "hydra/sweeper")
@@ -25,17 +21,24 @@ EXTRAS = {"dm_control": "dm_control", "HalfCheetah": "mujoco", "my_envs": "vmas"
 @pytest.fixture
 def small(monkeypatch, tmp_path):
     """Every run is short, and works in a folder from which its modules can be imported."""
-    build = Run.__init__
+    compose, fit = ConfigLoaderImpl.load_configuration, torchrl_wpo.fit
 
-    def shrunk(self, cfg, *others, **options):
-        cfg.total_frames, cfg.eval.episodes, cfg.eval.max_steps = 1, 1, 5
-        cfg.algo.frames_per_batch = min(cfg.algo.frames_per_batch, 100)
-        cfg.per_env.clear()
-        if hasattr(cfg.algo, "warmup_frames"):
-            cfg.algo.warmup_frames, cfg.algo.updates_per_step, cfg.algo.batch_size = 0, 0.04, 16
-        build(self, cfg, *others, **options)
+    def shrunk(*arguments, **keywords):
+        cfg = compose(*arguments, **keywords)
+        if "algo" in cfg:
+            cfg.total_frames, cfg.eval.episodes, cfg.eval.max_steps = 1, 1, 5
+            cfg.algo.frames_per_batch = 100
+            if "warmup_frames" in cfg.algo:
+                cfg.algo.warmup_frames, cfg.algo.updates_per_step, cfg.algo.batch_size = 0, 0.04, 16
+        return cfg
 
-    monkeypatch.setattr(Run, "__init__", shrunk)
+    def short_fit(*arguments, **keywords):
+        if "total_frames" in keywords:
+            keywords["total_frames"] = 1
+        return fit(*arguments, **keywords)
+
+    monkeypatch.setattr(ConfigLoaderImpl, "load_configuration", shrunk)
+    monkeypatch.setattr(torchrl_wpo, "fit", short_fit)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
 
@@ -87,19 +90,21 @@ def test_the_files_that_a_page_names_exist(page):
     assert [path for path in paths if not path.exists()] == []
 
 
-def keys_of(kind, prefix=""):
-    for name, field in kind.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, schema.Schema):
-            yield from keys_of(field.annotation, f"{prefix}{name}.")
+def keys_of(values, prefix=""):
+    for name, value in values.items():
+        key = prefix + name
+        if isinstance(value, dict) and key not in ("env.kwargs", "collector.ray_init"):
+            yield from keys_of(value, f"{key}.")
         else:
-            yield prefix + name
+            yield key
 
 
-def test_the_config_page_has_every_key_of_the_schema_with_its_default(monkeypatch):
+def test_the_config_page_has_every_key_with_its_default(monkeypatch):
     monkeypatch.delitem(os.environ, "WANDB_PROJECT", raising=False)
-    expected = {"resume", *keys_of(schema.Config)}
-    for group, table in {"algo": ALGORITHMS, "policy": FAMILIES, "network": NETWORKS}.items():
-        expected |= {key for row in table.values() for key in keys_of(row.schema, f"{group}.")}
+    expected = set()
+    for group in ("algo", "policy", "network", "collector", "logger"):
+        for path in ROOT.glob(f"conf/{group}/[a-z]*.yaml"):
+            expected.update(keys_of(defaults(f"{group}={path.stem}")))
     _, *sections = re.split(r"<!-- defaults: (.*?) -->", text_of("config.md"))
     listed = set()
     for overrides, table in zip(sections[::2], sections[1::2], strict=True):

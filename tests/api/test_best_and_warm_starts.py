@@ -8,18 +8,18 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from commands import TINY, TINY_ON_POLICY, build, metric, reopened, run_evaluate
+from commands import TINY, TINY_ON_POLICY, TINY_TRPO, run, run_evaluate
+from folders import copy_at, metadata, metric, saved, starting_with
 
 from torchrl_wpo import RunError, fit, load
-from torchrl_wpo.runs import warm_start
-from torchrl_wpo.trainers.best import Best
 
-TRPO = ["algo=trpo", *TINY_ON_POLICY, "eval.interval=100"]
+TRPO = [*TINY_TRPO, "eval.interval=100"]
+GRU = ["network=gru", "network.sequence_length=4"]
 
 
-def paying(bonus):
+def paying(bonus, first=0):
     """``Cue``, and a callback after which its reward is ``bonus[frames]`` higher."""
-    now = [0]
+    now = [first]
 
     class Paying(cue.Cue):
         def step(self, action):
@@ -57,16 +57,17 @@ def test_evaluate_may_choose_the_best(tmp_path, capsys):
 
 
 def test_returns_of_other_episodes_are_not_compared(tmp_path):
-    def evaluate(agent):
-        return agent.network[0].output.bias.detach() + 100
-
-    fit(*TRPO, folder=tmp_path)
-    run, before = reopened(tmp_path), (tmp_path / "best.torchrl").read_bytes()
-    best = Best(run.folder.checkpoints, run.agent, run.progress, evaluate, ["other episodes"])
-    best.offer(50)
-    assert (tmp_path / "best.torchrl").read_bytes() == before
-    best.offer(150)
-    assert run.folder.checkpoints.best_notes()["eval_return"] == 150
+    """The best policy got about 0 in the old episodes, and gets about 100 in the new ones."""
+    fit(paying({})[0], *TRPO, total_frames=200, folder=tmp_path)
+    best, kept = tmp_path / "best.torchrl", {}
+    before = best.read_bytes()
+    make, change = paying({300: 50, 500: 150}, first=100)
+    keep = lambda report: kept.update({report.frames: best.read_bytes()})  # noqa: E731
+    other = ["eval.seed=5", "eval.interval=200", "total_frames=600"]
+    done = fit(make, *other, resume=tmp_path, callbacks=[change, keep])
+    assert dict(metric(tmp_path, "eval/return"))[400] == pytest.approx(50, abs=3)
+    assert kept[500] == before
+    assert metadata(best)["best"]["eval_return"] == done.eval_return > 140
 
 
 def test_a_run_ends_at_its_goal(tmp_path):
@@ -85,46 +86,43 @@ def offset():
     return gym.wrappers.TransformObservation(cue.Cue(), shift, cue.box(0, 2e9, dtype=float))
 
 
-def critic_weights(folder):
-    state = reopened(folder).learner.loss.state_dict()
-    return {
-        key: x for key, x in state.items() if key.startswith(("qvalue", "critic_", "log_alpha"))
-    }
-
-
 @pytest.mark.parametrize(
     ("first", "second"),
     [
         (
-            [*TINY, "network=gru"],
-            [*TINY, "network=gru", "algo=sac", "policy=gaussian", "algo.tau=0.1"],
+            [*TINY, *GRU],
+            [*TINY, *GRU, "algo=sac", "policy=gaussian", "algo.tau=0.1"],
         ),
         (TRPO, ["algo=ppo", *TINY_ON_POLICY]),
     ],
 )
 def test_init_from_takes_the_networks_and_normalisers(first, second, tmp_path):
     old = fit(offset, *first, folder=tmp_path / "old")
-    run = build(
-        tmp_path / "new",
-        *second,
-        f"env.factory={__name__}.offset",
-        "seed=1",
-        "eval.seed=2",
-        f"init_from='{old.folder}'",
+    new = fit(offset, *second, "eval.seed=2", seed=1, init_from=old.folder, folder=tmp_path / "new")
+    assert new.frames == 300
+    at_the_start = load(copy_at(new.folder, 0, tmp_path / "start"))
+    observations = 1e9 + np.linspace(-1, 1, 5)[:, None]
+    np.testing.assert_array_equal(
+        at_the_start.predict(observations), load(old.folder).predict(observations)
     )
-    observations = 1e9 + torch.linspace(-1, 1, 5, dtype=torch.float64)[:, None]
-    for agent in (run.agent, run.acting, run.evaluated):
-        np.testing.assert_array_equal(
-            agent(observations).detach(), load(old.folder).predict(observations)
-        )
-    state = run.learner.loss.state_dict()
-    for key, weight in critic_weights(old.folder).items():
-        if key != "critic_coeff":
-            assert torch.equal(state[key], weight), key
-            assert torch.equal(state.get(f"target_{key}", weight), weight), key
-    assert run.train(resume=False)["frames"] == 300
+    taken, start = saved(old.folder), saved(new.folder, 0)
+    for agent in starting_with(start, "agent", "latest_agent").values():
+        torch.testing.assert_close(agent, taken["agent"], rtol=0, atol=0)
+    critics = starting_with(taken["learner"]["loss"], "qvalue", "critic_network", "log_alpha")
+    assert critics
+    state = start["learner"]["loss"]
+    for key, weight in critics.items():
+        assert torch.equal(state[key], weight), key
+        assert torch.equal(state.get(f"target_{key}", weight), weight), key
     shutil.rmtree(old.folder)
     assert fit(resume=tmp_path / "new", total_frames=400).frames == 400
+
+
+def test_init_from_collects_its_first_batch_with_the_policy_that_it_took(tmp_path):
+    """A new policy gets less than −0.22, which is the best that a blind one can."""
+    old = fit(cue.Cue, *cue.TRPO, folder=tmp_path / "old")
+    new = fit(cue.Cue, *cue.TRPO, total_frames=400, init_from=old.folder, folder=tmp_path / "new")
+    assert metric(new.folder, "train/return")[0][1] > -0.2
 
 
 @pytest.fixture(scope="module")
@@ -150,11 +148,9 @@ def test_init_from_says_what_does_not_fit(source, overrides, message, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
-def test_a_critic_that_does_not_fit_starts_afresh(source, tmp_path, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(warm_start._log, "warning", warnings.append)
-    assert fit(*TINY, "algo.critic_hidden=[9]", init_from=source, folder=tmp_path).frames == 300
-    assert "algo.critic_hidden is [8] there, and [9] here" in warnings[0]
+def test_a_critic_that_does_not_fit_starts_afresh(source, tmp_path, capfd):
+    assert run(tmp_path, *TINY, "algo.critic_hidden=[9]", f"init_from='{source}'")["frames"] == 300
+    assert "algo.critic_hidden is [8] there, and [9] here" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -162,7 +158,9 @@ def test_init_from_takes_a_heads_limits_with_its_weights(version, tmp_path):
     stored = Path(__file__).parents[1] / f"fixtures/format_{version}/cholesky"
     old = shutil.copytree(stored, tmp_path / "old")
     overrides = "algo.actor_hidden=[4]", "policy=cholesky", "policy.limit=entries"
-    run = build(tmp_path / "new", *TINY, *overrides, f"init_from='{old}'")
-    states = torch.randn(5, 3)
-    before, after = (x.distribution(states).base_dist for x in (reopened(old).evaluated, run.agent))
-    assert torch.equal(after.scale_tril, before.scale_tril)
+    new = fit(*TINY, *overrides, total_frames=100, init_from=old, folder=tmp_path / "new").folder
+    states, draws = torch.randn(50, 3), []
+    for policy in (load(old), load(copy_at(new, 0, tmp_path / "start"))):
+        torch.manual_seed(0)
+        draws.append(policy.predict(states, deterministic=False))
+    np.testing.assert_array_equal(*draws)

@@ -18,14 +18,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from commands import TINY, TINY_ON_POLICY, metric, refusal, result, run, run_evaluate
+from commands import TINY, TINY_ON_POLICY, TINY_TRPO, refusal, run, run_evaluate
+from folders import metric, newest, result
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 from torchrl_wpo import RunError, fit, load
-
-TRPO = ["algo=trpo", *TINY_ON_POLICY]
 
 
 def files(folder):
@@ -53,12 +52,12 @@ def test_keywords_are_config_keys_and_text_stays_text(tmp_path, monkeypatch):
     assert (saved["algo"]["name"], saved["algo"]["gamma"], done.frames) == ("trpo", 0.5, 100)
     assert (saved["eval"]["episodes"], saved["eval"]["max_steps"]) == (1, 10)
     assert saved["logger"]["name"] == "1.10, é='"
-    assert fit(*TRPO, folder="${x} é,[1]").folder == tmp_path / "${x} é,[1]"
+    assert fit(*TINY_TRPO, folder="${x} é,[1]").folder == tmp_path / "${x} é,[1]"
 
 
 def test_a_run_from_a_lambda_loads_without_trust_and_says_how_to_go_on(tmp_path):
     make = lambda: gym.make("Pendulum-v1", g=3.0)  # noqa: E731
-    done = fit(make, *TRPO, folder=tmp_path)
+    done = fit(make, *TINY_TRPO, folder=tmp_path)
     assert load(tmp_path).evaluate(make).mean() == done.eval_return
     assert "fit(env, resume=FOLDER)" in refusal(run_evaluate, tmp_path, "trust=true")
     for attempt in (load(tmp_path).evaluate, lambda: fit(resume=tmp_path)):
@@ -74,7 +73,7 @@ def test_a_run_from_a_lambda_loads_without_trust_and_says_how_to_go_on(tmp_path)
 
 
 def test_a_class_is_saved_by_its_import_path(tmp_path):
-    done = fit(cue.Delayed, *TRPO, "+env.kwargs.delay=1", folder=tmp_path)
+    done = fit(cue.Delayed, *TINY_TRPO, "+env.kwargs.delay=1", folder=tmp_path)
     with pytest.raises(RunError, match=r"env\.factory=cue\.Delayed.*trust=True"):
         load(tmp_path).evaluate()
     for returns in (load(tmp_path, trust=True).evaluate(), load(tmp_path).evaluate(cue.Delayed)):
@@ -88,17 +87,12 @@ class Closes(cue.Cue):
         self.closed = True
 
 
-@pytest.mark.parametrize("overrides", [TINY, TRPO])
+@pytest.mark.parametrize("overrides", [TINY, TINY_TRPO])
 def test_one_environment_is_used_and_left_open(overrides, tmp_path):
     env = Closes()
     done = fit(env, *overrides, folder=tmp_path)
     assert done.policy.evaluate().mean() == done.eval_return
     assert not env.closed
-
-
-def test_workers_make_environments_from_a_lambda(tmp_path):
-    done = fit(lambda: gym.make("Pendulum-v1"), *TRPO, "collector=sync", folder=tmp_path)
-    assert done.frames >= 300
 
 
 def test_callbacks_see_each_row_and_may_add_to_it_or_end_the_run(tmp_path):
@@ -111,7 +105,7 @@ def test_callbacks_see_each_row_and_may_add_to_it_or_end_the_run(tmp_path):
 
     stop = lambda report: np.int64(report.frames) >= 200  # noqa: E731
     options = {"total_frames": 5000, "eval.interval": 1000}
-    done = fit(*TRPO, callbacks=[stop, watch], folder=tmp_path, **options)
+    done = fit(*TINY_TRPO, callbacks=[stop, watch], folder=tmp_path, **options)
     assert [report.frames for report in seen] == [100, 200]
     assert "train/loss_critic" in seen[0].metrics
     kept = [(report.frames, report.policy.predict(np.ones(3))[0]) for report in seen]
@@ -144,8 +138,8 @@ def interrupts(report):
 )
 def test_a_run_is_saved_before_a_callbacks_error(callback, kind, message, tmp_path):
     with pytest.raises(kind, match=message):
-        fit(*TRPO, callbacks=callback, folder=tmp_path)
-    assert (tmp_path / "checkpoints").glob("*200.torchrl").__next__()
+        fit(*TINY_TRPO, callbacks=callback, folder=tmp_path)
+    assert newest(tmp_path) == 200
     assert fit(resume=tmp_path).frames == 300
     assert [frames for frames, _ in metric(tmp_path, "train/loss_critic")] == [100, 200, 300]
 
@@ -200,7 +194,7 @@ def test_fit_inside_a_users_hydra_application(tmp_path, monkeypatch):
 
     @hydra.main(str(tmp_path), "config", version_base="1.2")
     def application(cfg):
-        seen.append(fit(*TRPO, seed=cfg.seed, folder=tmp_path / "run").frames)
+        seen.append(fit(*TINY_TRPO, seed=cfg.seed, folder=tmp_path / "run").frames)
         seen.extend([cfg.name, HydraConfig.get().runtime.output_dir, str(hydra.version.getbase())])
         seen.append(OmegaConf.to_container(hydra.compose("config"))["seed"])
 
@@ -214,7 +208,7 @@ def test_fit_beside_stored_configs_that_have_our_files_names(tmp_path, monkeypat
     store = ConfigStore.instance()
     monkeypatch.setattr(store, "repo", dict(store.repo))
     store.store("config", {"seed": 9, "own": 1})
-    assert fit(*TRPO, folder=tmp_path).frames == 300
+    assert fit(*TINY_TRPO, folder=tmp_path).frames == 300
     assert store.load("config.yaml").node.own == 1
     assert store.load("logger/csv.yaml").node._target_.startswith("torchrl.")
 
@@ -224,7 +218,7 @@ def test_fit_in_a_notebook_with_its_own_environment_and_encoder(tmp_path):
         "import gymnasium as gym, numpy as np, torch\nfrom torchrl_wpo import fit, load",
         "class Mine(gym.Wrapper):\n  def __init__(self): super().__init__(gym.make('Pendulum-v1'))",
         "class Own(torch.nn.Linear):\n    def __init__(self, size): super().__init__(size, 5)",
-        f"first, done = (fit(Mine, *{TRPO}, 'progress=true', encoder=Own) for _ in range(2))",
+        f"first, done = (fit(Mine, *{TINY_TRPO}, 'progress=true', encoder=Own) for _ in range(2))",
         "assert first.eval_return == done.eval_return and first.folder != done.folder",
         "print(done.folder, done.policy.predict(np.ones(3))[0].item(), end='')",
     ]
@@ -256,20 +250,8 @@ def test_a_run_starts_with_a_summary(tmp_path, capsys):
         "compiled": "no",
         "folder": str(tmp_path / "a"),
     }
-    fit(*TRPO, summary=False, folder=tmp_path / "b")
+    fit(*TINY_TRPO, summary=False, folder=tmp_path / "b")
     assert not capsys.readouterr().out
-
-
-def test_a_run_says_so_before_it_compiles(tmp_path, capsys, monkeypatch):
-    said = []
-
-    def compile(graph, inputs):
-        said.append(capsys.readouterr().out)
-        return graph
-
-    monkeypatch.setattr("torchrl_wpo._private.compile_graph", compile)
-    fit(*TINY, "update.compile=true", folder=tmp_path)
-    assert ["Compiling the update" in text for text in said] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -293,7 +275,10 @@ def test_sections_as_dictionaries_choose_their_groups(tmp_path):
 
 
 def test_a_policy_survives_pickling_and_warns_of_other_bounds(tmp_path, capfd, caplog):
-    policy, observation = fit("Pendulum-v1", *TRPO, folder=tmp_path).policy, np.ones(3, np.float32)
+    policy, observation = (
+        fit("Pendulum-v1", *TINY_TRPO, folder=tmp_path).policy,
+        np.ones(3, np.float32),
+    )
     assert pickle.loads(pickle.dumps(policy)).predict(observation) == policy.predict(observation)
     policy.evaluate(gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), -1, 1))
     assert "not rescaled" in capfd.readouterr().err + caplog.text
@@ -302,4 +287,4 @@ def test_a_policy_survives_pickling_and_warns_of_other_bounds(tmp_path, capfd, c
 def test_a_callback_cannot_evaluate_in_the_environment_that_is_training(tmp_path):
     env = gym.make("Pendulum-v1")
     with pytest.raises(RunError, match="training in that environment"):
-        fit(env, *TRPO, folder=tmp_path, callbacks=[lambda row: row.policy.evaluate(env)])
+        fit(env, *TINY_TRPO, folder=tmp_path, callbacks=[lambda row: row.policy.evaluate(env)])

@@ -8,8 +8,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from commands import TINY, TINY_ON_POLICY, refusal, run_evaluate
+from commands import TINY, TINY_TRPO, refusal, run_evaluate
+from raw_observations import arrays_by_name
 from tensordict.nn import TensorDictModule
+from torch.utils._pytree import tree_leaves
 from torchrl.collectors import Collector
 from torchrl.envs import (
     ExplorationType,
@@ -23,8 +25,16 @@ from torchrl.envs import (
 
 from torchrl_wpo import RunError, fit, load
 
-TRPO = ["algo=trpo", *TINY_ON_POLICY]
-PAST = ["network=lstm", "network.memory_size=4", "env.frame_stack=2"]
+PAST = ["network=lstm", "network.memory_size=4", "network.sequence_length=4", "env.frame_stack=2"]
+SMALL = ["network.channels=[4]", "network.image_features=4"]
+ONNX_TYPES = {
+    "tensor(bool)": np.bool_,
+    "tensor(float)": np.float32,
+    "tensor(double)": np.float64,
+    "tensor(int8)": np.int8,
+    "tensor(uint8)": np.uint8,
+    "tensor(int64)": np.int64,
+}
 PICTURE = functools.partial(cue.Square, side=16, beside=True)
 
 
@@ -57,11 +67,11 @@ def play(policy, env, seed):
     [
         ("Pendulum-v1", TINY),
         ("Pendulum-v1", [*TINY, *PAST]),
-        ("Pendulum-v1", [*TRPO, "network=gru"]),
-        ("CliffWalking-v1", TRPO),
-        ("Blackjack-v1", TRPO),
-        (cue.Masked, TRPO),
-        (PICTURE, [*TINY, *PAST]),
+        ("Pendulum-v1", [*TINY_TRPO, "network=gru"]),
+        ("CliffWalking-v1", TINY_TRPO),
+        ("Blackjack-v1", TINY_TRPO),
+        (cue.Masked, TINY_TRPO),
+        (PICTURE, [*TINY, *PAST, *SMALL]),
     ],
 )
 def test_predict_plays_the_episodes_that_were_evaluated(env, overrides, tmp_path):
@@ -73,7 +83,7 @@ def test_predict_plays_the_episodes_that_were_evaluated(env, overrides, tmp_path
 
 @pytest.fixture(scope="module")
 def remembering(tmp_path_factory):
-    return fit(cue.Delayed, *TRPO, *PAST, folder=tmp_path_factory.mktemp("run")).folder
+    return fit(cue.Delayed, *TINY_TRPO, *PAST, folder=tmp_path_factory.mktemp("run")).folder
 
 
 def test_each_row_of_a_batch_has_its_own_episode(remembering):
@@ -120,7 +130,7 @@ def test_rollouts_and_collectors_carry_the_past_and_reset_it(remembering, tracke
     "env", ["Pendulum-v1", "CliffWalking-v1", PICTURE, functools.partial(cue.Square, 16)]
 )
 def test_a_rollout_in_torchrls_wrapper_follows_the_exploration_type(env, tmp_path):
-    policy = fit(env, *TRPO, folder=tmp_path).policy
+    policy = fit(env, *TINY_TRPO, *SMALL, folder=tmp_path).policy
     assert isinstance(policy, TensorDictModule)
     wrapper = GymWrapper(made(env))
     wrapper.set_seed(0)
@@ -136,7 +146,7 @@ def test_a_rollout_in_torchrls_wrapper_follows_the_exploration_type(env, tmp_pat
 
 
 def test_choices_may_be_indices(tmp_path):
-    policy = fit("Taxi-v4", *TRPO, folder=tmp_path).policy
+    policy = fit("Taxi-v4", *TINY_TRPO, folder=tmp_path).policy
     policy.one_hot_actions = False
     step = GymEnv("Taxi-v4", categorical_action_encoding=True).rollout(1, policy)[0]
     assert step["action"] == policy.predict(int(step["observation"]))
@@ -150,7 +160,7 @@ def test_a_rollout_in_a_torchrl_environment(tmp_path):
 
 
 def test_predict_refuses_what_it_cannot_read(tmp_path):
-    policy = fit(PICTURE, *TRPO, folder=tmp_path).policy
+    policy = fit(PICTURE, *TINY_TRPO, *SMALL, folder=tmp_path).policy
     good = PICTURE().reset()[0]
     for bad, message in [
         ({"camera": good["camera"]}, "no 'sign'"),
@@ -168,31 +178,39 @@ def test_predict_refuses_what_it_cannot_read(tmp_path):
     ("env", "overrides"),
     [
         ("Pendulum-v1", [*TINY, "policy=cholesky"]),
-        ("Blackjack-v1", TRPO),
-        (cue.Masked, TRPO),
-        (tiny, TRPO),
-        (PICTURE, [*TINY, "network=lstm"]),
-        (cue.Delayed, [*TRPO, "network=gru", "env.frame_stack=2"]),
+        ("Blackjack-v1", TINY_TRPO),
+        (cue.Masked, TINY_TRPO),
+        (tiny, TINY_TRPO),
+        (PICTURE, [*TINY, *SMALL, "network=lstm", "network.sequence_length=4"]),
+        (cue.Delayed, [*TINY_TRPO, "network=gru", "env.frame_stack=2"]),
     ],
 )
 def test_both_exports_act_as_predict_does(env, overrides, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     policy = fit(env, *overrides, folder=tmp_path).policy
     run_evaluate(tmp_path, f"export={tmp_path}/a.onnx", "trust=true")
-    policy.export(tmp_path / "a.pt2")
+    names = policy.export(tmp_path / "a.pt2")
     session = onnxruntime.InferenceSession(tmp_path / "a.onnx")
     program = torch.export.load(tmp_path / "a.pt2").module()
-    leaves, size = policy.module.observations.leaves, policy.module.memory_size
-    memory, seen = [np.zeros((1, size), "float32")] * bool(size), []
+    inputs = {node.name: node for node in session.get_inputs()}
+    assert list(inputs) == names
+    memory, seen = {}, []
+    if "memory" in inputs:
+        memory["memory"] = np.zeros((1, inputs.pop("memory").shape[1]), "float32")
     for seed in range(4):
-        seen.append(made(env).reset(seed=seed)[0])
-        latest = [seen[max(len(seen) - 2, 0)], seen[-1]][-leaves[0].stack :]
-        arrays = [np.array([leaf.pick(x) for x in latest], leaf.dtype) for leaf in leaves]
-        arrays = [x[None] if leaves[0].stack > 1 else x for x in arrays] + memory
-        names = [node.name for node in session.get_inputs()]
-        action, *memory = session.run(None, dict(zip(names, arrays, strict=True)))
-        np.testing.assert_allclose(action[0], policy.predict(seen[-1]), atol=1e-5)
-        out = program(*(torch.as_tensor(x[0]) for x in arrays))
-        for found, wanted in zip(out if size else [out], [action, *memory], strict=True):
+        observation = made(env).reset(seed=seed)[0]
+        seen.append(arrays_by_name(observation))
+        arrays = seen[-1]
+        if "env.frame_stack=2" in overrides:
+            earlier = seen[max(len(seen) - 2, 0)]
+            arrays = {name: np.stack([earlier[name], arrays[name]]) for name in arrays}
+        feed = {name: arrays[name][None].astype(ONNX_TYPES[x.type]) for name, x in inputs.items()}
+        feed |= memory
+        outputs = session.run(None, feed)
+        np.testing.assert_allclose(outputs[0][0], policy.predict(observation), atol=1e-5)
+        from_program = program(*(torch.as_tensor(x[0]) for x in feed.values()))
+        for found, wanted in zip(tree_leaves(from_program), outputs, strict=True):
             np.testing.assert_allclose(found.detach(), wanted[0], atol=1e-5)
+        if memory:
+            memory["memory"] = outputs[1]
     assert ".pt2 or .onnx" in refusal(run_evaluate, tmp_path, "export=a.zip", "trust=true")

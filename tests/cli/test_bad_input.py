@@ -9,14 +9,18 @@ from commands import (
     TINY,
     TINY_ON_POLICY,
     call,
+    call_once,
     refusal,
-    reopened,
     resume,
     run,
+    run_evaluate,
     without_torchrls_notice,
 )
+from folders import newest
 
-from torchrl_wpo import _errors, train
+from torchrl_wpo import train
+
+CUSTOM = ["policy=custom", "policy.parameters=[loc,scale]"]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +68,7 @@ from torchrl_wpo import _errors, train
 )
 def test_refused_by_name_with_nothing_left_behind(overrides, named, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert named in refusal(call, train, *overrides.split())
+    assert named in refusal(call_once, train, *overrides.split())
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
@@ -87,7 +91,7 @@ def test_a_refusal_is_one_line_and_a_failing_status(tmp_path):
     ],
 )
 def test_a_missing_extra(override, extra, tmp_path, monkeypatch):
-    monkeypatch.setattr(_errors, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, extra, None)  # it can then be neither found nor imported
     assert f"[{extra}]" in refusal(run, tmp_path, *TINY, override)
 
 
@@ -104,13 +108,12 @@ def test_broken_yaml(tmp_path):
     assert "mine.yaml" in refusal(call, train, "--config-path", tmp_path, "--config-name", "mine")
 
 
-def test_an_existing_run_is_left_as_it_was(tmp_path):
-    run(tmp_path, *TINY)
-    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    assert "resume=" in refusal(run, tmp_path, *TINY, "seed=1")
-    assert "cannot change" in refusal(resume, tmp_path, "algo.gamma=0.5")
-    assert files == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    assert resume(tmp_path, "total_frames=400")["frames"] == 400
+def test_an_existing_run_is_left_as_it_was(trained):
+    files = {path: path.read_bytes() for path in trained.rglob("*") if path.is_file()}
+    assert "resume=" in refusal(run, trained, *TINY, "seed=1")
+    assert "cannot change" in refusal(resume, trained, "algo.gamma=0.5")
+    assert files == {path: path.read_bytes() for path in trained.rglob("*") if path.is_file()}
+    assert resume(trained, "total_frames=400")["frames"] == 400
 
 
 @pytest.mark.parametrize(
@@ -144,7 +147,7 @@ def test_a_nan_stops_the_run_and_reaches_no_checkpoint(fault, base, message, tmp
     stopped = refusal(run, tmp_path, *base, *faulty)
     assert message in stopped
     assert fault in stopped
-    assert reopened(tmp_path).progress.frames == 200
+    assert newest(tmp_path) == 200
 
 
 def test_a_misspelt_dm_control_task(tmp_path):
@@ -158,3 +161,22 @@ def test_a_submodule_that_fails_to_import_shows_its_own_error(tmp_path, monkeypa
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ModuleNotFoundError, match="a_missing_simulator"):
         run(tmp_path / "run", "env.factory=my_lab.robots.make")
+
+
+def test_a_kl_penalty_on_a_custom_policy_that_is_not_gaussian_is_refused_at_once(tmp_path):
+    policy = ["policy.head=toy_envs.head", "policy.distribution=torch.distributions.Laplace"]
+    overrides = [*CUSTOM, *policy, "algo.loss.kl_mean_weight=1"]
+    assert "Gaussian" in refusal(run, tmp_path, *TINY, *overrides)
+    assert not (tmp_path / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("head", ["unfinished_head", "failing_head"])
+def test_a_bug_in_a_users_head_keeps_its_traceback(head, tmp_path):
+    policy = [f"policy.head=toy_envs.{head}", "policy.distribution=torch.distributions.Normal"]
+    with pytest.raises(Exception, match="their own bug") as caught:
+        run(tmp_path, *TINY, *CUSTOM, *policy)
+    assert "toy_envs.py" in str(caught.getrepr(style="short"))
+
+
+def test_an_export_that_cannot_be_written_is_one_line(trained):
+    assert "/proc/policy.pt2" in refusal(run_evaluate, trained, "export=/proc/policy.pt2")

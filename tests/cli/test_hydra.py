@@ -8,31 +8,17 @@ import sys
 
 import pytest
 import yaml
-from commands import (
-    TINY,
-    TINY_ON_POLICY,
-    call,
-    metric,
-    plain_hydra,
-    refusal,
-    result,
-    run,
-    start,
-    wait_for,
-)
+from commands import TINY, TINY_ON_POLICY, call, plain_hydra, refusal, run, start, wait_for
+from folders import config, metric, result
 
 from torchrl_wpo import train
 
 SHORT = [*TINY_ON_POLICY, "total_frames=100"]
 
 
-def saved(folder):
-    return yaml.safe_load((folder / "config.yaml").read_text())
-
-
 def test_a_sweep_over_algorithms_takes_a_key_that_they_share(tmp_path):
     call(train, "-m", "algo=trpo,ppo", "algo.gae_lambda=0.9", *SHORT, f"hydra.sweep.dir={tmp_path}")
-    algos = [saved(tmp_path / job)["algo"] for job in "01"]
+    algos = [config(tmp_path / job)["algo"] for job in "01"]
     assert [(algo["name"], algo["gae_lambda"]) for algo in algos] == [("trpo", 0.9), ("ppo", 0.9)]
 
 
@@ -44,7 +30,7 @@ def test_a_sweep_goes_on_after_a_job_stores_a_config_with_our_files_name(tmp_pat
     monkeypatch.syspath_prepend(tmp_path)
     jobs = ["seed=0,1", "env.factory=storing.Clock", f"hydra.sweep.dir={tmp_path}"]
     call(train, "-m", "algo=trpo", *SHORT, *jobs)
-    assert saved(tmp_path / "1")["logger"] == saved(tmp_path / "0")["logger"]
+    assert config(tmp_path / "1")["logger"] == config(tmp_path / "0")["logger"]
 
 
 @pytest.mark.parametrize(("name", "parent"), [("mine", "config"), ("config", "torchrl_wpo")])
@@ -53,7 +39,7 @@ def test_a_users_config_extends_ours_and_has_a_helper_key(name, parent, tmp_path
     (tmp_path / f"{name}.yaml").write_text(text)
     flags = [f"--config-path={tmp_path}", f"--config-name={name}"]
     run(tmp_path / "run", *flags, *(key for key in TINY if "actor_hidden" not in key))
-    assert saved(tmp_path / "run")["algo"]["actor_hidden"] == [5]
+    assert config(tmp_path / "run")["algo"]["actor_hidden"] == [5]
 
 
 def test_a_config_that_extends_itself_is_told_how_to_extend_ours(tmp_path):
@@ -98,7 +84,7 @@ def test_the_joblib_launcher_runs_jobs_that_have_workers(tmp_path):
 @pytest.mark.parametrize("dated", [False, True])
 def test_a_requeued_job_saves_and_goes_on_by_itself(dated, tmp_path, monkeypatch):
     first, second = (tmp_path / ("10-00-0" + n if dated else "run") for n in "12")
-    overrides = [*TINY, "total_frames=6000", "eval.interval=3000"]
+    overrides = [*TINY, "total_frames=3000", "eval.interval=3000"]
     process = start(*overrides, f"hydra.run.dir={first}", prepare=_enter_slurm)
     wait_for((first / "metrics/scalars/train/alpha.csv").exists, process)
     os.kill(process.pid, signal.SIGUSR2)
@@ -108,7 +94,7 @@ def test_a_requeued_job_saves_and_goes_on_by_itself(dated, tmp_path, monkeypatch
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     call(train, *overrides, f"hydra.run.dir={second}")
-    assert result(first)["frames"] == 6000 > rows[-1][0]
+    assert result(first)["frames"] == 3000 > rows[-1][0]
     assert metric(first, "train/alpha")[: len(rows)] == rows
     assert list(tmp_path.iterdir()) == [first]
 

@@ -6,24 +6,21 @@ import sys
 
 import pytest
 import torch
-import yaml
 from commands import (
     CLOCK,
     QUICK,
     TINY,
     TINY_ON_POLICY,
-    build,
+    TINY_TRPO,
     call,
-    metric,
-    reopened,
-    result,
+    call_once,
     run,
     without_torchrls_notice,
 )
-from pipelines import weights
+from folders import actor_weights, chosen, config, metric, result
+from manual import ROOT, defaults
 
 from torchrl_wpo import train
-from torchrl_wpo.cli import command
 
 
 def test_the_command_writes_the_run_folder_and_shows_progress(tmp_path):
@@ -37,24 +34,39 @@ def test_the_command_writes_the_run_folder_and_shows_progress(tmp_path):
     assert result(folder)["eval_return"] == metric(folder, "eval/return")[-1][1] < 0
     assert [frames for frames, _ in metric(folder, "train/loss_qvalue")] == [200, 300]
     assert (folder / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
-    assert yaml.safe_load((folder / "config.yaml").read_text())["algo"]["name"] == "wpo"
+    assert config(folder)["algo"]["name"] == "wpo"
 
 
-@pytest.mark.parametrize(
-    "option",
-    [
-        f"{path.parent.name}={path.stem}"
-        for group in ("algo", "policy", "network", "logger", "collector")
-        for path in sorted((command.CONF / group).glob("[a-z]*.yaml"))
-        if path.stem != "custom"
-    ],
-)
-def test_every_shipped_config_composes_and_instantiates(option, tmp_path):
-    if option in ("logger=tensorboard", "collector=ray"):
-        pytest.importorskip(option.partition("=")[2])
-    picture = ["env.factory=cue.Square"] * (option == "network=cnn")
-    built = build(tmp_path, option, *picture, "eval.episodes=1")
-    assert set(built.agent.network.parameters()) <= set(built.learner.loss.parameters())
+def test_a_run_records_what_auto_chose_and_keeps_the_word(tmp_path):
+    run(tmp_path, *TINY, "device=auto")
+    assert "auto" not in (tmp_path / "chosen.json").read_text()
+    assert (chosen(tmp_path)["policy"], chosen(tmp_path)["eval"]["max_steps"]) == ("gaussian", 10)
+    assert config(tmp_path)["device"] == "auto"
+
+
+def shipped(*groups):
+    paths = [path for group in groups for path in ROOT.glob(f"conf/{group}/[a-z]*.yaml")]
+    return sorted(f"{path.parent.name}={path.stem}" for path in paths if path.stem != "custom")
+
+
+@pytest.mark.parametrize("option", shipped("algo", "policy", "network"))
+def test_every_shipped_config_trains_its_own_networks(option, tmp_path):
+    overrides = [option, *QUICK[:4], "total_frames=100", "algo.frames_per_batch=100"]
+    if not option.startswith("algo=") or option in ("algo=wpo", "algo=sac"):
+        overrides += ["algo.warmup_frames=99", "algo.batch_size=16"]
+    if option == "network=cnn":
+        overrides += ["env.factory=cue.Square", "+env.kwargs.side=16"]
+    if option in ("algo=q_npg", "algo=log_linear_npg"):  # few episodes of FrozenLake are paid
+        overrides.append("env.name=CliffWalking-v1")
+    run(tmp_path, *overrides)
+    assert not torch.equal(actor_weights(tmp_path), actor_weights(tmp_path, 0))
+
+
+@pytest.mark.parametrize("option", shipped("logger", "collector"))
+def test_every_shipped_logger_and_collector_composes(option):
+    """Each is run by a test of its own."""
+    group, name = option.split("=")
+    assert defaults(option)[group]["backend" if group == "logger" else "name"] == name
 
 
 @pytest.mark.parametrize(
@@ -87,47 +99,23 @@ def test_every_shipped_config_composes_and_instantiates(option, tmp_path):
 def test_each_option_moves_the_policy(overrides, tmp_path):
     on_policy = overrides.startswith("algo=") and not overrides.startswith("algo=sac")
     overrides = [*(TINY_ON_POLICY if on_policy else TINY), CLOCK, *overrides.split()]
-    before = weights(build(tmp_path, *overrides).agent)
     assert run(tmp_path, *overrides)["eval_return"] == 5
-    assert not torch.equal(weights(reopened(tmp_path).agent), before)
+    assert not torch.equal(actor_weights(tmp_path), actor_weights(tmp_path, 0))
 
 
-@pytest.mark.parametrize(("algo", "base"), [("wpo", TINY), ("trpo", TINY_ON_POLICY)])
-def test_a_seed_fixes_the_run_however_often_it_is_evaluated(algo, base, tmp_path):
+@pytest.mark.parametrize("base", [TINY, TINY_TRPO])
+def test_a_seed_fixes_the_run_however_often_it_is_evaluated(base, tmp_path):
     learned = []
     for index, override in enumerate(["eval.interval=100", "eval.interval=300", "seed=1"]):
-        run(tmp_path / str(index), f"algo={algo}", *base, override)
-        learned.append(weights(reopened(tmp_path / str(index)).agent))
+        run(tmp_path / str(index), *base, override)
+        learned.append(actor_weights(tmp_path / str(index)))
     assert torch.equal(learned[0], learned[1])
     assert not torch.equal(learned[0], learned[2])
-
-
-def test_total_frames_may_be_below_the_warm_up(tmp_path):
-    assert run(tmp_path, *QUICK, "total_frames=200")["frames"] == 200
-    assert len(reopened(tmp_path).learner.replay) == 200
 
 
 def test_trpo_learns_cartpole(tmp_path):
     overrides = ["algo=trpo", "env.name=CartPole-v1", "total_frames=15000", "eval.interval=1e9"]
     assert run(tmp_path, *overrides, "progress=false")["eval_return"] > 150
-
-
-@pytest.mark.parametrize(
-    ("algo", "env"), [("q_npg", "CliffWalking-v1"), ("log_linear_npg", "FrozenLake-v1")]
-)
-def test_an_exact_run_closes_the_gap(algo, env, tmp_path):
-    done = run(
-        tmp_path,
-        *QUICK,
-        f"algo={algo}",
-        "algo.exact=true",
-        f"env.name={env}",
-        "log_interval=1",
-        "total_frames=100",
-    )
-    assert done["frames"] == 100
-    assert done["optimality_gap"] < 1e-6 < metric(tmp_path, "eval/optimality_gap")[0][1]
-    assert metric(tmp_path, "train/regression_error")[-1][1] < 1e-12
 
 
 @pytest.mark.parametrize("sweep", ["{}", "choice({})"])
@@ -136,6 +124,7 @@ def test_a_sweep(sweep, tmp_path):
         train,
         "-m",
         *TINY,
+        "total_frames=100",
         "seed=0,1",
         "env.name=" + sweep.format("Pendulum-v1,MountainCarContinuous-v0"),
         f"hydra.sweep.dir={tmp_path}",
@@ -145,7 +134,7 @@ def test_a_sweep(sweep, tmp_path):
 
 @pytest.mark.parametrize(("envs", "warned"), [(34, False), (50, True)])
 def test_a_batch_too_short_for_its_returns_is_pointed_out(envs, warned, tmp_path, capfd):
-    run(tmp_path, *TINY, CLOCK, "algo.n_steps=3", f"env.num_envs={envs}")
+    run(tmp_path, *TINY, CLOCK, "total_frames=1", "algo.n_steps=3", f"env.num_envs={envs}")
     assert ("algo.frames_per_batch to 150" in capfd.readouterr().err) == warned
 
 
@@ -166,7 +155,7 @@ def test_a_users_experiment_file_as_people_save_it(prefix, newline, tmp_path):
     (tmp_path / "experiment/mine.yaml").write_bytes(
         prefix + EXPERIMENT.replace("\n", newline).encode()
     )
-    call(
+    call_once(
         train,
         "--config-dir",
         tmp_path,
@@ -174,8 +163,9 @@ def test_a_users_experiment_file_as_people_save_it(prefix, newline, tmp_path):
         "+experiment=mine",
         f"hydra.run.dir={tmp_path / 'run'}",
     )
-    cfg = reopened(tmp_path / "run").cfg
-    assert (cfg.total_frames, cfg.algo.replay_size, cfg.policy.name) == (200, 1000, "cholesky")
+    values = config(tmp_path / "run")
+    assert (values["total_frames"], values["algo"]["replay_size"]) == (200, 1000)
+    assert values["policy"]["name"] == "cholesky"
 
 
 def test_a_users_own_primary_config(tmp_path):
@@ -195,8 +185,8 @@ def test_a_users_own_primary_config(tmp_path):
 @pytest.mark.parametrize("text", ["1.10", "1e5", "true", "Zoë's run, (2) = a\\"])
 def test_names_and_paths_stay_text(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    call(train, *TINY, "total_frames=100", f"+logger.name={text}", f"hydra.run.dir={text}")
-    call(train, f"resume={text}", "total_frames=200")
+    call_once(train, *TINY, "total_frames=100", f"+logger.name={text}", f"hydra.run.dir={text}")
+    call_once(train, f"resume={text}", "total_frames=200")
     assert result(tmp_path / text)["frames"] == 200
-    assert reopened(tmp_path / text).cfg.logger.name == text
+    assert config(tmp_path / text)["logger"]["name"] == text
     assert [path.name for path in tmp_path.iterdir()] == [text]

@@ -1,20 +1,14 @@
 """Whole runs on a GPU."""
 
-import json
 import math
+from contextlib import contextmanager
 
 import pytest
 import torch
-from commands import (
-    CLOCK,
-    TINY,
-    TINY_ON_POLICY,
-    build,
-    reopened,
-    resume,
-    run,
-    run_evaluate,
-)
+from batched_envs import Drift
+from commands import CLOCK, TINY, TINY_ON_POLICY, resume, run, run_evaluate
+from folders import chosen
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import torchrl_wpo
 
@@ -23,10 +17,6 @@ OFF = [*TINY, *SHORT, "algo.updates_per_step=0.16"]
 ON = [*TINY_ON_POLICY, *SHORT]
 SEARCH = ["algo.loss.fisher=parameters", "algo.line_search.enabled=true"]
 ON_DEVICE = ["env.factory=batched_envs.Drift", "+env.kwargs.device=cuda", "+env.kwargs.count=20"]
-
-
-def chosen(folder):
-    return json.loads((folder / "chosen.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -68,12 +58,28 @@ def test_the_linear_algorithms_run(algo, tmp_path):
     assert math.isfinite(run(tmp_path, *overrides)["eval_return"])
 
 
+@contextmanager
+def devices_stepped():
+    """The kinds of device on which optimisers have their weights."""
+    devices = set()
+
+    def note(optimizer, *arguments):
+        for group in optimizer.param_groups:
+            devices.update(weight.device.type for weight in group["params"])
+
+    with register_optimizer_step_pre_hook(note):
+        yield devices
+
+
 @pytest.mark.parametrize("overrides", [OFF, [*ON, "algo=trpo"]])
 def test_a_run_moves_between_devices(overrides, tmp_path):
     run(tmp_path, *overrides, CLOCK)
-    assert resume(tmp_path, "device=cpu", "total_frames=300")["frames"] == 300
-    assert resume(tmp_path, "device=cuda", "total_frames=400")["frames"] == 400
-    assert all(weight.is_cuda for weight in reopened(tmp_path).learner.loss.parameters())
+    for device, frames in (("cpu", 300), ("cuda", 400)):
+        with devices_stepped() as devices:
+            assert (
+                resume(tmp_path, f"device={device}", f"total_frames={frames}")["frames"] == frames
+            )
+        assert devices == {device}
 
 
 def test_the_second_gpu_is_made_current(tmp_path, machine):
@@ -101,16 +107,23 @@ def test_torchrls_batched_pendulum_trains_on_the_gpu(tmp_path):
 
 @pytest.mark.parametrize("overrides", [OFF, [*ON, "algo=trpo"]])
 def test_collecting_and_learning_copy_no_data_to_the_host(overrides, tmp_path, watched):
-    training = build(tmp_path, *overrides, *ON_DEVICE)
-    collector = training.make_collector(0)
-    watched.downloads.clear()
-    for frames in (100, 200):
-        batch = collector.sample()
-        assert all(value.is_cuda for value in batch.values(True, True))
-        trainer = type("Progress", (), {"collected_frames": frames})
-        outputs = training.learner.step(trainer, batch)
-    assert outputs["loss_actor" if overrides is OFF else "loss_objective"].is_cuda
-    assert max(watched.downloads, default=0) <= 1
+    """From the first step to the last, it learns from two batches and resets in the third."""
+    downloads_before = []
+
+    class Watched(Drift):
+        def _step(self, state):
+            assert state["action"].is_cuda
+            downloads_before.append(len(watched.downloads))
+            return super()._step(state)
+
+    quiet = ["total_frames=300", "eval.interval=1e6", "log_interval=1e6", "eval.max_steps=1"]
+    with devices_stepped() as devices:
+        torchrl_wpo.fit(lambda: Watched(20, "cuda", length=12), *overrides, *quiet, folder=tmp_path)
+    assert devices == {"cuda"}
+    *_, evaluation = downloads_before
+    training = downloads_before[-16:-1]  # the one step of the evaluation comes last
+    assert max(watched.downloads[training[0] : training[-1]], default=0) <= 1
+    assert max(watched.downloads[evaluation:]) > 1  # the checkpoint does come to the host
 
 
 def test_a_gpu_that_cannot_start_is_passed_over(tmp_path, monkeypatch, capfd):

@@ -13,13 +13,12 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from commands import TINY, TINY_ON_POLICY, build, refusal, reopened, run, run_evaluate
+from commands import TINY, TINY_ON_POLICY, TINY_TRPO, refusal, run, run_evaluate
+from folders import saved
 from torch import nn
 
 from torchrl_wpo import RunError, fit, load
-from torchrl_wpo.trainers.learners.encoding import CRITIC_FEATURES
 
-TRPO = ["algo=trpo", *TINY_ON_POLICY]
 SMALL = ["network.channels=[8,8]", "network.image_features=16"]
 MEMORY = ["network.memory_size=16", "network.sequence_length=4"]
 BLIND = -0.22
@@ -70,17 +69,16 @@ def test_a_critic_reads_what_the_deployed_actor_never_sees(overrides, tmp_path):
     assert done.eval_return > BLIND / 3
     assert load(tmp_path).in_keys == ["cue"]
     assert load(tmp_path).predict({"cue": [0.5]}) == pytest.approx(0.5, abs=0.25)
-    assert reopened(tmp_path).agent.privileged.normalizer.variance.tolist() == pytest.approx(
-        [0.64 / 3, 1 / 3], rel=0.15
-    )
+    variance = saved(tmp_path)["agent"]["privileged.normalizer.variance"]
+    assert variance.tolist() == pytest.approx([0.64 / 3, 1 / 3], rel=0.15)
 
 
 ALGORITHMS = [
     TINY,
     [*TINY, "algo=sac", "algo.critic_normalization=layer"],
-    TRPO,
-    ["algo=npg", *TINY_ON_POLICY],
-    ["algo=ppo", *TINY_ON_POLICY],
+    TINY_TRPO,
+    [*TINY_TRPO, "algo=npg"],
+    ["algo=ppo", *TINY_ON_POLICY, "algo.epochs=2"],
 ]
 
 
@@ -149,7 +147,7 @@ def test_own_networks_learn_and_load_only_with_trust(overrides, parts, tmp_path)
 def test_an_encoder_that_cannot_be_pickled_is_passed_again(tmp_path):
     lock = threading.Lock()
     make = lambda size: lock and Encoder(size)  # noqa: E731
-    fit(*TRPO, encoder=make, folder=tmp_path)
+    fit(*TINY_TRPO, encoder=make, folder=tmp_path)
     with pytest.raises(RunError, match="pass encoder= again"):
         load(tmp_path, trust=True)
     assert load(tmp_path, encoder=make).predict(np.ones(3)).shape == (1,)
@@ -158,7 +156,8 @@ def test_an_encoder_that_cannot_be_pickled_is_passed_again(tmp_path):
 def test_own_networks_from_the_command_line(tmp_path):
     targets = [f"network.encoder._target_={__name__}.Encoder", "network.encoder.width=3"]
     run(tmp_path, *TINY, "network=custom", *targets, f"network.critic={__name__}.Critic")
-    assert load(tmp_path, trust=True).module.encoder.size == 3
+    (encoder,) = (x for x in load(tmp_path, trust=True).modules() if isinstance(x, Encoder))
+    assert encoder[0].out_features == 3
     assert "trust=true" in refusal(run_evaluate, tmp_path)
     assert fit(*TINY, "network=custom", *targets, resume=tmp_path, total_frames=400).frames == 400
 
@@ -178,22 +177,21 @@ def test_own_networks_from_the_command_line(tmp_path):
         },
     ],
 )
-def test_a_strangers_run_executes_nothing(planted, tmp_path, monkeypatch):
-    fit(*TRPO, total_frames=100, folder=tmp_path / "run")
+def test_a_strangers_run_executes_nothing(planted, trained, tmp_path, monkeypatch):
     (tmp_path / "planted.py").write_text("raise SystemExit('it ran')")
     monkeypatch.syspath_prepend(tmp_path)
-    values = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
+    values = yaml.safe_load((trained / "config.yaml").read_text())
     for section, changes in planted.items():
         values[section] |= changes
-    (tmp_path / "run/config.yaml").write_text(yaml.safe_dump(values))
+    (trained / "config.yaml").write_text(yaml.safe_dump(values))
     if "critic" in planted.get("network", ()):  # nothing but training builds a critic
-        load(tmp_path / "run").evaluate()
-        run_evaluate(tmp_path / "run")
+        load(trained).evaluate()
+        run_evaluate(trained)
     else:
         with pytest.raises(RunError, match="trust=True"):
-            load(tmp_path / "run").evaluate()
-        assert "trust=true" in refusal(run_evaluate, tmp_path / "run")
-    fit(*TRPO, total_frames=100, init_from=tmp_path / "run", folder=tmp_path / "new")
+            load(trained).evaluate()
+        assert "trust=true" in refusal(run_evaluate, trained)
+    fit(*TINY, total_frames=100, init_from=trained, folder=tmp_path / "new")
 
 
 @pytest.mark.parametrize(
@@ -225,7 +223,7 @@ def test_wrappers_and_transforms_apply_in_order_and_need_no_trust(tmp_path):
         {"_target_": "torchrl.envs.RewardScaling", "loc": 0, "scale": 3},
         {"_target_": "torchrl.envs.StepCounter", "max_steps": 4},
     ]
-    done = fit(*TRPO, **{"env.wrappers": wrappers}, folder=tmp_path)
+    done = fit(*TINY_TRPO, **{"env.wrappers": wrappers}, folder=tmp_path)
     assert done.eval_return == load(tmp_path).evaluate().mean() == 12
 
 
@@ -234,31 +232,27 @@ def test_a_dm_control_task_is_rendered_to_pixels(tmp_path):
     if not ctypes.util.find_library("OSMesa"):
         pytest.skip("Rendering with no display needs OSMesa.")
     overrides = [*TINY, *SMALL, "env.pixels=24", "env.frame_stack=2", "env.action_repeat=8"]
-    overrides += ["env.critic_observations=[position,velocity]", "algo.updates_per_step=1"]
+    overrides += ["env.critic_observations=[position,velocity]", "algo.updates_per_step=0.1"]
     overrides += ["env.name=dm_control/cartpole-swingup"]
     code = f"import torchrl_wpo; torchrl_wpo.fit(*{overrides}, folder='.')"
     environment = os.environ | {"MUJOCO_GL": "osmesa"}  # it is read once, on import
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
     policy = load(tmp_path)
     assert policy.in_keys == ["pixels"]
-    assert policy.module.image_normalizers[0].variance.min() > 1e-3
+    assert saved(tmp_path)["agent"]["image_normalizers.0.variance"].min() > 1e-3
     assert policy.predict(np.zeros((5, 24, 24, 3), np.uint8)).shape == (5, 1)
 
 
 def test_shifting_every_feature_alike_does_not_change_a_jointly_normalised_critics_loss(tmp_path):
     """So the encoder's gradient must not push that way, or its features collapse."""
-    overrides = [*TINY, *cue.with_form("Square", side=16), "algo.critic_normalization=batch"]
-    training = build(tmp_path, *overrides, "update.bfloat16=false")
-    learner, seen = training.learner, []
-    learner.store(training.make_collector(0).sample())
+    gradients = []
 
-    def keep(loss, inputs):
-        seen.extend(inputs[0].get(key) for key in (CRITIC_FEATURES, ("next", CRITIC_FEATURES)))
-        for features in seen:
-            features.retain_grad()
+    def keep(module, inputs, features):
+        if isinstance(module, Encoder) and features.requires_grad:
+            features.register_hook(gradients.append)
 
-    learner.loss.register_forward_pre_hook(keep)
-    learner.loss.critic_loss = lambda batch: learner.loss(batch)["loss_qvalue"]
-    learner.update.critics(next(iter(learner.batches(1))))
-    now, after = (features.grad.sum(0) for features in seen)
-    assert (now + after).norm() < 1e-3 * now.norm()
+    one_update = ["total_frames=200", "algo.updates_per_step=0.01", "update.bfloat16=false"]
+    with nn.modules.module.register_module_forward_hook(keep):
+        fit(*TINY, *one_update, "algo.critic_normalization=batch", encoder=Encoder, folder=tmp_path)
+    of_states, of_next_states = (gradient.sum(0) for gradient in gradients)
+    assert (of_states + of_next_states).norm() < 1e-3 * of_states.norm()

@@ -1,5 +1,6 @@
 """Nothing is lost."""
 
+import json
 import os
 import random
 import resource
@@ -10,39 +11,55 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
-import torch
 from commands import (
     QUICK,
     TINY,
     TINY_ON_POLICY,
-    build,
-    metric,
-    newest,
+    TINY_TRPO,
     refusal,
-    reopened,
-    result,
     resume,
     run,
     run_evaluate,
     start,
     wait_for,
 )
-from tensordict import TensorDict
-from torch.utils._pytree import tree_flatten_with_path
+from folders import (
+    checkpoints,
+    config,
+    members,
+    metadata,
+    metric,
+    newest,
+    replay,
+    result,
+    saved,
+    write_members,
+)
+from torch.utils._pytree import keystr, tree_flatten_with_path
+from toy_envs import Clock
 
-from torchrl_wpo.data.replay import Replay
-from torchrl_wpo.record import checkpoints
+from torchrl_wpo import load
 
 ENDLESS = [*TINY, "total_frames=1e9", "checkpoint.interval=100"]
 
 
-def leaves(run):
-    state = {"agent": run.agent.state_dict(), "learner": run.learner.state_dict()}
-    if replay := run.learner.parts.get("replay"):  # it is stored in the order of its memory
-        state["learner"]["replay"] = replay.rows(torch.arange(len(replay))).to_dict()
-    state["evaluated"] = run.evaluated.state_dict()
-    return dict(tree_flatten_with_path({**state, "id": run.progress.run_id})[0])
+class Repeating(Clock):
+    """It draws no random number, and its episodes end where a batch does."""
+
+    def step(self, action):
+        observation, _, *flags = super().step(action)
+        return observation, float(np.sin(np.sum(action) + self.time)), *flags
+
+
+def every_number(folder):
+    """All that the newest checkpoint holds, apart from the time taken and the run's id."""
+    state = saved(folder)
+    state["progress"] = state["progress"]["frames"]
+    if "replay" in state["learner"]:  # it is stored in the order of its memory
+        state["learner"]["replay"] = replay(folder).to_dict()
+    return {keystr(path): value for path, value in tree_flatten_with_path(state)[0]}
 
 
 @pytest.mark.parametrize(
@@ -55,35 +72,27 @@ def leaves(run):
             "algo.replay_size=250",
         ],
         ["algo=sac", *TINY],
-        ["algo=trpo", *TINY_ON_POLICY],
-        ["algo=ppo", *TINY_ON_POLICY],
-        ["algo=log_linear_npg", *TINY_ON_POLICY, "env.name=CartPole-v1", "algo.schedule=geometric"],
+        TINY_TRPO,
+        ["algo=ppo", *TINY_ON_POLICY, "algo.epochs=2"],
+        [
+            "algo=log_linear_npg",
+            *TINY_ON_POLICY,
+            "+env.kwargs.actions=discrete",
+            "algo.schedule=geometric",
+        ],
     ],
 )
-def test_a_checkpoint_restores_every_number(overrides, tmp_path):
-    trained = build(tmp_path, *overrides)
-    trained.train(resume=False)
-    random_state = torch.get_rng_state()
-    saved, restored = leaves(trained), leaves(reopened(tmp_path))
-    assert torch.equal(torch.get_rng_state(), random_state)
-    assert saved.keys() == restored.keys()
-    assert any("exp_avg_sq" in str(path) for path in saved)
-    for path, value in saved.items():
-        assert (
-            torch.equal(value, restored[path])
-            if torch.is_tensor(value)
-            else value == restored[path]
-        )
-    assert resume(tmp_path, "total_frames=400")["frames"] == 400
-
-
-def test_a_full_replay_goes_on_overwriting_its_oldest_rows():
-    old, new = (Replay(4, 1, torch.device("cpu")) for _ in range(2))
-    for rows in torch.arange(6).view(2, 3):
-        old.extend(TensorDict(action=rows, batch_size=[3]))
-    new.load_state_dict(old.state_dict())
-    new.extend(TensorDict(action=torch.tensor([6]), batch_size=[1]))
-    assert new.rows(torch.arange(4))["action"].tolist() == [3, 4, 5, 6]
+def test_a_resumed_run_ends_with_every_number_of_an_unbroken_one(overrides, tmp_path):
+    whole, halves = tmp_path / "whole", tmp_path / "halves"
+    run(whole, *overrides, f"env.factory={__name__}.Repeating", "total_frames=400")
+    run(halves, *overrides, f"env.factory={__name__}.Repeating")
+    assert resume(halves, "total_frames=400")["frames"] == 400
+    assert saved(halves)["progress"]["run_id"] == saved(halves, 300)["progress"]["run_id"]
+    expected, actual = every_number(whole), every_number(halves)
+    assert expected.keys() == actual.keys()
+    assert any("exp_avg_sq" in path for path in expected)
+    for path, value in expected.items():
+        assert np.array_equal(value, actual[path]), path
 
 
 def test_an_exact_run_resumes_to_the_same_policy(tmp_path):
@@ -117,47 +126,47 @@ def test_a_moved_folder_resumes_under_its_whole_command_line(tmp_path):
 )
 def test_a_damaged_checkpoint_is_passed_over_aloud(damage, tmp_path, capfd):
     run(tmp_path, *TINY, "checkpoint.interval=100")
-    path = checkpoints.Checkpoints(tmp_path).paths()[0]
+    path = checkpoints(tmp_path)[300]
     path.write_bytes(damage(path.read_bytes()))
     assert resume(tmp_path, "total_frames=500")["frames"] == 500
     assert f"{path.name} is damaged" in capfd.readouterr().err
     assert [frames for frames, _ in metric(tmp_path, "train/alpha")] == [200, 300, 400, 500]
-    assert len(checkpoints.Checkpoints(tmp_path).paths()) == 3
+    assert len(checkpoints(tmp_path)) == 3
 
 
-def test_a_later_format_is_refused_and_kept(tmp_path, monkeypatch):
-    with monkeypatch.context() as later:
-        later.setattr(checkpoints, "FORMAT_VERSION", 99)
-        run(tmp_path, *TINY)
-    assert "upgrade" in refusal(resume, tmp_path)
-    assert newest(tmp_path) == 300
+def test_a_later_format_is_refused_and_kept(trained):
+    for path in checkpoints(trained).values():
+        files = members(path)
+        manifest = json.loads(files["manifest.json"])
+        manifest["metadata"]["torchrl_wpo_format"] = 99
+        write_members(path, files | {"manifest.json": json.dumps(manifest)})
+    assert "upgrade" in refusal(resume, trained)
+    assert newest(trained) == 300
 
 
-def test_a_failed_save_leaves_the_older_checkpoints(tmp_path):
-    run(tmp_path, *TINY)
-    size = checkpoints.Checkpoints(tmp_path).paths()[0].stat().st_size
+def test_a_failed_save_leaves_the_older_checkpoints(trained):
+    size = checkpoints(trained)[300].stat().st_size
     full = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (size, size))
     process = start(
-        f"resume={tmp_path}", "total_frames=500", "checkpoint.interval=100", prepare=full
+        f"resume={trained}", "total_frames=500", "checkpoint.interval=100", prepare=full
     )
     process.join()
     assert process.exitcode == 1
-    assert metric(tmp_path, "train/alpha")[-1][0] == 500  # it trained on after the first failure
-    assert sorted(path.name[-11:] for path in (tmp_path / "checkpoints").iterdir()) == [
+    assert metric(trained, "train/alpha")[-1][0] == 500  # it trained on after the first failure
+    assert sorted(path.name[-11:] for path in (trained / "checkpoints").iterdir()) == [
         "000.torchrl",
         "300.torchrl",
     ]
-    assert resume(tmp_path)["frames"] == 500
+    assert resume(trained)["frames"] == 500
 
 
-def test_a_failed_save_says_so(tmp_path, monkeypatch, capfd):
+def test_a_failed_save_says_so(trained, monkeypatch, capfd):
     def full(*arguments):
         raise OSError(28, "No space left on device")
 
-    run(tmp_path, *TINY)
     monkeypatch.setattr(zipfile.ZipFile, "write", full)
     assert "frame 500 was not saved" in refusal(
-        resume, tmp_path, "total_frames=500", "checkpoint.interval=100"
+        resume, trained, "total_frames=500", "checkpoint.interval=100"
     )
     assert "frame 400 was not saved" in capfd.readouterr().err
 
@@ -207,6 +216,18 @@ def test_kill_9_at_random_times(tmp_path):
     assert [path.suffix for path in (tmp_path / "checkpoints").iterdir()] == [".torchrl"] * 3
 
 
+def assert_contains(new, old):
+    """``new`` has all the values of ``old``. Its dictionaries may have more keys."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_contains(new[key], value)
+    elif isinstance(old, list):
+        for pair in zip(new, old, strict=True):
+            assert_contains(*pair)
+    else:
+        assert new == old
+
+
 STORED = sorted(Path(__file__).parents[1].glob("fixtures/format_*/*"))
 
 
@@ -220,9 +241,12 @@ def test_runs_of_every_format_still_open(stored, tmp_path, capsys):
         return pytest.approx(float(capsys.readouterr().out.split()[1]), abs=0.02)
 
     assert result(folder)["eval_return"] == evaluated()
-    before = reopened(folder).envs.spaces
+    before = metadata(checkpoints(folder)[newest(folder)])
+    inputs = load(folder, trust=True).in_keys
     assert resume(folder, "total_frames=600")["frames"] == 600
-    assert checkpoints.Checkpoints(folder).spaces() == before
+    assert load(folder, trust=True).in_keys == inputs
+    if "spaces" in before:  # format 1 does not describe them
+        assert_contains(metadata(checkpoints(folder)[600])["spaces"], before["spaces"])
     assert result(folder)["eval_return"] == evaluated()
 
 
@@ -233,7 +257,8 @@ def test_an_older_run_takes_the_newer_keys_that_describe_it(tmp_path):
 
 
 def test_overrides_on_resume_meet_the_runs_own_groups_and_values(tmp_path):
-    run(tmp_path, "algo=trpo", *TINY_ON_POLICY, "+logger.project=mine")
+    run(tmp_path, *TINY_TRPO, "+logger.project=mine")
     resume(tmp_path, "algo.gae_lambda=0.97", "eval={episodes:3}", "logger=csv")
-    cfg = reopened(tmp_path).cfg
-    assert (cfg.eval.episodes, cfg.eval.max_steps, cfg.logger.project) == (3, 10, "mine")
+    values = config(tmp_path)
+    assert (values["eval"]["episodes"], values["eval"]["max_steps"]) == (3, 10)
+    assert values["logger"]["project"] == "mine"

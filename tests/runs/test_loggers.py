@@ -1,10 +1,9 @@
 """W&B's real client, offline, and TensorBoard: what they hold afterwards."""
 
 import pytest
-from commands import TINY, metric, reopened, resume, run, run_evaluate
+from commands import TINY, resume, run, run_evaluate
+from folders import checkpoints, metric, saved
 from wandb_files import as_dict, history, read_wandb
-
-from torchrl_wpo.record.checkpoints import Checkpoints
 
 
 def test_wandb_gets_the_config_rows_on_a_frames_axis_and_a_summary(tmp_path):
@@ -26,12 +25,12 @@ def test_wandb_gets_the_config_rows_on_a_frames_axis_and_a_summary(tmp_path):
 
 def test_a_resumed_run_keeps_its_id_and_repeats_no_row(tmp_path):
     run(tmp_path, *TINY, "logger=wandb", "checkpoint.interval=200")
-    Checkpoints(tmp_path).paths()[0].unlink()
+    checkpoints(tmp_path)[300].unlink()
     resume(tmp_path, "total_frames=500")
     records = read_wandb(tmp_path)
     assert [row["frames"] for row in history(records)] == [100, 200, 300, 400, 500]
     assert {r.run.run_id for r in records if r.HasField("run")} == {
-        reopened(tmp_path).progress.run_id
+        saved(tmp_path)["progress"]["run_id"]
     }
 
 

@@ -6,9 +6,6 @@ import yaml
 from commands import TINY, TINY_ON_POLICY, refusal, resume, run
 from wandb_files import as_dict, read_wandb
 
-from torchrl_wpo._errors import RunError
-from torchrl_wpo.record.wandb_runs import check_login, wandb_settings
-
 
 @pytest.fixture(autouse=True)
 def fresh_client():
@@ -28,20 +25,32 @@ def logged_config(folder):
     return as_dict(first + [item for record in records for item in record.config.update])
 
 
+class Starts(Exception):
+    """Raised in place of starting W&B."""
+
+
 @pytest.mark.parametrize("host", [None, "https://wandb.example.invalid"])
 def test_a_stored_login_is_found_for_the_host_that_wandb_uses(host, tmp_path, monkeypatch):
     """Only files are read: nothing is started."""
+
+    def init(**options):
+        raise Starts
+
+    def log_in(url):
+        wandb.sdk.lib.wbauth.write_netrc_auth(host=url, api_key="a" * 40)
+
+    monkeypatch.setattr("wandb.init", init)
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
     if host:
         (tmp_path / "settings").write_text(f"[default]\nbase_url = {host}\n")
-    with pytest.raises(RunError, match="wandb login"):
-        check_login()
-    assert wandb_settings().base_url == (host or wandb.Settings().base_url)
-    wandb.sdk.lib.wbauth.write_netrc_auth(host=wandb_settings().base_url, api_key="a" * 40)
-    check_login()
+    log_in("https://other.example.invalid")
+    assert "wandb login" in refusal(run, tmp_path / "run", *TINY, "logger=wandb")
+    log_in(host or wandb.Settings().base_url)
+    with pytest.raises(Starts):
+        run(tmp_path / "run", *TINY, "logger=wandb")
 
 
 def test_variables_are_honoured_unless_overridden_and_last_through_a_resume(tmp_path, monkeypatch):

@@ -1,0 +1,80 @@
+"""The plot command."""
+
+import pytest
+import yaml
+from commands import TINY, TINY_ON_POLICY, refusal, run, run_plot
+from folders import config
+from matplotlib.figure import Figure
+
+from torchrl_wpo import fit
+
+
+@pytest.fixture
+def figures(before_each_call):
+    """Each figure that is saved."""
+    found = []
+    before_each_call(Figure, "savefig", lambda figure, path: found.append(figure))
+    return found
+
+
+def write_run(folder, values, returns):
+    """As much of a run as the command reads."""
+    (folder / "metrics/scalars/eval").mkdir(parents=True)
+    rows = "".join(f"{frames},{value}\n" for frames, value in returns.items())
+    (folder / "metrics/scalars/eval/return.csv").write_text(rows)
+    (folder / "config.yaml").write_text(yaml.safe_dump(values))
+
+
+def test_plot_groups_seeds_and_tells_configs_apart(figures, tmp_path):
+    for index, override in enumerate(["seed=0", "seed=1", "policy=cholesky", "algo=sac"]):
+        fit(*TINY, override, total_frames=100, folder=tmp_path / "runs" / str(index))
+    run_plot(tmp_path / "runs", "--output", tmp_path / "all.png")
+    (panel,) = figures[-1].axes
+    assert panel.get_title() == "Pendulum-v1"
+    labels = {line.get_label() for line in panel.lines}
+    assert labels == {"wpo policy=auto (2 runs)", "wpo policy=cholesky", "sac"}
+    assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")
+    assert "eval/retrun" in refusal(run_plot, tmp_path, "--metric", "eval/retrun")
+
+
+def test_plot_keeps_iterations_and_frames_apart(figures, tmp_path):
+    lake = ["algo=q_npg", "env.name=FrozenLake-v1", *TINY_ON_POLICY]
+    run(tmp_path / "sampled", *lake)
+    run(tmp_path / "exact", *lake, "algo.exact=true", "total_frames=3")
+    run_plot(tmp_path, "--metric", "eval/optimality_gap", "--output", tmp_path / "gaps.png")
+    ends = {panel.get_xlabel(): max(panel.lines[0].get_xdata()) for panel in figures[-1].axes}
+    assert ends == {"frames": 300, "iterations": 3}
+
+
+def test_the_interquartile_mean_ignores_a_freak_seed(finished_run, figures, tmp_path):
+    for seed, first in enumerate([1, 2, 3, 4, 5, 6, 7, 1e6]):
+        write_run(tmp_path / str(seed), config(finished_run) | {"seed": seed}, {1: first, 2: 2})
+    run_plot(tmp_path, "--output", tmp_path / "seeds.png")
+    (panel,) = figures[-1].axes
+    assert list(panel.lines[0].get_ydata()) == [4.5, 2]
+    frames, edges = panel.collections[0].get_paths()[0].vertices.T
+    assert 1 < edges[frames == 1].min() < 4.5 < edges[frames == 1].max()
+    assert set(edges[frames == 2]) == {2}
+
+
+def test_a_dozen_arms_look_different_and_their_legend_hides_nothing(
+    finished_run, figures, tmp_path
+):
+    values = config(finished_run)
+    for task in "abcd":
+        for arm in range(12):
+            values["env"]["name"] = task
+            for key in ("velocity_exponent", "kl_mean_weight", "kl_scale_weight", "damping"):
+                values["algo"]["loss"][key] = (arm + 1) / 16
+            write_run(tmp_path / task / str(arm), values, {0: 0, 9: arm})
+    run_plot(tmp_path, "--output", tmp_path / "arms.png")
+    figure = figures[-1]
+    figure.draw_without_rendering()
+    panels = figure.axes
+    assert len(panels) == 4
+    assert len({(line.get_color(), line.get_linestyle()) for line in panels[0].lines}) == 12
+    for axes in panels:
+        box = axes.get_legend().get_window_extent()
+        assert not any(box.overlaps(other.get_window_extent()) for other in panels)
+        assert all(figure.bbox.contains(*corner) for corner in box.corners())
+        assert axes.get_window_extent().height > 2.5 * figure.dpi
