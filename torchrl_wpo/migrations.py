@@ -8,8 +8,10 @@ import io
 import logging
 import math
 import pickle
+import re
 from dataclasses import replace
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -19,6 +21,7 @@ from gymnasium import spaces
 from torchrl_wpo.envs import gym_spaces
 from torchrl_wpo.envs.inference import held_dtype, in_order, reader_of
 from torchrl_wpo.envs.spaces import ObservationField, Spaces
+from torchrl_wpo.modules import distributions, heads, networks
 
 _log = logging.getLogger(__name__)
 
@@ -61,8 +64,9 @@ _BY_NAME: list[tuple[str, tuple[str, ...], dict[str, Any]]] = [
     ("policy", ("mixture", "custom"), {"block_fisher": False}),
 ]
 
-# The modules that have gone, and whose layers an encoder.pkl or a critic.pkl may name.
-_MOVED_MODULES = {"torchrl_wpo.trainers.policies": "torchrl_wpo.modules.networks"}
+# Modules that have gone, whose layers and distributions a config or a pickled network may name.
+_OLD_MODULE = re.compile(r"torchrl_wpo\.(trainers\.policies|builders\.families\.\w+)")
+_MOVED = SimpleNamespace(**vars(networks) | vars(heads) | vars(distributions))
 
 
 def upgrade_config(values: Any) -> Any:
@@ -72,7 +76,17 @@ def upgrade_config(values: Any) -> Any:
         section = values.get(group) if isinstance(values, dict) else None
         if isinstance(section, dict) and section.get("name") in names:
             values[group] = _with_defaults(section, defaults)
+    policy = values.get("policy") if isinstance(values, dict) else None
+    if isinstance(policy, dict):
+        policy |= {key: _moved(policy[key]) for key in ("head", "distribution") if key in policy}
     return values
+
+
+def _moved(path: Any) -> Any:
+    module, _, name = str(path).rpartition(".")
+    if _OLD_MODULE.fullmatch(module) and hasattr(_MOVED, name):
+        return f"{getattr(_MOVED, name).__module__}.{name}"
+    return path
 
 
 def _with_defaults(values: Any, defaults: Any) -> Any:
@@ -97,8 +111,10 @@ def upgrade_pickle(data: bytes) -> Any:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("cloudpickle.cloudpickle", "subimport"):  # how it stores a module
-            return lambda path: import_module(_MOVED_MODULES.get(path) or path)
-        return super().find_class(_MOVED_MODULES.get(module, module), name)
+            return lambda path: _MOVED if _OLD_MODULE.fullmatch(path) else import_module(path)
+        if _OLD_MODULE.fullmatch(module):
+            return getattr(_MOVED, name)
+        return super().find_class(module, name)
 
 
 def upgrade_warm_start(

@@ -31,7 +31,7 @@ from torchrl_wpo.runs.summary import choices, summary
 from torchrl_wpo.runs.user_objects import ROLES, UserObjects, name_of
 from torchrl_wpo.runs.warm_start import WarmStart
 from torchrl_wpo.trainers.loop import Loop
-from torchrl_wpo.trainers.reporter import Reporting, Watch
+from torchrl_wpo.trainers.reporter import RunPlan, Watch
 from torchrl_wpo.trainers.signals import Stopped
 
 _log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Run(Loop):
     Args:
         cfg: the config.
         folder: the run's folder.
-        watch: is given each row of metrics, and may end the run. See ``Reporting``.
+        watch: is given each row of metrics, and may end the run. See ``RunPlan``.
         job: the command that a scheduler may start again.
 
     Attributes:
@@ -103,36 +103,30 @@ class Run(Loop):
         self._own_collector = algorithm.make_collector(cfg, acting, envs, mdp)
         # By default, an evaluation does not keep the training episodes from ever ending.
         waits = envs.shared and cfg.eval.interval is None and self._own_collector is None
-        reporting = Reporting(
+        plan = RunPlan(
             task=cfg.env.title,
             algorithm=cfg.algo.name,
             unit=self._own_collector.unit if self._own_collector else "frame",
             total=cfg.total_frames,
+            seed=cfg.seed,
+            action_repeat=cfg.env.action_repeat,
+            settings=cfg.model_dump(exclude_unset=True),
+            save_interval=cfg.checkpoint.interval,
+            keep=cfg.checkpoint.keep,
             log_interval=cfg.log_interval,
             eval_interval=cfg.eval.interval or max(cfg.total_frames // 10, 1),
             show_progress=cfg.progress,
             destination=destination,
             evaluate=envs.evaluate,
+            shares_env=envs.shared,
+            awaits_episodes=waits,
             mdp=mdp,
             episodes=list(envs.episodes()[:3]),
             choices=lambda: choices(cfg, learner, envs),
             goal=cfg.stop.eval_return,
             watch=self._watch,
         )
-        super().__init__(
-            learner,
-            acting,
-            self.make_collector,
-            folder,
-            reporting,
-            settings=cfg.model_dump(exclude_unset=True),
-            seed=cfg.seed,
-            action_repeat=cfg.env.action_repeat,
-            save_interval=cfg.checkpoint.interval,
-            keep=cfg.checkpoint.keep,
-            shares_env=envs.shared,
-            awaits_episodes=waits,
-        )
+        super().__init__(learner, acting, self.make_collector, folder, plan)
 
     def _read_mdp(self, remembers: bool, *, needed: bool) -> FiniteMDP | None:
         cfg = self.cfg
@@ -189,7 +183,7 @@ def open_run(
         overridden: the path to each value that the user set.
         new_folder: the folder of a new run.
         given: the objects that came from Python.
-        watch: is called as ``Reporting.watch`` is, with the config first.
+        watch: is called as ``RunPlan.watch`` is, with the config first.
     """
     given, resume = given or UserObjects(), values.pop("resume", None)
     folder = SavedRun(new_folder if resume is None else str(resume))

@@ -20,7 +20,7 @@ from torchrl_wpo.record.metrics import covariance_metrics
 from torchrl_wpo.record.progress import Progress, RandomState
 from torchrl_wpo.record.run_folder import RunFolder
 from torchrl_wpo.trainers.learners.base import Learner
-from torchrl_wpo.trainers.reporter import Reporter, Reporting
+from torchrl_wpo.trainers.reporter import Reporter, RunPlan
 from torchrl_wpo.trainers.signals import Stopped, hearing_warnings
 
 _log = logging.getLogger(__name__)
@@ -35,16 +35,7 @@ class Loop:
         acting: the copy of the agent that collects.
         collect: makes a collector for ``acting``, from a seed.
         folder: the run's folder.
-        reporting: the run's length, and what it reports.
-
-    Keyword Args:
-        settings: the plain values to save as the run's config.
-        seed: the run's seed.
-        action_repeat: the frames in a step.
-        save_interval: the frames between two checkpoints.
-        keep: the number of checkpoints to keep.
-        shares_env: whether an evaluation ends the collector's episodes.
-        awaits_episodes: whether it then waits until every copy has completed one since the last.
+        plan: the run's length, and what it reports and saves.
 
     Attributes:
         evaluated: the copy of the agent that is evaluated, and that users get.
@@ -56,21 +47,11 @@ class Loop:
         acting: Agent,
         collect: Callable[[int], Any],
         folder: RunFolder,
-        reporting: Reporting,
-        *,
-        settings: dict[str, Any],
-        seed: int,
-        action_repeat: int,
-        save_interval: int,
-        keep: int,
-        shares_env: bool = False,
-        awaits_episodes: bool = False,
+        plan: RunPlan,
     ) -> None:
         self.learner, self.agent, self.acting = learner, learner.agent, acting
         self.folder, self.progress = folder, Progress()
-        self._collect, self._reporting, self._settings = collect, reporting, settings
-        self._seed, self._repeat = seed, action_repeat
-        self._save_interval, self._keep, self._shares_env = save_interval, keep, shares_env
+        self._collect, self._plan = collect, plan
         self._state = {
             "agent": self.agent,
             "learner": self.learner,
@@ -86,7 +67,6 @@ class Loop:
             self._state |= {"agent": self.evaluated, "latest_agent": self.agent}
         self._learning, self._has_covariance = False, True  # until a batch shows that it has none
         self._saved_frames: int | None = None
-        self._awaits_episodes = awaits_episodes
         self._completed = torch.tensor(False)  # which copies have, since the last evaluation
 
     def restore(self) -> None:
@@ -97,7 +77,7 @@ class Loop:
 
     def train(self, *, resume: bool) -> dict[str, Any]:
         """Train to the end, and return what ``result.json`` holds."""
-        total, folder, progress = self._reporting.total, self.folder, self.progress
+        total, folder, progress = self._plan.total, self.folder, self.progress
         folder.path.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             try:
@@ -111,9 +91,9 @@ class Loop:
             stack.callback(self._trainer.shutdown)
             stop = stack.enter_context(self._trainer.stop_on_signal())
             warnings = stack.enter_context(hearing_warnings(self._trainer.request_stop))
-            self._reporter = Reporter(self._reporting, folder, progress, self.evaluated)
+            self._reporter = Reporter(self._plan, folder, progress, self.evaluated)
             stack.callback(self._reporter.close)
-            folder.write_values(self._settings)
+            folder.write_values(self._plan.settings)
             self._reporter.record_choices()
             self._save(needed=True)
             try:
@@ -150,14 +130,14 @@ class Loop:
 
     def _make_trainer(self) -> Trainer:
         # Episodes are not saved, so a resumed run starts new ones, from another seed.
-        entropy = np.random.SeedSequence([self._seed, self.progress.frames])
+        entropy = np.random.SeedSequence([self._plan.seed, self.progress.frames])
         seed = int(entropy.generate_state(1)[0] >> 1)
         with torch.random.fork_rng(devices=[]):
             collector = self._collect(seed)
         trainer = Trainer(
             collector=collector,
-            total_frames=self._reporting.total,
-            frame_skip=self._repeat,
+            total_frames=self._plan.total,
+            frame_skip=self._plan.action_repeat,
             optim_steps_per_batch=1,
             loss_module=self.learner.loss,
             optimization_stepper=self.learner,
@@ -181,9 +161,11 @@ class Loop:
             return batch
         batch = batch.reshape(-1, batch.shape[-1])
         for view in self.acting.views:
-            finite.check_batch(batch, view.observations.by_name, self.progress.frames, self._repeat)
+            finite.check_batch(
+                batch, view.observations.by_name, self.progress.frames, self._plan.action_repeat
+            )
         self._reporter.metrics.add_episodes(batch)
-        if self._awaits_episodes:
+        if self._plan.awaits_episodes:
             self._completed = self._completed | batch["next", "done"].any(1)
         if self._has_covariance:
             self._describe_covariance(batch[:_DESCRIBED_STATES, -1])
@@ -211,17 +193,17 @@ class Loop:
             finite.check_values(network.state_dict(), "policy")
         before, self.progress.frames = self.progress.frames, self._trainer.collected_frames
         if self._averaging:
-            steps = (self.progress.frames - before) / self._repeat
+            steps = (self.progress.frames - before) / self._plan.action_repeat
             self.evaluated.approach(self.acting, min(steps / self._averaging, 1))
         self._learning = False
         self._trainer.collector.update_policy_weights_()
-        may_evaluate = not self._awaits_episodes or bool(self._completed.all())
-        if self._reporter.advance(before, may_evaluate) and self._shares_env:
+        may_evaluate = not self._plan.awaits_episodes or bool(self._completed.all())
+        if self._reporter.advance(before, may_evaluate) and self._plan.shares_env:
             self._trainer.collector.restart()
             self._completed = torch.tensor(False)
         if self._reporter.ended:
             self._trainer.request_stop()
-        if self.progress.crossed(self._save_interval, before):
+        if self.progress.crossed(self._plan.save_interval, before):
             self._save(needed=False)
 
     def _save(self, *, needed: bool) -> None:
@@ -232,7 +214,7 @@ class Loop:
         finite.check_values(self.learner.state_dict(), "learner")
         spaces = self.agent.observations.spaces
         try:
-            self.folder.checkpoints.save(self._state, frames, self._keep, spaces)
+            self.folder.checkpoints.save(self._state, frames, self._plan.keep, spaces)
             self._saved_frames = frames
         except OSError as error:
             message = f"The checkpoint at frame {frames} was not saved: {error}. Older ones stand."

@@ -68,19 +68,26 @@ class Best:
 
 
 @dataclass(frozen=True)
-class Reporting:
-    """What a run reports, and how often.
+class RunPlan:
+    """How long a run is, and what it reports and saves.
 
     Attributes:
         task: the environment's name.
         algorithm: the algorithm's name.
         unit: ``"frame"``, or ``"iteration"`` for an exact run.
         total: the run's length, in that unit.
+        seed: the run's seed.
+        action_repeat: the frames in a step.
+        settings: the plain values to save as the run's config.
+        save_interval: the frames between two checkpoints.
+        keep: the number of checkpoints to keep.
         log_interval: the frames between two rows of metrics.
         eval_interval: the frames between two evaluations.
         show_progress: whether to draw the progress bar.
         destination: where the metrics go.
         evaluate: gives an agent's returns.
+        shares_env: whether an evaluation ends the collector's episodes.
+        awaits_episodes: whether it then waits until every copy has completed one since the last.
         mdp: the task's table, if it has one.
         episodes: plain values that say which episodes ``evaluate`` plays.
         choices: gives the value that each ``auto`` has come to.
@@ -93,11 +100,18 @@ class Reporting:
     algorithm: str
     unit: str
     total: int
+    seed: int
+    action_repeat: int
+    settings: dict[str, Any]
+    save_interval: int
+    keep: int
     log_interval: int
     eval_interval: int
     show_progress: bool
     destination: Destination
     evaluate: Callable[[Agent], Tensor]
+    shares_env: bool
+    awaits_episodes: bool
     mdp: FiniteMDP | None
     episodes: list[Any]
     choices: Callable[[], dict[str, Any]] = dict
@@ -112,9 +126,7 @@ class Reporter:
         ended: whether the run has reached its goal, or a watcher has ended it.
     """
 
-    def __init__(
-        self, plan: Reporting, folder: RunFolder, progress: Progress, agent: Agent
-    ) -> None:
+    def __init__(self, plan: RunPlan, folder: RunFolder, progress: Progress, agent: Agent) -> None:
         self.metrics, self.ended = Metrics(), False
         self._best = Best(folder.checkpoints, agent, progress, plan.evaluate, plan.episodes)
         self._plan, self._folder, self._progress = plan, folder, progress
