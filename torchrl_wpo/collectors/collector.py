@@ -61,12 +61,8 @@ class TransitionCollector(Collector):
         if not isinstance(self.env, SerialEnvs) and done.any():
             after = [_filled(*pair, done) for pair in zip(after, before, strict=True)]
         returns = self._episode_returns(reward.view(shape), done.view(shape))
-        outcome = {
-            "reward": reward,
-            "done": done,
-            "terminated": terminated,
-            "episode_reward": returns,
-        }
+        outcome = {"reward": reward, "episode_reward": returns}
+        outcome |= {"done": done, "terminated": terminated}
         rows["next"] = dict(zip(keys, after, strict=True))
         rows["next"] |= {key: value.view(-1, 1) for key, value in outcome.items()}
         return TensorDict(rows, len(reward), layout.device).view(shape)

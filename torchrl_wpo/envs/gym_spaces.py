@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, takewhile
 from operator import getitem
 from typing import Any
@@ -33,22 +34,17 @@ def observations(env: gym.Env) -> tuple[list[ObservationField], list[Path]]:
         if names == ("state",) and "observation" not in getattr(whole, "spaces", ()):
             names = ()  # as TorchRL renames it
         key: Any = names or ("observation",)
+        field = partial(ObservationField, path, key)
         if isinstance(space, spaces.Discrete):
             alone = all(isinstance(part, str) for part in path)
-            fields.append(
-                ObservationField(
-                    path, key, (), "int64", (int(space.n),), (int(space.start),), alone
-                )
-            )
+            fields.append(field((), "int64", (int(space.n),), (int(space.start),), alone))
         elif isinstance(space, spaces.MultiDiscrete):
             classes, start = (tuple(x.flatten().tolist()) for x in (space.nvec, space.start))
-            fields.append(ObservationField(path, key, space.shape, "int64", classes, start))
+            fields.append(field(space.shape, "int64", classes, start))
         elif isinstance(space, spaces.Box | spaces.MultiBinary):
-            fields.append(ObservationField(path, key, space.shape, str(space.dtype)))
+            fields.append(field(space.shape, str(space.dtype)))
         elif isinstance(space, spaces.Text | spaces.OneOf) and space.is_np_flattenable:
-            fields.append(
-                ObservationField(path, key, (spaces.flatdim(space),), "float32", flattened=True)
-            )
+            fields.append(field((spaces.flatdim(space),), "float32", flattened=True))
         else:
             others.append(path)
     return fields, others

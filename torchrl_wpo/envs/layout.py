@@ -51,9 +51,8 @@ class EnvLayout:
                 array = array.to(self.device, dtype)
             elif copy:
                 array = array.clone()
-            arrays.append(
-                array if array.shape[1:] == field.shape else array.reshape(-1, *field.shape)
-            )
+            is_flat = array.shape[1:] == field.shape
+            arrays.append(array if is_flat else array.reshape(-1, *field.shape))
         return arrays
 
     def outcome(self, after: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
