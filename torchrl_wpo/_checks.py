@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-Check = Callable[..., None]
+Check = Callable[..., object]
 
 
 def check_choice(name: str, value: object, *choices: object) -> None:

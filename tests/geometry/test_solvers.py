@@ -7,10 +7,10 @@ from torch import distributions as D
 
 from torchrl_wpo import NPGLoss
 from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
-from torchrl_wpo.geometry.velocity import velocity_map
+from torchrl_wpo.geometry.transport import velocity_map
 from torchrl_wpo.objectives.adapters.deterministic import DeterministicActor
 from torchrl_wpo.objectives.batch_weights import BatchWeights
-from torchrl_wpo.objectives.weight_space import solve_over_weights
+from torchrl_wpo.objectives.weight_space import WeightSpace
 
 seeds = st.integers(0, 2**16)
 
@@ -35,7 +35,7 @@ def test_the_fisher_product_is_symmetric_and_positive_semi_definite(family):
     def products(space):
         return torch.stack([space.product(x) for x in identity])
 
-    matrix = solve_over_weights(actor, actor.policy(), products, weights).change
+    matrix = WeightSpace(actor, actor.policy(), weights, "fisher").step(products).change
     torch.testing.assert_close(matrix, matrix.T)
     assert torch.linalg.eigvalsh(matrix).min() > -1e-12
     assert matrix.trace() > 1e-3

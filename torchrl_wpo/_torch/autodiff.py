@@ -28,11 +28,6 @@ def may_read(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
-    """Return a loss that reads as ``value`` in the logs, and has the gradient of ``surrogate``."""
-    return value.detach() + (surrogate - surrogate.detach())
-
-
 def gradient(
     function: Callable[[Tensors], tuple[Tensor, T]], inputs: Tensors, *, nested: bool = False
 ) -> tuple[Tensors, T]:

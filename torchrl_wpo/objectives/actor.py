@@ -15,10 +15,8 @@ from torchrl_wpo.objectives.policy import FactoredPolicy
 class Actor:
     """A loss's actor on one batch, as TorchRL's losses run it: in its own mode and precision.
 
-    Args:
-        loss: the loss, whose settings are read anew for each batch.
-        batch: the states. It is not changed.
-        target: run the target's weights, and not the actor's own.
+    It reads the loss's settings anew, and leaves the batch as it is. With ``target``, it runs on
+    the target's weights.
     """
 
     def __init__(self, loss: Any, batch: TensorDictBase, *, target: bool = False) -> None:

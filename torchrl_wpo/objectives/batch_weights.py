@@ -19,12 +19,8 @@ def normalized(weights: Tensor) -> Tensor:
 class BatchWeights:
     """The weights that a batch's masks and priorities give to its states, under a loss.
 
-    With several agents, each agent's view is a state of its own.
-
-    Args:
-        loss: the loss whose masks, priority weights and reduction apply.
-        batch: the batch.
-        like: a tensor with one number for each state, whose ``shape`` is kept as an attribute.
+    With several agents, each agent's view is a state of its own. So ``like``, a tensor with one
+    number for each state, gives their ``shape``.
     """
 
     def __init__(self, loss: Any, batch: TensorDictBase, like: Tensor) -> None:

@@ -64,12 +64,8 @@ class Choices:
     """One categorical part of a policy, whose choices are tried with the other parts held.
 
     A part may hold several choices that the critic reads together. They vary one at a time, and a
-    *variant* is one way to set one of them.
-
-    Args:
-        policy: the policy.
-        samples: its samples, at which the other parts are held. With a table, there are none.
-        key: the categorical part's key.
+    *variant* is one way to set one of them. The other parts are held at ``samples``, which is empty
+    if the critics give a table.
 
     Attributes:
         tries_all: whether every variant is tried. Where there are many, a random subset is.

@@ -22,8 +22,6 @@ class CriticObjective(nn.Module):
         loss_function: ``"l1"``, ``"l2"`` or ``"smooth_l1"``.
     """
 
-    follows_bonus = False  # whether the loss is to call make_room
-
     def __init__(self, loss_function: str = "smooth_l1") -> None:
         super().__init__()
         check_choice("loss_function", loss_function, "l1", "l2", "smooth_l1")
@@ -79,10 +77,6 @@ class CategoricalObjective(CriticObjective):
         follows = self.scaler is not None and not self.scaler.has_min_scale
         self.register_buffer("bonus", torch.zeros(2) if follows else None)
         self.register_load_state_dict_pre_hook(_keep_stored_range)
-
-    @property
-    def follows_bonus(self) -> bool:  # type: ignore[override]
-        return self.bonus is not None
 
     def make_room(self, alpha: Tensor, entropy: Tensor) -> None:
         """Widen the range by the discounted sum of the entropy bonus, which Q includes.

@@ -45,7 +45,7 @@ class Critics:
         if self._gives_table and self._key not in self._network.out_keys:
             self._key = loss.tensor_keys.action_value
 
-        # On a CPU, an eager loop over two critics beats vmap. It would draw other dropout.
+        # On a CPU, an eager loop over two critics beats vmap. With dropout it would change seeds.
         is_eager_on_cpu = loss.log_alpha.is_cpu and not torch.compiler.is_compiling()
         loops = is_eager_on_cpu and loss.num_qvalue_nets <= 2 and loss.vmap_randomness == "error"
         backends = {backend.value: backend for backend in CriticBackend}

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import NestedKey
-from torch import Tensor
+from torch import Tensor, nn
 
+from torchrl_wpo._torch import ranks
 from torchrl_wpo._torch.contexts import without_autocast
 from torchrl_wpo.geometry.shapes import Tensors, align, pack, sum_to, total, unpack
-from torchrl_wpo.geometry.velocity import transport_velocity
+from torchrl_wpo.geometry.transport import transport_velocity, velocity_map
 from torchrl_wpo.objectives.batch_weights import BatchWeights
 from torchrl_wpo.objectives.choices import Choices
 from torchrl_wpo.objectives.critics import Critics
@@ -76,7 +77,7 @@ class Flow:
 
     def velocity(self, action_gradient: Actions) -> dict[NestedKey, Velocity]:
         """Return ``v = ∇c*(∇ₐ[Q − α log π])`` for each continuous part, given its ``∇ₐQ``."""
-        velocities = {}
+        velocities, mapping = {}, velocity_map(self._loss.velocity, self._loss.velocity_exponent)
         with without_autocast(self._value.device):
             for key, value_gradient in action_gradient.items():
                 family, draw = self.policy.parts[key], self.samples[key]
@@ -88,7 +89,7 @@ class Flow:
                     entropy_gradient,
                     draw.latent,
                     family.squash,
-                    velocity_map=self._loss.velocity,
+                    velocity_map=mapping,
                     move_action=self._loss.transport == "action",
                     ndim=self.policy.ndim + 1,
                     simplex=family.simplex,
@@ -193,3 +194,47 @@ class Flow:
     def _score(self, key: NestedKey, solve: bool) -> Tensors:
         family, draw = self.policy.parts[key], self.samples[key]
         return family.natural_score(draw) if solve else family.score(draw)
+
+
+class ScoreControlVariate(nn.Module):
+    """Subtracts ``c · score`` from each sample, with ``c = Cov(score, sample) / Var(score)``.
+
+    The score has mean zero, so the estimate stays unbiased provided that ``c`` does not depend
+    on the samples it corrects. It therefore comes from running moments of earlier calls, which
+    update in training mode only. There is one ``c`` for each coordinate, pooled over states.
+
+    Args:
+        decay: the share of the running moments that each call keeps.
+    """
+
+    moments: Tensor
+
+    def __init__(self, decay: float = 0.99) -> None:
+        super().__init__()
+        self.decay = decay
+        # The number of coordinates is unknown until the first call, or until a state is loaded.
+        self.register_buffer("moments", torch.zeros(2, 0))
+        self.register_load_state_dict_pre_hook(_fit_saved_moments)
+
+    def forward(self, samples: Tensor, scores: Tensor, weight: Tensor) -> Tensor:
+        """Correct ``samples``, ``[n, *states, P]``. ``weight``, ``[*states]``, sums to 1."""
+        if self.moments.shape[1] == 0:
+            self.moments = samples.new_zeros(2, samples.shape[-1])
+        covariance, variance = self.moments.unbind()
+        corrected = samples - torch.where(variance > 0, covariance / variance, 0.0) * scores
+        if self.training:
+            products = torch.stack([samples * scores, scores.square()], -2).mean(0)
+            weight = align(weight, products)
+            products = torch.where(weight > 0, weight * products, 0.0)
+            moments = ranks.total(products.reshape(-1, *self.moments.shape).sum(0))
+            moments = moments.to(self.moments.dtype)
+            # One bad batch, which the caller may skip, must not poison every later one.
+            moments = torch.where(moments.isfinite().all(0), moments, self.moments)
+            self.moments.lerp_(moments, 1 - self.decay)
+        return corrected
+
+
+def _fit_saved_moments(module: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    saved = state_dict.get(prefix + "moments")
+    if saved is not None and saved.shape != module.moments.shape:
+        module.moments = torch.zeros_like(saved, device=module.moments.device)

@@ -6,6 +6,10 @@ from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor
 
 
+def as_list(keys: NestedKey | list[NestedKey]) -> list[NestedKey]:
+    return keys if isinstance(keys, list) else [keys]
+
+
 def as_path(key: NestedKey) -> tuple[str, ...]:
     """Return ``key`` as a flat tuple, even if it is one name."""
     return unravel_key((key, ""))[:-1]

@@ -15,22 +15,21 @@ from torchrl.objectives import PPOLoss
 from torchrl_wpo import _checks as checks
 from torchrl_wpo import _private
 from torchrl_wpo._torch import ranks
-from torchrl_wpo._torch.contexts import exclusive, one_at_a_time
+from torchrl_wpo._torch.contexts import one_at_a_time
 from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
 from torchrl_wpo.geometry.fisher import size_to_kl
 from torchrl_wpo.geometry.regression import compatible_fit
 from torchrl_wpo.geometry.shapes import peak
 from torchrl_wpo.modules.log_linear import LogLinearPolicy
-from torchrl_wpo.objectives import loading, weight_space
+from torchrl_wpo.objectives import loading
 from torchrl_wpo.objectives.adapters.actor_reader import ActorReader
 from torchrl_wpo.objectives.adapters.chunks import map_chunks
 from torchrl_wpo.objectives.adapters.deterministic import DeterministicActor
 from torchrl_wpo.objectives.batch_weights import BatchWeights
-from torchrl_wpo.objectives.clipping import AUTO_CLIP, Clipping, clip_range
 from torchrl_wpo.objectives.families.base import FisherOptions
-from torchrl_wpo.objectives.keys import as_path, require_keys
+from torchrl_wpo.objectives.keys import as_list, as_path, require_keys
 from torchrl_wpo.objectives.policy import FactoredPolicy
-from torchrl_wpo.objectives.surrogate import Surrogate, Terms, log_prob_keys
+from torchrl_wpo.objectives.surrogate import AUTO_CLIP, Clipping, Surrogate, Terms, clip_range
 from torchrl_wpo.objectives.weight_space import FrozenObjective, Step, WeightSpace
 
 
@@ -200,24 +199,21 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         clip = self.chosen_clip() if self.in_stepper else self.clip_epsilon
         surrogate = self._surrogate(tensordict, clip, update_norm=True)
         actor, batch_weights = DeterministicActor(self, surrogate.batch), surrogate.batch_weights
+        take_step = self._natural_step if self.regression is None else self._regression_step
+        wants_step = torch.is_grad_enabled()
         with actor.active(), torch.no_grad():
             policy = actor.policy().over(batch_weights.shape)
-        fault = policy.check_masks(lambda: surrogate.shares > 0)
-        take_step = self._natural_step if self.regression is None else self._regression_step
-
-        def step_for(batch_weights: BatchWeights) -> Any:
-            with exclusive(self.actor_network), actor.active(), torch.no_grad():
-                return take_step(actor, policy, surrogate, batch_weights)
-
-        if torch.is_grad_enabled():
-            step, terms = step_for(batch_weights)
-        else:
-            with actor.active():
+            fault = policy.check_masks(lambda: surrogate.shares > 0)
+            space = WeightSpace(actor, policy, batch_weights, metric="fisher")
+            if wants_step:
+                step, terms = take_step(surrogate, space)
+            else:
                 step, terms = Step((), surrogate.shares.new_zeros(0)), surrogate.terms(policy)
                 if self.regression is not None:
-                    _, terms["regression_error"] = self._fit(policy, surrogate, batch_weights)
+                    _, terms["regression_error"] = self._fit(surrogate, space)
         loss = batch_weights.reduce(-terms["objective"]) + fault
-        loss = loss + weight_space.step_loss(step, batch_weights, lambda x: step_for(x)[0])
+        loss = loss + space.loss(step, solve_again=lambda other: take_step(surrogate, other)[0])
+
         report: dict[str, Any] = {"loss_objective": loss, **surrogate.diagnostics(terms)}
         self._warn_if_far(report["kl_approx"], clip)
         if self.entropy_bonus:
@@ -230,15 +226,13 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
             report.update(self._critic_terms(surrogate.batch))
         return TensorDict(report)
 
-    def _natural_step(
-        self, actor: Any, policy: FactoredPolicy, surrogate: Surrogate, batch_weights: BatchWeights
-    ) -> tuple[Step, Terms]:
+    def _natural_step(self, surrogate: Surrogate, space: WeightSpace) -> tuple[Step, Terms]:
         """Return the natural step over the actor's weights θ, and the surrogate's terms.
 
         φ is the parameters of the policy's distribution, and ``J = ∂φ/∂θ``. The Fisher matrix over
         the weights is ``F = JᵀFφJ``. Both it and the gradient are means over the states.
         """
-        per_state, terms = surrogate.gradient(policy)  # ∇φ of A·π/π_old and the entropy bonus
+        per_state, terms = surrogate.gradient(space.policy)  # ∇φ of A·π/π_old + β·entropy
 
         def solve(space: WeightSpace) -> Tensor:
             gradient = space.pull(per_state)  # g = Jᵀ∇φ
@@ -247,38 +241,35 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
                 fisher_product, gradient, self.damping, self.cg_iterations
             )
             if self.max_kl is None:
-                return batch_weights.from_mean(direction)
+                return space.batch_weights.from_mean(direction)
             return size_to_kl(direction, product, self.max_kl)  # ½ ΔθᵀFΔθ = max_kl
 
-        return weight_space.solve_over_weights(actor, policy, solve, batch_weights), terms
+        return space.step(solve), terms
 
-    def _regression_step(
-        self, actor: Any, policy: FactoredPolicy, surrogate: Surrogate, batch_weights: BatchWeights
-    ) -> tuple[Step, Terms]:
+    def _regression_step(self, surrogate: Surrogate, space: WeightSpace) -> tuple[Step, Terms]:
         """Return a log-linear policy's step by least squares, and the surrogate's terms."""
-        terms, max_kl = surrogate.terms(policy), self.max_kl
-        direction, terms["regression_error"] = self._fit(policy, surrogate, batch_weights)
+        terms, max_kl = surrogate.terms(space.policy), self.max_kl
+        direction, terms["regression_error"] = self._fit(surrogate, space)
         if max_kl is None:
-            return Step(actor.weights(), batch_weights.from_mean(direction)), terms
+            return Step(space.actor.weights(), space.batch_weights.from_mean(direction)), terms
 
         def size(space: WeightSpace) -> Tensor:
             unit = direction / peak(direction)
             return size_to_kl(unit, space.product(unit), max_kl)
 
-        return weight_space.solve_over_weights(actor, policy, size, batch_weights), terms
+        return space.step(size), terms
 
-    def _fit(
-        self, policy: FactoredPolicy, surrogate: Surrogate, batch_weights: BatchWeights
-    ) -> tuple[Tensor, Tensor]:
+    def _fit(self, surrogate: Surrogate, space: WeightSpace) -> tuple[Tensor, Tensor]:
         """Return the flat fit of the advantage on the policy's features, and its mean error."""
-        ((key, family),), wrapper = policy.parts.items(), self._log_linear[0]
+        policy, (wrapper,) = space.policy, self._log_linear
+        ((key, family),) = policy.parts.items()
         features = wrapper.module.features(*map(policy.states.get, wrapper.in_keys))
         mix = family.indicator(policy.states.get(key))
         if self.regression == "npg":  # this centres the features
             mix = mix.to(family.probs.dtype) - family.probs
         features, mix, target, shares = (
             ranks.gathered(x.reshape(-1, *x.shape[policy.ndim :]))
-            for x in (features, mix, surrogate.soft_signal(policy), batch_weights.shares())
+            for x in (features, mix, surrogate.soft_signal(policy), space.batch_weights.shares())
         )
         step, error = compatible_fit(features, mix, target, shares, self.ridge)
         return step.flatten().to(wrapper.module.weight.dtype), error
@@ -360,7 +351,13 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
             for name in ("actor_network", "critic_network"):
                 if (network := getattr(self, name)) is not None:
                     setattr(self, f"{name}_params", TensorDict.from_module(network, as_module=True))
-        keys, log_probs, batch = self.tensor_keys, log_prob_keys(self), tensordict.copy()
+        keys, batch = self.tensor_keys, tensordict.copy()
+        log_probs = as_list(keys.sample_log_prob)
+        if len(set(log_probs)) < len(log_probs):
+            raise ValueError(
+                f"Several parts of the action write their log-probability to {log_probs[0]!r}, so "
+                "all but one are lost. Give each probabilistic module its own log_prob_key."
+            )
         require_keys(batch, (*self._reader.action_keys(keys.action), *log_probs))
         if any(batch.get(key).requires_grad for key in log_probs):  # the rollout kept its graph
             batch = batch.detach()

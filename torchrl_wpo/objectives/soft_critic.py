@@ -17,7 +17,7 @@ from torchrl_wpo.objectives.actor import Actor
 from torchrl_wpo.objectives.adapters.chunks import has_memory
 from torchrl_wpo.objectives.batch_weights import BatchWeights
 from torchrl_wpo.objectives.choices import Choices, as_stored, gives_table
-from torchrl_wpo.objectives.critic_objective import CriticObjective
+from torchrl_wpo.objectives.critic_objective import CategoricalObjective, CriticObjective
 from torchrl_wpo.objectives.critics import Critics
 from torchrl_wpo.objectives.families.base import FisherOptions
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily
@@ -81,8 +81,9 @@ class SoftCriticLoss(CheckedSettings, OptionalEntropyLoss):
             _private.await_updater(self)  # a CrossQ script has none, and needs no targets
         self.multi_step_rows = MultiStepRows()
         self.critic_objective = critic_objective
-        if self.critic_objective.follows_bonus and self.entropy_bonus and not self._lacks_target:
-            self.critic_objective.make_room(self._alpha, self.target_entropy)
+        has_target = self.entropy_bonus and not self._lacks_target
+        if has_target and isinstance(critic_objective, CategoricalObjective):
+            critic_objective.make_room(self._alpha, self.target_entropy)
         # A weight that is shared with the actor is stored as plain data, and is no statistic.
         own = TensorDict.from_module(self.qvalue_network).items(True, True)
         self._statistics = [key for key, value in own if not isinstance(value, nn.Parameter)]
@@ -163,9 +164,15 @@ class SoftCriticLoss(CheckedSettings, OptionalEntropyLoss):
             batch_weights = BatchWeights(self, batch, prediction[0, ..., 0])
             for key in outcomes:
                 require_shape(key, batch.get(key), (*batch_weights.shape, 1))
-            next_value = self._soft_value(critics, samples, summed, next_prediction, batch_weights)
-            if policy.has_discrete:
-                next_value = next_value + self._check_next_masks(policy, batch, batch_weights)
+            policy = policy.over(batch_weights.shape)
+            bonus = self._entropy_bonus(policy, samples, batch_weights) if self.entropy_bonus else 0
+            next_value = critics.ensemble_value(next_prediction)
+            if summed is not None:
+                next_value = summed.expectation(next_value)
+            next_value = next_value.mean(0) if self.bootstrap == "mean" else next_value.amax(0)
+            next_value = next_value + bonus
+            if policy.has_discrete:  # an episode's last state may forbid every choice
+                next_value += policy.check_masks(lambda: self._goes_on(batch, batch_weights))
             target = self._td_target(batch, next_value.unsqueeze(-1)).squeeze(-1)
             target = target.to(prediction.dtype).expand(prediction.shape[:-1])
             td_error = (self.critic_objective.value(prediction) - target).abs().amax(0)
@@ -186,41 +193,25 @@ class SoftCriticLoss(CheckedSettings, OptionalEntropyLoss):
                     return samples, choices
         return samples, None
 
-    def _soft_value(
-        self,
-        critics: Critics,
-        samples: Samples,
-        summed: Choices | None,
-        prediction: Tensor,
-        batch_weights: BatchWeights,
+    def _entropy_bonus(
+        self, policy: FactoredPolicy, samples: Samples, batch_weights: BatchWeights
     ) -> Tensor:
-        """Return ``E[Q − α log π]``, ``[*states]``, from the critics' outputs for the samples."""
-        policy, tempered = critics.policy.over(batch_weights.shape), None
-        if self.entropy_bonus:
-            if self._awaits_policy or policy.has_discrete:
-                self._infer_target_entropy(policy, samples)
-            tempered, log_prob = self._tempered(policy, policy.mean_log_probs(samples))
-            if self.critic_objective.follows_bonus and self.training:
-                kinds = log_prob.reshape(*batch_weights.shape, -1).unbind(-1)
-                means = [batch_weights.reduce(x, "mean", prioritized=False) for x in kinds]
-                self.critic_objective.make_room(self._alpha, torch.stack(means))
-        value = critics.ensemble_value(prediction)
-        if summed is not None:
-            value = summed.expectation(value)
-        value = value.mean(0) if self.bootstrap == "mean" else value.amax(0)
-        return value if tempered is None else value - tempered
+        """Return ``−α E[log π]``, ``[*states]``, and let a categorical critic make room for it."""
+        if self._awaits_policy or policy.has_discrete:
+            self._infer_target_entropy(policy, samples)
+        tempered, log_prob = self._tempered(policy, policy.mean_log_probs(samples))
+        is_categorical = isinstance(self.critic_objective, CategoricalObjective)
+        if is_categorical and self.critic_objective.bonus is not None and self.training:
+            kinds = log_prob.reshape(*batch_weights.shape, -1).unbind(-1)
+            means = [batch_weights.reduce(x, "mean", prioritized=False) for x in kinds]
+            self.critic_objective.make_room(self._alpha, torch.stack(means))
+        return -tempered
 
-    def _check_next_masks(
-        self, policy: FactoredPolicy, batch: TensorDictBase, batch_weights: BatchWeights
-    ) -> Tensor | float:
-        """Check the masks of the next states that count, except where an episode has ended."""
-
-        def goes_on() -> Tensor:
-            done = batch.get(("next", self.tensor_keys.done))
-            ended = done | batch.get(("next", self.tensor_keys.terminated), done)
-            return ~ended.squeeze(-1) & (batch_weights.per_state() > 0)
-
-        return policy.over(batch_weights.shape).check_masks(goes_on)
+    def _goes_on(self, batch: TensorDictBase, batch_weights: BatchWeights) -> Tensor:
+        """Return whether each state counts, and its episode has not ended with its next state."""
+        done = batch.get(("next", self.tensor_keys.done))
+        ended = done | batch.get(("next", self.tensor_keys.terminated), done)
+        return ~ended.squeeze(-1) & (batch_weights.per_state() > 0)
 
     def _td_target(self, batch: TensorDictBase, next_value: Tensor) -> Tensor:
         estimator = self.value_estimator

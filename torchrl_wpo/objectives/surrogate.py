@@ -1,5 +1,7 @@
-"""The importance-sampled objective whose natural gradient ``NPGLoss`` takes."""
+"""The clipped, importance-sampled objective whose natural gradient ``NPGLoss`` takes."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +11,15 @@ from torch import Tensor
 from torchrl.modules import MultiAgentNetBase
 
 from torchrl_wpo._torch import ranks
-from torchrl_wpo._torch.autodiff import gradient
+from torchrl_wpo._torch.autodiff import gradient, may_read
 from torchrl_wpo.geometry.shapes import Tensors, at_least_float32, sum_to, total
 from torchrl_wpo.objectives.batch_weights import BatchWeights
-from torchrl_wpo.objectives.keys import require_shape
+from torchrl_wpo.objectives.keys import as_list, require_shape
 from torchrl_wpo.objectives.policy import FactoredPolicy
 
+AUTO_CLIP = 0.2
+# PPO's clipping holds the KL divergence from the policy that acted to well below this.
+_FAR_KL = 0.2
 _MAX_LOG_RATIO = 20.0
 Terms = dict[str, Tensor]
 """Parts of the surrogate in each state, with no gradient."""
@@ -23,11 +28,8 @@ Terms = dict[str, Tensor]
 class Surrogate:
     """PPO's clipped ``A·π/π_old``, with the entropy bonus, in each state of one batch.
 
-    Args:
-        loss: the ``NPGLoss`` whose settings apply.
-        batch: the batch.
-        signal_key: the key of the advantage, or of what stands in for it.
-        clip: the clipping range, as one number or one for each side.
+    ``signal_key`` is the key of the advantage ``A``, or of what stands in for it. ``clip`` is the
+    clipping range, as one number or one for each side.
 
     Attributes:
         shares: the weight of each state, agents included. They sum to 1.
@@ -144,21 +146,9 @@ class Surrogate:
         return log_weight.clamp_max(_MAX_LOG_RATIO).exp()
 
 
-def log_prob_keys(loss: Any) -> list[NestedKey]:
-    """Return the keys under which a batch stores the log-probabilities of its actions."""
-    keys = loss.tensor_keys.sample_log_prob
-    keys = keys if isinstance(keys, list) else [keys]
-    if len(set(keys)) < len(keys):
-        raise ValueError(
-            f"Several parts of the action write their log-probability to {keys[0]!r}, so "
-            "all but one are lost. Give each probabilistic module its own log_prob_key."
-        )
-    return keys
-
-
 def _stored_log_probs(loss: Any, batch: TensorDictBase) -> list[Tensor]:
     leaves: list[Tensor] = []
-    for key in log_prob_keys(loss):
+    for key in as_list(loss.tensor_keys.sample_log_prob):
         entry = batch.get(key)
         leaves += [entry] if isinstance(entry, Tensor) else list(entry.values(True, True))
     return [at_least_float32(x.detach()) for x in leaves]
@@ -226,3 +216,73 @@ def _standardized(signal: Tensor, shares: Tensor, excluded: Sequence[int]) -> Te
     unbiased = (1 - summed(shares.square())).clamp_min(1e-6)
     variance = summed(shares * wide.square()) / unbiased
     return (wide / variance.sqrt().clamp_min(1e-6)).to(signal.dtype)
+
+
+def clip_range(value: Any) -> Tensor:
+    """Return a ``clip_epsilon`` as a tensor of one number or two. ``None`` becomes infinity."""
+    if isinstance(value, str) and value != "auto":
+        raise ValueError(f"clip_epsilon must be 'auto', None or a number, got {value!r}.")
+    number = AUTO_CLIP if isinstance(value, str) else math.inf if value is None else value
+    clip = torch.as_tensor(number, dtype=torch.float32).clone()
+    if clip.shape not in ((), (2,)):
+        raise ValueError(f"clip_epsilon must be one number, or one for each side, got {value!r}.")
+    return clip
+
+
+class Clipping:
+    """Holds ``clip_epsilon``: a buffer of one number or two, which is infinite if nothing clips.
+
+    Attributes:
+        auto_clip: the value of that buffer for as long as the user has chosen none, else NaN.
+    """
+
+    clip_epsilon: Tensor
+    auto_clip: Tensor
+    max_kl: float | None
+    _called = _warned = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "clip_epsilon":
+            clip = clip_range(value).to(self.clip_epsilon)
+            self.auto_clip.fill_(float(clip) if isinstance(value, str) else math.nan)
+            same_shape = clip.shape == self.clip_epsilon.shape
+            value = self.clip_epsilon.copy_(clip) if same_shape else clip
+        super().__setattr__(name, value)
+
+    def chosen_clip(self) -> Tensor:
+        """Return the range that the user chose, which is infinite where it is still automatic."""
+        return torch.where(self.clip_epsilon == self.auto_clip, math.inf, self.clip_epsilon)
+
+    @property
+    def clip_epsilon_low(self) -> Tensor:
+        """The lower side of the range. While one number holds both sides, it is that number."""
+        return self.clip_epsilon.view(-1)[0]
+
+    @clip_epsilon_low.setter
+    def clip_epsilon_low(self, value: float) -> None:
+        self.clip_epsilon = (value, self.clip_epsilon_high)  # type: ignore[assignment]
+
+    @property
+    def clip_epsilon_high(self) -> Tensor:
+        """The upper side of the range."""
+        return self.clip_epsilon.view(-1)[-1]
+
+    @clip_epsilon_high.setter
+    def clip_epsilon_high(self, value: float) -> None:
+        self.clip_epsilon = (self.clip_epsilon_low, value)  # type: ignore[assignment]
+
+    def _warn_if_far(self, kl: Tensor, clip: Tensor) -> None:
+        """Warn of a batch from a far policy, if it is the first one or if nothing clips it."""
+        if self._warned or not may_read(kl):
+            return
+        is_first, self._called = not self._called, True
+        is_far = kl > max(_FAR_KL, 4 * (self.max_kl or 0))
+        if is_far and (is_first or (clip == math.inf).all()):
+            self._warned = True
+            warnings.warn(
+                f"The policy is a KL divergence of {float(kl):.2g} from the one that collected "
+                "this batch. max_kl bounds one step, and not their sum, so several steps on a "
+                "batch need a range such as clip_epsilon=0.2. If the batch is fresh, collect it "
+                "with dropout and batch normalisation in evaluation mode.",
+                stacklevel=2,
+            )

@@ -1,72 +1,21 @@
 """Steps over the actor's weights θ, which ``NPGLoss`` and ``WPOLoss(fisher="parameters")`` take."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from torchrl_wpo._torch import ranks
-from torchrl_wpo._torch.autodiff import with_gradient_of
 from torchrl_wpo._torch.contexts import exclusive
 from torchrl_wpo.geometry.shapes import Tensors, align, as_real, at_least_float32, pack, unflatten
 from torchrl_wpo.objectives.adapters.chunks import is_one_sequence
-from torchrl_wpo.objectives.adapters.deterministic import DeterministicActor
 from torchrl_wpo.objectives.adapters.jacobians import jacobian_of, with_any_jacobian
 from torchrl_wpo.objectives.batch_weights import BatchWeights, normalized
 from torchrl_wpo.objectives.policy import FactoredPolicy
-
-
-@dataclass
-class WeightSpace:
-    """The metric ``F = JᵀMJ`` over the weights, averaged over states, without forming its matrix.
-
-    ``J = ∂φ/∂θ`` is the Jacobian of the policy's parameters, and ``M`` is each state's metric over
-    those. Vectors over the weights are flat. :func:`solve_over_weights` makes this object.
-    """
-
-    actor: DeterministicActor
-    policy: FactoredPolicy
-    batch_weights: BatchWeights
-    shares: Tensor
-    metric: str
-    jacobian_class: Any
-    weights: Tensors
-
-    def __post_init__(self) -> None:
-        shape = self.shares.shape
-        self._jacobian = jacobian_of(self.actor, shape, self.jacobian_class, self.weights)
-
-    def pull(self, vectors: Tensors) -> Tensor:
-        """Return the mean of ``Jᵀx`` over the states, for ``x`` laid out like φ."""
-        vectors = tuple(x * align(self.shares, x) for x in vectors)
-        if self.batch_weights.is_weighted:  # what a masked state holds may not be finite
-            vectors = tuple(torch.where(align(self.shares > 0, x), x, 0.0) for x in vectors)
-        pulled = pack([as_real(x) for x in self._jacobian.pull(vectors)], 0)
-        return ranks.total(at_least_float32(pulled))
-
-    def product(self, vector: Tensor) -> Tensor:
-        """Return ``F x``."""
-        pushed = self._jacobian.push(unflatten(vector, self.weights))
-        if self.metric == "w2":  # W₂ is Euclidean in a diagonal Gaussian's means and scales
-            return self.pull(pushed)
-        return self.pull(self.policy.fisher_product(pushed))
-
-    def subsample(self, fraction: float) -> "WeightSpace":
-        """Return the space whose means are over a random ``fraction`` of the batch's rows."""
-        batch = self.actor.batch
-        if fraction == 1 or not batch.ndim or is_one_sequence(batch, self.actor.network):
-            return self
-        rows = torch.randperm(len(batch), device=self.shares.device)
-        rows = rows[: math.ceil(fraction * len(batch))]
-        actor, shares = self.actor.on(batch[rows]), normalized(self.shares[rows])
-        policy, kind = actor.policy().over(shares.shape), self.jacobian_class
-        return WeightSpace(
-            actor, policy, self.batch_weights, shares, self.metric, kind, self.weights
-        )
 
 
 class Step(NamedTuple):
@@ -76,52 +25,93 @@ class Step(NamedTuple):
     change: Tensor
 
 
-def solve_over_weights(
-    actor: DeterministicActor,
-    policy: FactoredPolicy,
-    solve: Callable[[WeightSpace], Tensor],
-    batch_weights: BatchWeights,
-    metric: str = "fisher",
-) -> Step:
-    """Return the step that ``solve`` finds in the space of the actor's weights.
+class WeightSpace:
+    """The metric ``F = JᵀMJ`` over the weights, averaged over states, without forming its matrix.
 
-    If a layer has no rule for one way to take the Jacobian, ``solve`` runs again with the next.
+    ``J = ∂φ/∂θ`` is the Jacobian of the policy's parameters. ``M`` is each state's metric over
+    those, which ``metric`` names. Vectors over the weights are flat. Products with them are
+    available in the function that :meth:`step` calls.
     """
-    space = partial(WeightSpace, actor, policy, batch_weights, batch_weights.shares(), metric)
-    with exclusive(actor.network), actor.active(), torch.no_grad():
-        step = with_any_jacobian(actor, batch_weights.shape, lambda *found: solve(space(*found)))
-    return Step(*step)
 
+    _kind: Any
+    _jacobian: Any
+    _weights: Tensors
 
-def step_loss(
-    step: Step, batch_weights: BatchWeights, solve_again: Callable[[BatchWeights], Step]
-) -> Tensor:
-    """Return a loss that is 0, and whose gradient in the weights is minus the step.
+    def __init__(
+        self, actor: Any, policy: FactoredPolicy, batch_weights: BatchWeights, metric: str
+    ) -> None:
+        self.actor, self.policy, self.batch_weights = actor, policy, batch_weights
+        self._metric, self._shares = metric, batch_weights.shares()
 
-    The solve couples the states. So with ``reduction="none"`` the loss has a 0 for each state, and
-    ``solve_again`` runs in the backward pass, which shows how the user has weighted them.
-    """
-    if not step.weights:
-        return step.change.new_zeros(())
-    if batch_weights.reduction == "none":
-        return _SolvedInBackward.apply(batch_weights, solve_again, *step.weights)
-    change = step.change.detach() / ranks.count()  # the ranks' gradients are summed
-    surrogate = -(change * pack([as_real(weight) for weight in step.weights], 0)).sum()
-    return with_gradient_of(torch.zeros_like(surrogate), surrogate)
+    def step(self, solve: Callable[[Self], Tensor]) -> Step:
+        """Return the step that ``solve`` finds in this space.
+
+        If a layer has no rule for one way to take the Jacobian, ``solve`` runs again with the next.
+        """
+        with self.actor.active(), torch.no_grad():
+            return Step(*with_any_jacobian(self.actor, lambda *way: solve(self._using(*way))))
+
+    def pull(self, vectors: Tensors) -> Tensor:
+        """Return the mean of ``Jᵀx`` over the states, for ``x`` laid out like φ."""
+        vectors = tuple(x * align(self._shares, x) for x in vectors)
+        if self.batch_weights.is_weighted:  # what a masked state holds may not be finite
+            vectors = tuple(torch.where(align(self._shares > 0, x), x, 0.0) for x in vectors)
+        pulled = pack([as_real(x) for x in self._jacobian.pull(vectors)], 0)
+        return ranks.total(at_least_float32(pulled))
+
+    def product(self, vector: Tensor) -> Tensor:
+        """Return ``F x``."""
+        pushed = self._jacobian.push(unflatten(vector, self._weights))
+        if self._metric == "w2":  # W₂ is Euclidean in a diagonal Gaussian's means and scales
+            return self.pull(pushed)
+        return self.pull(self.policy.fisher_product(pushed))
+
+    def subsample(self, fraction: float) -> Self:
+        """Return the space whose means are over a random ``fraction`` of the batch's rows."""
+        batch, twin = self.actor.batch, copy.copy(self)
+        if fraction == 1 or not batch.ndim or is_one_sequence(batch, self.actor.network):
+            return self
+        rows = torch.randperm(len(batch), device=self._shares.device)
+        rows = rows[: math.ceil(fraction * len(batch))]
+        twin.actor, twin._shares = self.actor.on(batch[rows]), normalized(self._shares[rows])
+        twin.policy = twin.actor.policy().over(twin._shares.shape)
+        return twin._using(self._kind, self._weights)
+
+    def loss(self, step: Step, solve_again: Callable[["WeightSpace"], Step]) -> Tensor:
+        """Return a loss that is 0, and whose gradient in the weights is minus the step.
+
+        The solve couples the states. So with ``reduction="none"`` the loss has a 0 for each state,
+        and ``solve_again`` runs in the backward pass, which shows how the user has weighted them.
+        """
+        if not step.weights:
+            return step.change.new_zeros(())
+        if self.batch_weights.reduction == "none":
+            return _SolvedInBackward.apply(self, solve_again, *step.weights)
+        change = step.change.detach() / ranks.count()  # the ranks' gradients are summed
+        surrogate = -(change * pack([as_real(weight) for weight in step.weights], 0)).sum()
+        return surrogate - surrogate.detach()
+
+    def _using(self, kind: Any, weights: Tensors) -> Self:
+        """Return this space with a Jacobian of the class ``kind``, in ``weights``."""
+        twin = copy.copy(self)
+        twin._kind, twin._weights = kind, weights
+        twin._jacobian = jacobian_of(self.actor, self._shares.shape, kind, weights)
+        return twin
 
 
 class _SolvedInBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, batch_weights: BatchWeights, solve: Any, *weights: Tensor) -> Tensor:
-        ctx.batch_weights, ctx.solve = batch_weights, solve
-        return torch.zeros_like(batch_weights.per_state())
+    def forward(ctx: Any, space: WeightSpace, solve: Any, *weights: Tensor) -> Tensor:
+        ctx.space, ctx.solve = space, solve
+        return torch.zeros_like(space._shares)
 
     @staticmethod
     def backward(ctx: Any, *factors: Tensor) -> Any:
         if (factors[0] < 0).any():
             raise ValueError("With reduction='none', no state's loss may get a negative weight.")
-        batch_weights = ctx.batch_weights.times(factors[0])
-        step = ctx.solve(batch_weights)
+        actor, batch_weights = ctx.space.actor, ctx.space.batch_weights.times(factors[0])
+        with exclusive(actor.network), actor.active(), torch.no_grad():
+            step = ctx.solve(WeightSpace(actor, ctx.space.policy, batch_weights, ctx.space._metric))
         return None, None, *unflatten(-step.change * batch_weights.per_state().sum(), step.weights)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -13,26 +12,23 @@ from torchrl.data import Categorical, TensorSpec
 
 from torchrl_wpo import _checks as checks
 from torchrl_wpo import _private
-from torchrl_wpo._torch.autodiff import with_gradient_of
 from torchrl_wpo._torch.contexts import one_at_a_time, without_autocast
 from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
 from torchrl_wpo.geometry.shapes import sum_to, total
-from torchrl_wpo.geometry.velocity import VelocityMap, velocity_map
-from torchrl_wpo.objectives import weight_space
+from torchrl_wpo.geometry.transport import VelocityMap, velocity_map
 from torchrl_wpo.objectives.actor import Actor
 from torchrl_wpo.objectives.adapters.deterministic import DeterministicActor, deterministic_mode
 from torchrl_wpo.objectives.batch_weights import BatchWeights
 from torchrl_wpo.objectives.choices import gives_table
-from torchrl_wpo.objectives.control_variate import ScoreControlVariate
 from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.critics import Critics
 from torchrl_wpo.objectives.families.base import FisherOptions
 from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian
-from torchrl_wpo.objectives.flow import Flow, reweights_samples
+from torchrl_wpo.objectives.flow import Flow, ScoreControlVariate, reweights_samples
 from torchrl_wpo.objectives.kl_penalty import KLPenalty, KLSetting, KLWeight
 from torchrl_wpo.objectives.policy import FactoredPolicy, Samples
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
-from torchrl_wpo.objectives.weight_space import FrozenObjective, WeightSpace, solve_over_weights
+from torchrl_wpo.objectives.weight_space import FrozenObjective, WeightSpace
 
 _MIN_IMPORTANCE_SAMPLES = 16
 _DAMPING, _BLOCK_DAMPING = 1e-3, 0.1
@@ -140,6 +136,7 @@ class WPOLoss(SoftCriticLoss):
     CHECKS: ClassVar[dict[str, checks.Check]] = {
         **SoftCriticLoss.CHECKS,
         "num_samples": checks.check_count,
+        "velocity": lambda velocity: velocity_map(velocity, 1.0),  # it refuses an unknown name
         "velocity_exponent": checks.check_positive,
         "transport": checks.one_of("latent", "action"),
         "fisher": checks.one_of("distribution", "parameters"),
@@ -250,8 +247,7 @@ class WPOLoss(SoftCriticLoss):
             scalar_output_mode=scalar_output_mode or "exclude",
         )
         self.num_samples, self.antithetic = num_samples, antithetic
-        self.velocity_exponent = velocity_exponent
-        self.velocity: Any = velocity
+        self.velocity, self.velocity_exponent = velocity, velocity_exponent
         self.transport = transport
         self.reweight, self.max_log_odds = reweight, max_log_odds
         self.fisher, self.metric = fisher, metric
@@ -350,9 +346,8 @@ class WPOLoss(SoftCriticLoss):
 
         loss, report = self._report(flow, batch)
         if torch.is_grad_enabled():
-            step_for = partial(solve_over_weights, actor, flow.policy, solve, metric=self.metric)
-            step = step_for(flow.batch_weights)
-            loss = loss + weight_space.step_loss(step, flow.batch_weights, step_for)
+            space = WeightSpace(actor, flow.policy, flow.batch_weights, self.metric)
+            loss = loss + space.loss(space.step(solve), solve_again=lambda other: other.step(solve))
         return loss, report
 
     def _sample(self, policy: FactoredPolicy) -> Samples:
@@ -390,7 +385,7 @@ class WPOLoss(SoftCriticLoss):
             if family.at_edge is not None:  # a compiled graph could not change to the right step
                 loss = loss + torch.where(family.at_edge, torch.nan, 0.0)
         if gradient_from is not None:
-            loss = with_gradient_of(loss, gradient_from)
+            loss = loss.detach() + (gradient_from - gradient_from.detach())
         if self.kl_penalty is not None:
             target = self._target_policy(batch).over(batch_weights.shape)
             penalty, report["dual"], divergences = self.kl_penalty(policy, target)
@@ -403,9 +398,8 @@ class WPOLoss(SoftCriticLoss):
         self, batch: TensorDictBase, *, target: bool = False
     ) -> tuple[DeterministicActor, FactoredPolicy]:
         """Return the actor and its policy, which a solve over the weights can meet again."""
-        actions = [
-            batch.get(key, None) for key in self._reader.action_keys(self.tensor_keys.action)
-        ]
+        keys = self._reader.action_keys(self.tensor_keys.action)
+        actions = [batch.get(key, None) for key in keys]
         if any(x is not None and x.requires_grad for x in actions):  # a rollout may keep its graph
             batch = batch.detach()
         actor = DeterministicActor(self, batch, target=target)
@@ -475,12 +469,7 @@ class WPOLoss(SoftCriticLoss):
         if name == "control_variate" and isinstance(value, bool):
             kept = getattr(self, name, None)
             value = (kept or ScoreControlVariate().to(self.device)) if value else None
-        if name == "velocity":
-            mapping = velocity_map(value, self.velocity_exponent)
-            self._velocity_name, value = value if isinstance(value, str) else None, mapping
         super().__setattr__(name, value)
-        if name == "velocity_exponent" and vars(self).get("_velocity_name"):
-            self.velocity = self._velocity_name
         if name in ("reduction", "scalar_output_mode") and hasattr(self, "kl_penalty"):
             self._list_outputs()
 

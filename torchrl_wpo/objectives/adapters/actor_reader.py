@@ -36,11 +36,9 @@ class ActorOutput(NamedTuple):
 class ActorReader:
     """Knows how to run one actor, and how to read its output as a :class:`FactoredPolicy`.
 
-    Args:
-        network: a ``ProbabilisticActor``, or any module with a ``get_dist``.
-        for_wpo: the policy is for WPO, and not for the natural policy gradient.
-
     Attributes:
+        network: a ``ProbabilisticActor``, or any module with a ``get_dist``.
+        for_wpo: whether the policy is for WPO, and not for the natural policy gradient.
         fallbacks: those of the loss that owns this reader.
         is_composite: whether the action is known to have parts.
         may_hide_weights: whether the policy may depend on weights that show only in autograd's
@@ -54,7 +52,7 @@ class ActorReader:
             raise TypeError(f"actor_network must be a ProbabilisticActor, got {type(network)}.")
         self.network, self.for_wpo, self.fallbacks = network, for_wpo, Fallbacks()
         self._parts, self._steps = _find_parts(network)
-        self._family_readers: dict[int, FamilyReader] = {}
+        self._family_readers: dict[int, FamilyReader] = {}  # each remembers what it has seen
         self._sample_keys = getattr(network, "dist_sample_keys", [])
         self._has_names = any(part.name is not None for part in self._parts)
         self.is_composite = self._has_names or len(self._sample_keys) > 1
@@ -112,22 +110,18 @@ class ActorReader:
                 dists = {_part_key(n, self._sample_keys): x for n, x in output.result.dists.items()}
             keys = list(dists)
             for index, dist in enumerate(dists.values()):
-                families.append(self._family_reader(index).from_distribution(dist, ndim, fisher()))
+                reader = self._family_readers.setdefault(index, FamilyReader(self))
+                families.append(reader.from_distribution(dist, ndim, fisher()))
         for index, part in enumerate(self._parts):
             inputs, options = part.arguments(output.result)
             recording = torch.enable_grad() if self.may_hide_weights else nullcontext()
             with without_autocast(next(iter(inputs.values())).device), recording:
                 family = common_family(part.kind, inputs, options)
                 if family is None:
-                    reader = self._family_reader(index)
+                    reader = self._family_readers.setdefault(index, FamilyReader(self))
                     family = reader.from_inputs(part, inputs, options, ndim, fisher())
             families.append(family)
         return FactoredPolicy(dict(zip(keys, families, strict=True)), output.states, ndim)
-
-    def _family_reader(self, index: int) -> FamilyReader:
-        if index not in self._family_readers:
-            self._family_readers[index] = FamilyReader(self.for_wpo, self.fallbacks)
-        return self._family_readers[index]
 
 
 class _Part:

@@ -41,12 +41,13 @@ def deterministic_mode(network: nn.Module, kept: Collection[type] = ()) -> Itera
     for module in network.modules():
         if type(module) in _MODELESS and not _private.has_forward_hooks(module):
             continue
+        stores_noise = isinstance(module, rl.ConsistentDropout) or hasattr(module, "reset_noise")
         if isinstance(module, nn.RNNBase):
             changes.append((module, "dropout", 0.0, module.dropout))
         elif isinstance(module, rl.LSTMModule | rl.GRUModule):
             if not torch.compiler.is_compiling():  # the other backends have no second derivative
                 changes.append((module, "recurrent_backend", "pad", module.recurrent_backend))
-        elif module.training and not (_stores_noise(module) or type(module) in kept):
+        elif module.training and not (stores_noise or type(module) in kept):
             changes.append((module, "training", False, True))
     try:
         for module, name, inside, _ in changes:
@@ -57,8 +58,9 @@ def deterministic_mode(network: nn.Module, kept: Collection[type] = ()) -> Itera
             setattr(module, name, usual)
 
 
-def _stores_noise(module: nn.Module) -> bool:
-    return isinstance(module, rl.ConsistentDropout) or hasattr(type(module), "reset_noise")
+def _set_states(generators: list[torch.Generator], states: list[Tensor]) -> None:
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state)
 
 
 class DeterministicActor(Actor):
@@ -152,16 +154,13 @@ class DeterministicActor(Actor):
         if self.like.is_cuda:
             generators += torch.cuda.default_generators
         now = [generator.get_state() for generator in generators]
-        if index not in self._first_noise:
-            self._first_noise[index] = now
-            return self._run_chunk(index)
+        first = self._first_noise.setdefault(index, now)
+        _set_states(generators, first)
         try:
-            for generator, state in zip(generators, self._first_noise[index], strict=True):
-                generator.set_state(state)
             return self._run_chunk(index)
         finally:
-            for generator, state in zip(generators, now, strict=True):
-                generator.set_state(state)
+            if first is not now:
+                _set_states(generators, now)
 
     def _read(self, output: ActorOutput, rows: slice = chunks.WHOLE) -> FactoredPolicy:
         """Return the policy. For NPG, a part that hides its weights is read at fixed actions."""

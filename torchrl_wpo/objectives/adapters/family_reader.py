@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch import distributions as D
 
+from torchrl_wpo._torch.autodiff import may_read
 from torchrl_wpo.geometry.shapes import at_least_float32
 from torchrl_wpo.modules.distributions import FORBIDDEN
-from torchrl_wpo.objectives.adapters import smoothness, unwrap
-from torchrl_wpo.objectives.adapters.fallbacks import Fallbacks
+from torchrl_wpo.objectives.adapters import unwrap
 from torchrl_wpo.objectives.families import custom
 from torchrl_wpo.objectives.families.base import Family, FisherOptions
 from torchrl_wpo.objectives.families.categorical import CategoricalFamily
@@ -46,8 +46,8 @@ def _custom(kind: type[CustomFamily], dist: Unwrapped, recipe: Recipe) -> Custom
 class FamilyReader:
     """Presents one part's distribution as a :class:`Family`, and remembers what it learns."""
 
-    def __init__(self, for_wpo: bool, fallbacks: Fallbacks) -> None:
-        self._for_wpo, self._fallbacks = for_wpo, fallbacks
+    def __init__(self, actor_reader: Any) -> None:
+        self._for_wpo, self._fallbacks = actor_reader.for_wpo, actor_reader.fallbacks
         self._squash_holds, self._has_hidden_weights, self._near_edge = True, False, False
 
     def from_inputs(
@@ -133,7 +133,7 @@ class FamilyReader:
         else:
             family = _custom(CustomFamily, unwrapped, recipe)
         if self._for_wpo and not row.discrete:
-            family.at_edge = smoothness.concentration_flag(1, core)
+            family.at_edge = _concentration_flag(1, core)
         return family
 
     def _has_closed_form(self, core: Any, recipe: Recipe) -> bool:
@@ -150,19 +150,24 @@ class FamilyReader:
         return same_constructor and same_parameters and unwrap.behaves_as(core, known)
 
     def _moves_samples(self, dist: Unwrapped) -> bool:
-        """Return whether WPO must take the pathwise step, since the cross term would be wrong."""
+        """Return whether WPO must take the pathwise step, since the cross term would be wrong.
+
+        Its derivation integrates by parts. So the density must be smooth in the action, and must
+        vanish at the edge of its support.
+        """
         core = dist.core
         row = find_row(type(unwrap.root_of(core)))[1]  # it refuses a wrapped deterministic policy
         if row.discrete or not self._for_wpo:
             return False
-        name = type(smoothness.source_of(core)).__name__
+        source = type(_source_of(core))
+        name, has_kink = source.__name__, find_row(source)[1].kink
         if dist.fisher.over_weights:
-            if smoothness.has_hard_edge(core) or smoothness.is_concentration_below(1, core):
+            if _has_hard_edge(core) or _is_concentration_below(1, core):
                 raise ValueError(
                     f"{name} has density at the edge of its support, where the step of "
                     "fisher='parameters' needs none. Use fisher='distribution'."
                 )
-            if smoothness.has_kink(core):
+            if has_kink:
                 self._fallbacks.warn_once(
                     f"The density of {name} has a kink, so transport with fisher='parameters' does "
                     "not move its centre. Use fisher='distribution', or give reweight a rate."
@@ -170,10 +175,10 @@ class FamilyReader:
             return False
         can_move = unwrap.reparameterizes(core)
         # It stays so: the two steps differ in scale, and Adam could not follow both by turns.
-        if not self._near_edge and smoothness.is_concentration_below(2 if can_move else 1, core):
+        if not self._near_edge and _is_concentration_below(2 if can_move else 1, core):
             self._near_edge = True
-        has_edge = smoothness.has_hard_edge(core) or smoothness.may_have_hard_edge(core)
-        is_irregular = self._near_edge or has_edge or smoothness.has_kink(core)
+        has_edge = _has_hard_edge(core) or _may_have_hard_edge(core)
+        is_irregular = self._near_edge or has_edge or has_kink
         if is_irregular and not can_move:
             raise TypeError(
                 f"The density of {name} has a kink, or does not vanish at the edge of its support, "
@@ -221,3 +226,54 @@ def _custom_choice(parent: Any, dist: Unwrapped, recipe: Recipe) -> Family:
     inner = recipe._replace(make=lambda given: unwrap.core_of(recipe.make(given)))
     blocks = parent.probs.ndim - 1
     return custom.CustomCategoricalFamily(inner, dist.fisher, parent.every_action(), blocks)
+
+
+def _source_of(dist: Any) -> Any:
+    """Return the distribution before any transforms or mixing, except those that torch names."""
+    dist = unwrap.core_of(dist)
+    if type(dist) is D.MixtureSameFamily:
+        return _source_of(dist.component_distribution)
+    is_plain = type(dist) is D.TransformedDistribution or not unwrap.is_shipped(type(dist))
+    if isinstance(dist, D.TransformedDistribution) and is_plain:
+        return _source_of(dist.base_dist)
+    return dist
+
+
+def _declared_support(dist: Any) -> Any:
+    try:
+        support = dist.support
+    except NotImplementedError:
+        return None
+    while isinstance(support, D.constraints.independent):
+        support = support.base_constraint
+    return support
+
+
+def _has_hard_edge(dist: Any) -> bool:
+    """Return whether the density is known to stay above 0 at an edge of its support."""
+    source = _source_of(dist)
+    if not find_row(type(source))[1].hard_edge:
+        return False
+    return source is dist or _declared_support(dist) is not D.constraints.real
+
+
+def _may_have_hard_edge(dist: Any) -> bool:
+    """Return whether an unknown class declares a bound, and its samples could be moved."""
+    source = _source_of(dist)
+    if unwrap.is_shipped(find_row(type(source))[0]) or not unwrap.reparameterizes(dist):
+        return False
+    support = _declared_support(source)
+    return hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
+
+
+def _concentration_flag(limit: float, dist: Any) -> Tensor | None:
+    """Return a tensor that says whether a concentration is below ``limit``, if there are any."""
+    source = _source_of(dist)
+    names = find_row(type(source))[1].concentrations
+    return torch.stack([(getattr(source, n) < limit).any() for n in names]).any() if names else None
+
+
+def _is_concentration_below(limit: float, dist: Any) -> bool:
+    """Return whether a concentration is below ``limit``, or false where a graph cannot branch."""
+    below = _concentration_flag(limit, dist)
+    return below is not None and may_read(below) and bool(below)

@@ -27,9 +27,7 @@ Solve = Callable[[Any, Tensors], Tensor]
 """Gives the flat step of some weights, from a class of Jacobian and those weights."""
 
 
-def with_any_jacobian(
-    actor: DeterministicActor, shape: torch.Size, solve: Solve
-) -> tuple[Tensors, Tensor]:
+def with_any_jacobian(actor: DeterministicActor, solve: Solve) -> tuple[Tensors, Tensor]:
     """Return the trainable weights, and their step by the first Jacobian that the layers allow.
 
     The choice is not remembered, since it depends on the contexts and the frozen layers of a call.
@@ -41,13 +39,13 @@ def with_any_jacobian(
     }
     if not actor.weights():  # only autograd's graph can show what else is trainable
         del methods["torch.func"]
-    task, attempt = "The step over the actor's weights", partial(_attempt, actor, shape, solve)
+    task, attempt = "The step over the actor's weights", partial(_attempt, actor, solve)
     return actor.reader.fallbacks.first_that_works(task, methods, False, attempt)
 
 
-def _attempt(actor: DeterministicActor, shape: torch.Size, solve: Solve, kind: Any) -> Any:
+def _attempt(actor: DeterministicActor, solve: Solve, kind: Any) -> Any:
     if kind is not FuncJacobian:
-        return _attempt_outside_func(actor, shape, solve, kind)
+        return _attempt_outside_func(actor, solve, kind)
     weights = actor.weights()
     if torch.compiler.is_compiling():  # it cannot trace every method under a tensor mode
         return weights, solve(partial(FuncJacobian, substitute=actor.substituted), weights)
@@ -63,10 +61,10 @@ def _attempt(actor: DeterministicActor, shape: torch.Size, solve: Solve, kind: A
 
 
 @torch.compiler.disable
-def _attempt_outside_func(actor: Any, shape: torch.Size, solve: Solve, kind: Any) -> Any:
+def _attempt_outside_func(actor: DeterministicActor, solve: Solve, kind: Any) -> Any:
     """Solve for the actor's weights, and any others that φ depends on, such as an encoder's."""
     with _twice_differentiable(actor.network):
-        weights, (_, first_chunk) = actor.weights(), actor.params_by_chunk(shape)[0]
+        weights, (_, first_chunk) = actor.weights(), actor.params_by_chunk(actor.batch.shape)[0]
         with torch.enable_grad():
             further = {id(leaf): leaf for leaf in Graph(first_chunk()).leaves}
         known = set(map(id, weights))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from torchrl_wpo.geometry import cross_term as derivatives
+from torchrl_wpo.geometry import transport
 from torchrl_wpo.geometry.shapes import Tensors, at_least_float32, sum_to
 from torchrl_wpo.geometry.squash import Squash
 
@@ -82,6 +82,13 @@ class Family(ABC):
                 )
         return self
 
+    def action_log_prob(self, latent: Tensor, log_prob: Tensor, ndim: int) -> Tensor:
+        """Return the actions' log-density, ``[samples, *states]``, from that of their latents."""
+        log_prob = sum_to(log_prob, ndim + 1)
+        if self.squash is None:
+            return log_prob
+        return log_prob - sum_to(self.squash.log_slope(latent), ndim + 1)
+
     @abstractmethod
     def stored_log_prob(self, action: Tensor, ndim: int) -> Tensor:
         """Return the log-probability of one action in each state."""
@@ -126,15 +133,15 @@ class ContinuousFamily(Family):
 
     def cross_term(self, draw: Draw, velocity: Tensor) -> Tensors:
         """Return ``∇φ∇ᵤ log π · v``, for each sample."""
-        return derivatives.cross_term(self.log_prob, self.frozen, draw.latent, velocity)
+        return transport.cross_term(self.log_prob, self.frozen, draw.latent, velocity)
 
     def score(self, draw: Draw) -> Tensors:
         """Return ``∇φ log π``, for each sample."""
-        return derivatives.parameter_score(self.log_prob, self.frozen, draw.latent)
+        return transport.parameter_score(self.log_prob, self.frozen, draw.latent)
 
     def latent_score(self, draw: Draw) -> Tensor:
         """Return ``∇ᵤ`` of the latent log-density."""
-        return derivatives.action_score(self.log_prob, self.frozen, draw.latent)
+        return transport.action_score(self.log_prob, self.frozen, draw.latent)
 
     def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
         """Carry another policy's draw over to this one. Return its samples and log-density."""
@@ -142,13 +149,6 @@ class ContinuousFamily(Family):
 
     def action(self, latent: Tensor) -> Tensor:
         return latent if self.squash is None else self.squash(latent)
-
-    def action_log_prob(self, latent: Tensor, log_prob: Tensor, ndim: int) -> Tensor:
-        """Return the actions' log-density, ``[samples, *states]``, from that of their latents."""
-        log_prob = sum_to(log_prob, ndim + 1)
-        if self.squash is None:
-            return log_prob
-        return log_prob - sum_to(self.squash.log_slope(latent), ndim + 1)
 
     def action_log_prob_gradient(self, draw: Draw) -> Tensor:
         """Return ``∇ᵤ`` of the action's log-density."""

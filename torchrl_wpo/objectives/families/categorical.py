@@ -118,9 +118,6 @@ class CategoricalFamily(Family):
             index = index.unsqueeze(-1) == torch.arange(self.width, device=index.device)
         return index.to(self._dtype)
 
-    def action_log_prob(self, latent: Tensor, log_prob: Tensor, ndim: int) -> Tensor:
-        return sum_to(log_prob, ndim + 1)
-
     def follow(self, draw: Draw) -> tuple[Tensor, Tensor]:
         return draw.latent, torch.where(draw.latent, self.params[0], 0.0).sum(-1)
 

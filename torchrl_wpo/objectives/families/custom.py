@@ -218,11 +218,7 @@ class LogDensities(Family):
     φ holds that of the stored action, and those of some fresh samples in a last dimension. The
     rows of the samples' Jacobian are scores, so with the metric ``I / samples`` the Fisher matrix
     over the weights is ``E[score scoreᵀ]``.
-
-    Args:
-        family: the distribution, such as a normalising flow.
-        action: the stored action in each state.
-        latent: the fresh samples, ``[samples, *states, ...]``.
+    ``family`` is the distribution, such as a normalising flow, and ``latent`` is those samples.
     """
 
     def __init__(self, family: ContinuousFamily, action: Tensor, latent: Tensor) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchrl_wpo.geometry import fisher as matrices
 from torchrl_wpo.geometry.shapes import Tensors, pack, sum_to, unpack
 from torchrl_wpo.geometry.squash import Squash
+from torchrl_wpo.modules.distributions import GaussianMixture
 from torchrl_wpo.objectives.families.base import ContinuousFamily, Draw, FisherOptions
 
 
@@ -20,10 +21,9 @@ def _spread(param: Tensor, shape: torch.Size) -> Tensor:
 class GeneralFamily(ContinuousFamily):
     """Any distribution with ``sample`` and a ``log_prob`` that is differentiable in the action.
 
-    Its Fisher matrix is estimated from draws of its own. Being independent of the actions that
-    the critic sees, they leave the control variate unbiased.
-    ``build`` makes the latent distribution from ``params``, whose first ``ndim`` dimensions index
-    states.
+    ``build`` makes it from ``params``, whose first ``ndim`` dimensions index states. Its Fisher
+    matrix is estimated from draws of its own. Being independent of the actions that the critic
+    sees, they leave the control variate unbiased.
     """
 
     def __init__(
@@ -107,12 +107,8 @@ class MixtureFamily(GeneralFamily):
             return super()._solve(vectors)
         return matrices.mixture_block_solve(self.frozen, vectors, self._fisher.block_damping)
 
-
-class PairedMixtureFamily(MixtureFamily):
-    """Our ``GaussianMixture``, which also allows ±ε pairs."""
-
     def draw(self, count: int, antithetic: bool = False) -> Draw:
-        if not antithetic:
+        if not (antithetic and self._build is GaussianMixture):  # torch's mixture has no ±ε pairs
             return super().draw(count)
         dist = self._build(*self.frozen)
         loc, scale = dist.sample_component((count // 2,))

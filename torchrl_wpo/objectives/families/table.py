@@ -18,7 +18,7 @@ from torchrl_wpo.objectives.adapters.unwrap import behaves_as, core_of
 from torchrl_wpo.objectives.families.base import Family, FisherOptions
 from torchrl_wpo.objectives.families.categorical import BernoulliFamily, CategoricalFamily
 from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian, FullGaussian, LowRankGaussian
-from torchrl_wpo.objectives.families.general import BetaFamily, MixtureFamily, PairedMixtureFamily
+from torchrl_wpo.objectives.families.general import BetaFamily, MixtureFamily
 
 
 def common_family(kind: Any, inputs: dict[str, Tensor], options: dict[str, Any]) -> Family | None:
@@ -61,7 +61,6 @@ class Row(NamedTuple):
         parameters: the constructor's arguments in which that form takes WPO's step in each state.
             Other arguments, such as a log-scale, give another step.
         discrete: whether its samples are discrete.
-        deterministic: whether it has no density, so that both losses refuse it.
         hard_edge: whether it has density at the edge of its support.
         kink: whether the gradient of its density jumps.
         concentrations: attributes below 1 of which it has density at the edge of its support.
@@ -70,7 +69,6 @@ class Row(NamedTuple):
     family: Callable[[Unwrapped], Family] | None = None
     parameters: tuple[str, ...] = ()
     discrete: bool = False
-    deterministic: bool = False
     hard_edge: bool = False
     kink: bool = False
     concentrations: tuple[str, ...] = ()
@@ -119,7 +117,7 @@ def _categorical(dist: Unwrapped, one_hot: bool) -> Family:
 
 _INDEX = Row(partial(_categorical, one_hot=False), discrete=True)
 _ONE_HOT = Row(partial(_categorical, one_hot=True), discrete=True)
-_HARD_EDGED, _DETERMINISTIC = Row(hard_edge=True), Row(deterministic=True)
+_HARD_EDGED = Row(hard_edge=True)
 _CONCENTRATIONS = ("concentration1", "concentration0")
 
 TABLE: dict[type, Row] = {
@@ -127,7 +125,7 @@ TABLE: dict[type, Row] = {
     D.MultivariateNormal: Row(_full, ("loc", "scale_tril")),
     LowRankNormal: _gaussian(LowRankGaussian, "loc", "scale", "factor"),
     D.Beta: _general(BetaFamily, D.Beta, *_CONCENTRATIONS)._replace(concentrations=_CONCENTRATIONS),
-    GaussianMixture: _general(PairedMixtureFamily, GaussianMixture, "logits", "loc", "scale"),
+    GaussianMixture: _general(MixtureFamily, GaussianMixture, "logits", "loc", "scale"),
     D.Gamma: Row(concentrations=("concentration",)),
     D.Weibull: Row(concentrations=("concentration",)),
     D.Kumaraswamy: Row(concentrations=_CONCENTRATIONS),
@@ -156,19 +154,16 @@ TABLE: dict[type, Row] = {
     D.Uniform: _HARD_EDGED,
     rl.TruncatedNormal: _HARD_EDGED,
     tensordict.nn.TruncatedNormal: _HARD_EDGED,
-    rl.Delta: _DETERMINISTIC,
-    rl.TanhDelta: _DETERMINISTIC,
 }
 
 
 def find_row(kind: type) -> tuple[type, Row]:
     """Return the nearest class to ``kind`` in the table, and its row. It must have a density."""
+    if issubclass(kind, (rl.Delta, rl.TanhDelta)):
+        raise TypeError(
+            f"{kind.__name__} is deterministic. The policy needs a density, such as TanhNormal's."
+        )
     for known in kind.__mro__:
         if known in TABLE:
-            if TABLE[known].deterministic:
-                raise TypeError(
-                    f"{kind.__name__} is deterministic. The policy needs a density: use "
-                    "TanhNormal, for example."
-                )
             return known, TABLE[known]
     return kind, Row()

@@ -12,7 +12,7 @@ from torchrl.objectives import TargetNetUpdater
 from torchrl.trainers import OptimizationStepper, Trainer
 
 from torchrl_wpo import _private
-from torchrl_wpo._checks import check_count, check_positive
+from torchrl_wpo._checks import check_count, check_positive, optional
 from torchrl_wpo._torch import ranks
 from torchrl_wpo._torch.autodiff import Graph, gradient_of, gradients_set_aside
 from torchrl_wpo._torch.contexts import exclusive, without_autocast
@@ -59,7 +59,7 @@ class LineSearchStepper(OptimizationStepper):
         self,
         loss: nn.Module,
         *,
-        optimizer: Callable[[list[torch.Tensor]], torch.optim.Optimizer] = partial(  # noqa: B008
+        optimizer: Callable[[list[Tensor]], torch.optim.Optimizer] = partial(  # noqa: B008
             torch.optim.Adam, lr=1e-3
         ),
         critic_steps: int = 1,
@@ -71,18 +71,15 @@ class LineSearchStepper(OptimizationStepper):
         target_updater: TargetNetUpdater | None = None,
         chunk_size: int | None = None,
     ) -> None:
-        if chunk_size is not None:
-            check_count(chunk_size=chunk_size)
+        optional(check_count)(chunk_size=chunk_size)
         check_count(critic_steps=critic_steps, trials=trials)
         check_positive(step_size=step_size, growth=growth)
         if not 0 < shrink < 1:
             raise ValueError(f"shrink must lie between 0 and 1, got {shrink!r}.")
-        self.loss = loss
-        self.critic_steps = critic_steps
+        self.loss, self.critic_steps = loss, critic_steps
         self.step_size, self.growth = step_size, growth
         self.backtrack, self.shrink, self.trials = backtrack, shrink, trials
-        self.target_updater = target_updater
-        self.chunk_size = chunk_size
+        self.target_updater, self.chunk_size = target_updater, chunk_size
         self._inner = _unwrapped(loss)
         parallel = [m for m in loss.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
         self._group = parallel[0].process_group if parallel else None
@@ -177,18 +174,14 @@ class LineSearchStepper(OptimizationStepper):
             with objective.context(), _private.without_gradient_hooks(weights):
                 fraction = armijo_search(objective, weights, step, self.shrink, self.trials)
             return fraction, objective.kl
-        objective = (
-            self._inner.frozen_objective(batch) if isinstance(self._inner, NPGLoss) else None
-        )
+        measures_kl = isinstance(self._inner, NPGLoss)  # from the policy of the first call
+        objective = self._inner.frozen_objective(batch) if measures_kl else lambda: None
         with torch.no_grad():
-            if objective is not None:
-                objective()  # the KL is measured from the policy of its first call
+            objective()
             for weight, change in zip(weights, step, strict=True):
                 weight += change
-            if objective is None:
-                return 1.0, None
             objective()
-        return 1.0, objective.kl
+        return 1.0, objective.kl if measures_kl else None
 
     def _backward(self, loss: Any, batch: TensorDictBase) -> bool:
         """Give the optimiser's weights their gradients, and say whether there are any."""

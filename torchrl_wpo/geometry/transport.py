@@ -1,4 +1,7 @@
-"""The velocity of each sampled action, and the maps ``∇c*`` that make one from a gradient."""
+"""WPO's transport: each sampled action's velocity, and the cross term that projects it.
+
+The derivatives of the log-density come from autograd, so they define WPO for every family.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,9 +9,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchrl_wpo._torch.autodiff import gradient as differentiate
+from torchrl_wpo.geometry.shapes import Tensors
 from torchrl_wpo.geometry.squash import Squash
 
 VelocityMap = Callable[[Tensor], Tensor]
+LogProb = Callable[[Tensors, Tensor], Tensor]
 
 
 def identity(gradient: Tensor) -> Tensor:
@@ -31,7 +37,7 @@ def radial(gradient: Tensor, exponent: float) -> Tensor:
 
 
 def velocity_map(velocity: str | VelocityMap, exponent: float) -> VelocityMap:
-    """Return the map that ``velocity`` names. A callable is its own map."""
+    """Return the map ``∇c*`` that ``velocity`` names. A callable is its own map."""
     if callable(velocity):
         return velocity
     maps: dict[str, VelocityMap] = {
@@ -93,3 +99,41 @@ def transport_velocity(
     if squash is not None and move_action:
         velocity = velocity / slope
     return velocity, (mapped * flat).sum(-1)
+
+
+def _per_sample(params: Tensors, actions: Tensor) -> Tensors:
+    # With a copy of the parameters for each sample, one backward pass keeps the samples apart.
+    return tuple(p.detach().expand(actions.shape[0], *p.shape).clone() for p in params)
+
+
+def _gradient(function: Callable[[Tensors], Tensor], at: Tensors, nested: bool = False) -> Tensors:
+    return differentiate(lambda x: (function(x).sum(), ()), at, nested=nested)[0]
+
+
+def action_score(log_prob: LogProb, params: Tensors, actions: Tensor) -> Tensor:
+    """Return ``∇ₐ log π(a)``, shaped like ``actions``."""
+    return _gradient(lambda a: log_prob(params, *a), (actions,))[0]
+
+
+def parameter_score(log_prob: LogProb, params: Tensors, actions: Tensor) -> Tensors:
+    """Return ``∇φ log π(a)`` for each sample: ``[samples, *p.shape]`` for each parameter."""
+    return _gradient(lambda p: log_prob(p, actions), _per_sample(params, actions))
+
+
+def cross_term(log_prob: LogProb, params: Tensors, actions: Tensor, velocity: Tensor) -> Tensors:
+    """Return ``∇φ∇ₐ log π(a) · v`` for each sample (Pfau et al., 2025).
+
+    Args:
+        log_prob: maps parameters and actions to log-densities, and broadcasts over samples.
+        params: the distribution's parameters φ, each ``[*states, ...]``.
+        actions: ``[samples, *states, *action]``, held constant.
+        velocity: shaped like ``actions``, held constant.
+
+    Returns:
+        ``[samples, *p.shape]`` for each ``p`` in ``params``.
+    """
+
+    def rate(p: Tensors) -> Tensor:
+        return _gradient(lambda a: log_prob(p, *a), (actions,), nested=True)[0] * velocity
+
+    return _gradient(rate, _per_sample(params, actions))
