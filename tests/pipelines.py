@@ -100,7 +100,7 @@ def minus_gradient(value, module):
 
 
 def backward_step(value, module):
-    """The same for the trainable weights, by the plain backward() that users' loops call."""
+    """The step of a module's trainable weights, by the plain backward() that users' loops call."""
     module.zero_grad()
     value.backward(retain_graph=True)
     trainable = [weight for weight in module.parameters() if weight.requires_grad]

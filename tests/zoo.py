@@ -71,8 +71,9 @@ class Case:
         return batch
 
     def critic(self, action=False, centralized=True):
-        keys = [self.key("observation")] + [self.key("action")] * action
-        size, out = FEATURES + 2 * action, "state_action_value" if action else "state_value"
+        keys, size, out = [self.key("observation")], FEATURES, "state_value"
+        if action:
+            keys, size, out = [*keys, self.key("action")], FEATURES + 2, "state_action_value"
         if self.group:
             network = rl.MultiAgentMLP(
                 size, 1, AGENTS, centralized=centralized, share_params=False, num_cells=[4]
@@ -111,7 +112,7 @@ def layer(*layers, width=WIDTH, **case):
 
 
 def module(tensordict_module, width=WIDTH, **case):
-    """The same for a TensorDict module that maps ``"hidden"`` to ``"embed"``."""
+    """A TensorDict module from ``"hidden"`` to ``"embed"``, between a stem and a Gaussian head."""
     return Case(_actor([_stem(), tensordict_module, _gaussian_head(width, "embed")], NAMES), **case)
 
 
@@ -237,7 +238,7 @@ ZOO = {
     "tied_weights": lambda: layer(parts.tied(WIDTH)),
     "layer_used_twice": lambda: layer(*[square(), nn.Tanh()] * 2),
     "aliased_weight": lambda: layer(parts.Aliased(WIDTH)),
-    "own_modes": lambda: layer(parts.OwnNoisy(WIDTH), parts.OwnDropout(), parts.OwnNormalizer(WIDTH)),
+    "own_modes": lambda: layer(parts.CustomNoisy(WIDTH), parts.CustomDropout(), parts.CustomNormalizer(WIDTH)),
     "frozen_layer": lambda: layer(square().requires_grad_(False)),
     "unused_layer": lambda: layer(Call(lambda f, x: x, square())),
     "detached_encoder": lambda: layer(Call(torch.detach), square()),
@@ -289,8 +290,8 @@ ZOO = {
     "bounds_from_the_batch": bounds_from_the_batch,
     "tanh_loc": lambda: gaussian(rl.TanhNormal, tanh_loc=True, upscale=0.5),
     "harmless_subclass": lambda: gaussian(parts.Renamed),
-    "own_tanh_transform": lambda: gaussian(parts.OwnSquashed),
-    "own_get_dist": lambda: gaussian(rl.TanhNormal, parts.OwnGetDist),
+    "own_tanh_transform": lambda: gaussian(parts.CustomSquashed),
+    "own_get_dist": lambda: gaussian(rl.TanhNormal, parts.CustomGetDist),
     "overriding_subclass": lambda: gaussian(parts.Wider, case={"gaussian": False, "exact": False}),
     "flipped_action": lambda: gaussian(parts.flipped),
     "no_broadcasting": lambda: gaussian(parts.FirstDimension, case={"gaussian": False, "exact": False}),
@@ -327,5 +328,5 @@ def build(name, dtype=torch.float64):
 def set_random_layers(actor, *, training):
     """Dropout and normalisation. Stored noise is part of the policy, and stays on."""
     for part in actor.modules():
-        if not isinstance(part, rl.NoisyLinear | rl.ConsistentDropout | parts.OwnNoisy):
+        if not isinstance(part, rl.NoisyLinear | rl.ConsistentDropout | parts.CustomNoisy):
             part.training = training

@@ -58,7 +58,7 @@ class Remembering(nn.Linear):
         return super().forward(x)
 
 
-class OwnNoisy(nn.Linear):
+class CustomNoisy(nn.Linear):
     """Adds stored noise in training mode, and none in evaluation mode."""
 
     def __init__(self, width):
@@ -70,12 +70,12 @@ class OwnNoisy(nn.Linear):
         return super().forward(x) + self.training * self.sigma * self.epsilon
 
 
-class OwnDropout(nn.Module):
+class CustomDropout(nn.Module):
     def forward(self, x):
         return F.dropout(x, 0.5, self.training)
 
 
-class OwnNormalizer(nn.Module):
+class CustomNormalizer(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.register_buffer("mean", torch.zeros(width))
@@ -172,7 +172,7 @@ class Wider(TanhNormal):
         return self.twin().log_prob(value)
 
 
-class OwnTanh(D.Transform):
+class CustomTanh(D.Transform):
     domain, codomain = D.constraints.real, D.constraints.interval(-1, 1)
     bijective, sign = True, 1
 
@@ -186,11 +186,11 @@ class OwnTanh(D.Transform):
         return -2 * x.cosh().log()
 
 
-class OwnSquashed(D.TransformedDistribution):
+class CustomSquashed(D.TransformedDistribution):
     """The squashed Gaussian that many SAC codebases define for themselves."""
 
     def __init__(self, loc, scale):
-        super().__init__(D.Independent(D.Normal(loc, scale), 1), [OwnTanh(cache_size=1)])
+        super().__init__(D.Independent(D.Normal(loc, scale), 1), [CustomTanh(cache_size=1)])
 
 
 def flipped(loc, scale):
@@ -214,7 +214,7 @@ class FirstDimension(D.Distribution):
         return self.base_dist.log_prob(value).sum(dim=1)
 
 
-class OwnGetDist(ProbabilisticActor):
+class CustomGetDist(ProbabilisticActor):
     def get_dist(self, tensordict):
         dist = super().get_dist(tensordict)
         return TanhNormal(dist.loc, dist.scale / 2)

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from torch import distributions as D
-from torchrl_wpo.record.covariance import covariance_metrics
 
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
+from torchrl_wpo.record.metrics import covariance_metrics
 
 seeds = st.integers(0, 2**16)
 

@@ -32,7 +32,7 @@ WRITTEN = [("params", "kind", "logits"), ("params", "push", "loc"), ("params", "
 FORMS = ["composite", "two heads", "own get_dist"]
 
 
-class OwnActor(ProbabilisticActor):
+class CustomActor(ProbabilisticActor):
     def get_dist(self, tensordict):
         return super().get_dist(tensordict)
 
@@ -52,7 +52,7 @@ def hybrid_actor(network, form="composite", push=TanhNormal, size=2):
             ),
         )
     spec = data.Composite({KIND: data.Categorical(3), PUSH: data.Bounded(-1, 1, (size,))})
-    return (OwnActor if form == "own get_dist" else ProbabilisticActor)(
+    return (CustomActor if form == "own get_dist" else ProbabilisticActor)(
         body,
         in_keys=["params"],
         spec=spec,

@@ -279,7 +279,7 @@ def test_a_critic_without_a_loss_is_left_as_it_was():
     assert torch.equal(weights(loss.critic_network_params), before)
 
 
-class OwnCategorical(D.Distribution):
+class CustomCategorical(D.Distribution):
     def __init__(self, logits):
         super().__init__(logits.shape[:-1], validate_args=False)
         self.scores = logits.log_softmax(-1)
@@ -293,7 +293,9 @@ class OwnCategorical(D.Distribution):
 
 def test_a_discrete_family_of_ones_own_has_the_categoricals_step():
     network = MLP(3, 4, num_cells=[5])
-    known, own = (actor_of(network, ["logits"], kind) for kind in (D.Categorical, OwnCategorical))
+    known, own = (
+        actor_of(network, ["logits"], kind) for kind in (D.Categorical, CustomCategorical)
+    )
     batch = on_policy_batch(known, 16)
     options = {"entropy_coeff": 0.3, "fisher_samples": 5000, "samples_mc_entropy": 5000}
     exact, sampled = (

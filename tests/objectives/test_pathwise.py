@@ -93,14 +93,14 @@ def in_the_keywords():
     return actor
 
 
-class OwnGetDist(ProbabilisticActor):
+class CustomGetDist(ProbabilisticActor):
     def get_dist(self, tensordict):
         return super().get_dist(tensordict)
 
 
 def hidden_by_get_dist(kind):
     body = gaussian(kind)[0]
-    return OwnGetDist(body, ["loc", "scale"], distribution_class=kind, return_log_prob=True)
+    return CustomGetDist(body, ["loc", "scale"], distribution_class=kind, return_log_prob=True)
 
 
 def zukos():
@@ -114,7 +114,7 @@ def with_no_body():
     return ProbabilisticTensorDictModule({"c": "observation"}, ["action"], distribution_class=flow)
 
 
-class OwnEdge(D.Distribution):
+class CustomEdge(D.Distribution):
     """An exponential distribution, of which the loss knows only what it declares."""
 
     arg_constraints, support, has_rsample = {}, D.constraints.positive, True
@@ -144,7 +144,7 @@ OTHERS = {
     "truncated_by_get_dist": lambda: hidden_by_get_dist(TruncatedNormal),
     "uniform": uniform,
     "exponential": lambda: positive(D.Exponential, ["rate"]),
-    "own_edge": lambda: positive(OwnEdge, ["rate"]),
+    "own_edge": lambda: positive(CustomEdge, ["rate"]),
     "laplace": lambda: gaussian(joint(D.Laplace)),
     "low_beta": lambda: positive(D.Beta, ["concentration1", "concentration0"], 0.3),
     "low_gamma": lambda: positive(D.Gamma, ["concentration", "rate"], 0.3),

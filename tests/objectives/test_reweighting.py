@@ -166,7 +166,7 @@ def test_the_automatic_target_counts_only_the_allowed_choices():
     assert loss.log_alpha.grad == pytest.approx(1.5 * math.log(2) - 0.3 * math.log(3), abs=1e-6)
 
 
-class OwnEntropy(D.Categorical):
+class CustomEntropy(D.Categorical):
     def entropy(self):
         return super().entropy()
 
@@ -176,7 +176,7 @@ class OwnEntropy(D.Categorical):
     [
         (D.Categorical, {"probs": [0.5, 0.5, 0]}),
         (D.Categorical, {"logits": [0, 0, -math.inf]}),
-        (OwnEntropy, {"logits": [0, 0, -1e8]}),
+        (CustomEntropy, {"logits": [0, 0, -1e8]}),
     ],
 )
 def test_each_way_to_mask_gives_a_target_that_can_be_reached(kind, params):

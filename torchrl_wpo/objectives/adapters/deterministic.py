@@ -39,15 +39,16 @@ def deterministic_mode(network: nn.Module, kept: Collection[type] = ()) -> Itera
     """
     changes: list[tuple[nn.Module, str, Any, Any]] = []
     for module in network.modules():
-        if type(module) in _MODELESS and not _private.has_forward_hooks(module):
+        kind = type(module)
+        if kind in _MODELESS and not _private.has_forward_hooks(module):
             continue
-        stores_noise = isinstance(module, rl.ConsistentDropout) or hasattr(module, "reset_noise")
+        stores_noise = isinstance(module, rl.ConsistentDropout) or hasattr(kind, "reset_noise")
         if isinstance(module, nn.RNNBase):
             changes.append((module, "dropout", 0.0, module.dropout))
         elif isinstance(module, rl.LSTMModule | rl.GRUModule):
             if not torch.compiler.is_compiling():  # the other backends have no second derivative
                 changes.append((module, "recurrent_backend", "pad", module.recurrent_backend))
-        elif module.training and not (stores_noise or type(module) in kept):
+        elif module.training and not (stores_noise or kind in kept):
             changes.append((module, "training", False, True))
     try:
         for module, name, inside, _ in changes:

@@ -170,7 +170,7 @@ class LineSearchStepper(OptimizationStepper):
     ) -> tuple[float, Tensor | None]:
         """Move along ``step``. Return the fraction of it that was taken, and that move's KL."""
         if self.backtrack:
-            objective = self._inner.frozen_objective(batch)
+            objective: Any = self._inner.frozen_objective(batch)
             with objective.context(), _private.without_gradient_hooks(weights):
                 fraction = armijo_search(objective, weights, step, self.shrink, self.trials)
             return fraction, objective.kl
