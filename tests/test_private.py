@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torchrl.checkpoint import Checkpoint
-from torchrl.envs import EnvBase, PendulumEnv
+from torchrl.envs import EnvBase, PendulumEnv, StepCounter, TransformedEnv
 from torchrl.modules import MaskedCategorical, PercentileValueNorm, ValueOperator
 from torchrl.objectives import PPOLoss, SACLoss, SoftUpdate
 
@@ -238,9 +238,13 @@ def test_compile_graph():
     )
 
 
-def test_onednn_product():
-    left, right, bias = torch.randn(2, 3), torch.randn(3, 4), torch.randn(4)
-    torch.testing.assert_close(_private.onednn_product(left, right, bias), left @ right + bias)
+def test_after_each_step():
+    env, counts = TransformedEnv(PendulumEnv(), StepCounter(max_steps=1)), []
+    with _private.after_each_step(env, lambda step: counts.append(step["next", "step_count"] + 0)):
+        _, state = env.step_and_maybe_reset(env.rand_action(env.reset()))
+    assert state["step_count"] == 0
+    env.step_and_maybe_reset(env.rand_action(state))
+    assert counts == [1]
 
 
 def test_is_in_transform():

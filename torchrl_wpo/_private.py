@@ -214,7 +214,7 @@ def mend_hydras_parser(main_module: Any) -> None:
 
 
 def next_seed(seed: int) -> int:
-    """The seed that a batch of TorchRL's environments gives to the copy after that of ``seed``."""
+    """Return the seed that a batch of TorchRL's environments gives to the copy after ``seed``."""
     from torchrl._utils import seed_generator
 
     return seed_generator(seed)
