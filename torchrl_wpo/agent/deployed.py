@@ -71,10 +71,9 @@ class Deployed(TensorDictModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         arrays = [self._entry(tensordict, field) for field in self._fields]
         past, starts = tensordict.get(PAST, None), tensordict.get(RESTART, None)
-        if starts is None and (before := self._held.get("step")) is not None:
-            starts = (
-                before.get(("next", "done"), None) if before.shape == tensordict.shape else None
-            )
+        before = self._held.get("step")
+        if starts is None and before is not None and before.shape == tensordict.shape:
+            starts = before.get(("next", "done"), None)
         explores = exploration_type() is ExplorationType.RANDOM
         action, past = self._step(arrays, past, starts, explores)
         if self._has_past:
@@ -106,12 +105,8 @@ class Deployed(TensorDictModule):
 
     def _encoded(self, action: Tensor, kind: Action) -> Tensor:
         """One array of the action, as ``one_hot_actions`` asks."""
-        if (
-            kind.classes
-            and self._spaces.gymnasium
-            and self.one_hot_actions
-            and kind.dtype != "int8"
-        ):
+        is_multi_discrete = self._spaces.gymnasium and kind.classes and kind.dtype != "int8"
+        if is_multi_discrete and self.one_hot_actions:
             indices = action.flatten(-len(kind.shape)) - action.new_tensor(kind.starts)
             return one_hots(indices, kind.classes).long()  # TorchRL leaves a MultiBinary as it is
         as_it_is = self._spaces.action.parts and not self._spaces.gymnasium
@@ -138,12 +133,10 @@ class Deployed(TensorDictModule):
         read.check(flat)
         parts, memory = agent.distributions(flat, read.images(*rows), memory)
         action = agent.actions(agent.sample(parts)) if explores else agent.likeliest(parts)
-        kept = {
-            k: x
-            for k, x, field in zip(read.keys, rows, self._fields, strict=True)
-            if field.stack > 1
-        }
-        kept |= {} if memory is None else {"memory": memory}
+        named = zip(read.keys, rows, self._fields, strict=True)
+        kept = {key: stack for key, stack, field in named if field.stack > 1}
+        if memory is not None:
+            kept["memory"] = memory
         past = {key: x.reshape((*batch, *x.shape[1:])) for key, x in kept.items()}
         past["begun"] = torch.ones((*batch, 1), dtype=torch.bool, device=device)
         return action.reshape((*batch, *action.shape[1:])), past
@@ -168,9 +161,9 @@ def _unpacked(
             f"{list(batch)}. Call reset() first."
         )
     rows = {k: x.reshape(batch.numel(), *x.shape[len(batch) :]).to(device) for k, x in past.items()}
-    anew = ~rows["begun"] | (
-        False if starts is None else starts.to(device, torch.bool).reshape(-1, 1)
-    )
+    anew = ~rows["begun"]
+    if starts is not None:
+        anew = anew | starts.to(device, torch.bool).reshape(-1, 1)
     memory = rows["memory"].masked_fill(anew, 0) if "memory" in rows else None
     return [rows.get(key) for key in keys], memory, anew[:, 0]
 

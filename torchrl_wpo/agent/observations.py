@@ -117,9 +117,6 @@ class ObservationReader(nn.Module):
     def arrays(self, tensordict: TensorDictBase) -> list[Tensor]:
         return [tensordict.get(key) for key in self.keys]
 
-    def read(self, tensordict: TensorDictBase) -> Tensor:
-        return self(*self.arrays(tensordict))
-
     def by_name(self, tensordict: TensorDictBase) -> dict[str, Tensor]:
         """The features of each array that could be NaN, under the user's name for it."""
         arrays = self.arrays(tensordict)
@@ -135,10 +132,8 @@ class ObservationReader(nn.Module):
     def check(self, flat: Tensor) -> None:
         """Refuse flat observations on which no policy could act."""
         for field, columns in self._columns.items():
-            if (
-                field.classes
-                and (flat[..., columns].sum(-1) < len(field.classes) * field.stack).any()
-            ):
+            ones = len(field.classes) * field.stack  # in its one-hots
+            if ones and (flat[..., columns].sum(-1) < ones).any():
                 raise RunError(f"The observation {field.name!r} holds an index outside its space.")
         if (mask := self.mask(flat)) is None:
             return

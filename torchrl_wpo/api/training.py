@@ -120,10 +120,8 @@ def _call_back(
         except Exception as error:
             error.add_note(f"The callback {name} raised this at frame {frames}.")
             raise
-        if (
-            isinstance(answer, np.generic | np.ndarray | torch.Tensor)
-            and math.prod(answer.shape) == 1
-        ):
+        is_array = isinstance(answer, np.generic | np.ndarray | torch.Tensor)
+        if is_array and math.prod(answer.shape) == 1:
             answer = answer.item()
         stop |= answer is True
         for key, value in report.metrics.items():

@@ -18,9 +18,8 @@ from torchrl_wpo._errors import RunError, require_extra
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.environments import is_lent, make_batch
-from torchrl_wpo.collectors.collector import TransitionCollector
+from torchrl_wpo.collectors.collector import TransitionCollector, WorkerCollector
 from torchrl_wpo.collectors.explorer import Explorer
-from torchrl_wpo.collectors.workers import WorkerCollector
 from torchrl_wpo.config.schema import Config, EnvConfig
 from torchrl_wpo.envs.layout import HOST
 from torchrl_wpo.envs.randomness import seed_everything

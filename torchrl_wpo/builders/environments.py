@@ -96,9 +96,7 @@ def _make(cfg: EnvConfig, kwargs: dict[str, Any]) -> gym.Env | EnvBase:
             "evaluates."
         )
     if "env" in cfg.objects or cfg.factory is not None:
-        make = (
-            cfg.objects["env"] if "env" in cfg.objects else locate("env.factory", str(cfg.factory))
-        )
+        make = cfg.objects["env"] if cfg.objects else locate("env.factory", str(cfg.factory))
         env = make(**kwargs)
         if not isinstance(env, gym.Env | EnvBase):
             source = cfg.title if "env" in cfg.objects else "env.factory"

@@ -10,13 +10,13 @@ def make_destination(cfg: Config) -> Destination:
     logger = cfg.logger
     if logger.backend == "wandb":
         _fill_in(logger)
+    env = cfg.env.model_dump() | {"name": cfg.env.title}
     destination = Destination(
         logger.backend,
         logger.name or f"{cfg.algo.name}-{cfg.env.title}-{cfg.seed}",
         logger.offline,
         logger.model_dump(include={"project", "entity", "group", "tags"}),
-        cfg.model_dump(exclude_unset=True)
-        | {"env": cfg.env.model_dump() | {"name": cfg.env.title}},
+        cfg.model_dump(exclude_unset=True) | {"env": env},
         logger.artifact,
     )
     destination.check()

@@ -109,10 +109,8 @@ def plain(cfg: DictConfig) -> Any:
 def without_helpers(values: dict[str, Any], *sources: Any) -> dict[str, Any]:
     """Drop the user's own top-level keys that an interpolation in ``sources`` reads."""
     text = "".join(str(OmegaConf.to_container(source)) for source in sources)
-    helpers = set(re.findall(r"\$\{(?:oc\.select:)?\s*\.*(\w+)", text)) - {
-        "resume",
-        *Config.model_fields,
-    }
+    read = set(re.findall(r"\$\{(?:oc\.select:)?\s*\.*(\w+)", text))
+    helpers = read - {"resume", *Config.model_fields}
     return {key: value for key, value in values.items() if key not in helpers}
 
 

@@ -88,11 +88,8 @@ def compose_run(
     except command.CONFIG_ERRORS as error:
         raise RunError(command.one_line(error)) from error
     resumed = values["resume"]
-    if (
-        resumed
-        and folder
-        and Path(resumed).expanduser().resolve() != Path(folder).expanduser().resolve()
-    ):
+    places = {Path(path).expanduser().resolve() for path in (resumed, folder) if path}
+    if len(places) > 1:
         raise RunError(
             f"A resumed run goes on in its own folder, {resumed}. To start a new one in {folder} "
             "from its networks, use init_from in place of resume."

@@ -25,9 +25,8 @@ def as_hydra_reads(argument: str, sweep: bool) -> str:
     is_text = _TEXT_OVERRIDE.fullmatch(argument) and "WANDB_SWEEP_ID" not in os.environ
     if not (is_text or re.search("['\"]", argument)):
         argument = re.sub(r"(?<=[=,\[ ])None(?=$|[,\]])", "null", argument)
-    return (
-        f"++{match[1]}" if (match := _OPEN_KEY.fullmatch(argument)) else _as_text(argument, sweep)
-    )
+    match = _OPEN_KEY.fullmatch(argument)
+    return f"++{match[1]}" if match else _as_text(argument, sweep)
 
 
 def open_swept_groups(arguments: list[str]) -> list[str]:

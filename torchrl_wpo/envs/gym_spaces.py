@@ -76,13 +76,8 @@ def _array(space: Any, name: str) -> Action:
             f"{name} is a {type(space).__name__}, which no policy here can sample. Use Box, "
             "Discrete, MultiDiscrete, MultiBinary, or a Dict or a Tuple of them."
         )
-    low, high = (
-        tuple(np.where(finite, bound, infinity).flatten().tolist())
-        for finite, bound, infinity in (
-            (space.bounded_below, space.low, -np.inf),
-            (space.bounded_above, space.high, np.inf),
-        )
-    )
+    low = tuple(np.where(space.bounded_below, space.low, -np.inf).flatten().tolist())
+    high = tuple(np.where(space.bounded_above, space.high, np.inf).flatten().tolist())
     return Action(("action",), space.shape, str(space.dtype), low=low, high=high)
 
 

@@ -76,9 +76,8 @@ def fitting_the_actor(spaces: Spaces, env: Any) -> Spaces:
     One of the actor's arrays keeps the place of each that only the critic reads.
     """
     stand_in = next(field for field in spaces.fields if field.actor)
-    return fitting(
-        replace(spaces, fields=tuple(x if x.actor else stand_in for x in spaces.fields)), env
-    )
+    fields = tuple(field if field.actor else stand_in for field in spaces.fields)
+    return fitting(replace(spaces, fields=fields), env)
 
 
 def infer_spaces(env: Any, options: ObservationOptions, seed: int) -> Spaces:
@@ -146,11 +145,8 @@ def _chosen(
     if options.actor is not None:
         actor = named(options.actor, "env.observations") | ({mask.path} if mask else set())
     critic = actor if options.critic is None else named(options.critic, "env.critic_observations")
-    return [
-        replace(field, actor=field.path in actor, critic=field.path in critic)
-        for field in known
-        if field.path in actor | critic
-    ]
+    read = [field for field in known if field.path in actor | critic]
+    return [replace(x, actor=x.path in actor, critic=x.path in critic) for x in read]
 
 
 def held_dtype(*names: str) -> str:
@@ -187,12 +183,8 @@ def _readable(env: Any, warn: bool) -> list[ObservationField]:
 
 
 def _find_mask(env: Any, fields: list[ObservationField], action: Action) -> ObservationField | None:
-    named = None if isinstance(env, gym.Env) else torchrl_specs.mask_path(env)
-    masks = [
-        field
-        for field in fields
-        if (field.path == named if named else field.path[-1:] == ("action_mask",))
-    ]
+    path = None if isinstance(env, gym.Env) else torchrl_specs.mask_path(env)
+    masks = [x for x in fields if (x.path == path if path else x.path[-1:] == ("action_mask",))]
     if not (masks and action.counts):
         return None
     mask = min(masks, key=lambda field: len(field.path))

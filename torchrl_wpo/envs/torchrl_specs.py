@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict import TensorDictBase, unravel_key
 from torch import Tensor
 from torchrl.data import Binary, Categorical, NonTensor, OneHot
 from torchrl.envs import (
@@ -25,13 +25,10 @@ from torchrl.envs import (
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.actions import Action, joined
 from torchrl_wpo.envs.spaces import ObservationField, Path
-from torchrl_wpo.objectives.entropy_targets import class_counts
+from torchrl_wpo.objectives.keys import as_path
+from torchrl_wpo.objectives.temperature import class_counts
 
 _USUAL_COUNTERS = ("step_count", "episode_reward", "is_init", "traj_count")
-
-
-def as_path(key: NestedKey) -> tuple[str, ...]:
-    return (key,) if isinstance(key, str) else tuple(key)
 
 
 def _dtype(spec: Any) -> str:
@@ -74,10 +71,8 @@ def _array(key: tuple[str, ...], spec: Any) -> Action:
         )
     shape, one_hot = tuple(spec.shape), isinstance(spec, OneHot)
     if not isinstance(spec, Categorical | OneHot):
-        low, high = (
-            tuple(bound.expand(shape).flatten().tolist())
-            for bound in (spec.space.low, spec.space.high)
-        )
+        low = tuple(spec.space.low.expand(shape).flatten().tolist())
+        high = tuple(spec.space.high.expand(shape).flatten().tolist())
         return Action(key, shape, _dtype(spec), low=low, high=high)
     classes = class_counts(spec)
     if len(classes) == 1:

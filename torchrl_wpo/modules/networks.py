@@ -75,11 +75,10 @@ class Mlp(nn.Module):
 def one_hots(indices: Tensor, classes: Sequence[int]) -> Tensor:
     """The one-hots of several choices, joined, as booleans. ``classes`` counts each one's."""
     if len(set(classes)) == 1:
-        return (indices.unsqueeze(-1) == torch.arange(classes[0], device=indices.device)).flatten(
-            -2
-        )
-    numbers = [torch.arange(count, device=indices.device) for count in classes]
-    return torch.cat([indices[..., i, None] == own for i, own in enumerate(numbers)], -1)
+        numbers = torch.arange(classes[0], device=indices.device)
+        return (indices.unsqueeze(-1) == numbers).flatten(-2)
+    ranges = [torch.arange(count, device=indices.device) for count in classes]
+    return torch.cat([indices[..., i, None] == own for i, own in enumerate(ranges)], -1)
 
 
 def orthogonal_init(network: nn.Module) -> None:

@@ -35,7 +35,6 @@ class Normalizer(nn.Module):
     count: Tensor
     mean: Tensor
     variance: Tensor
-    epsilon = 1e-8  # for a normaliser that was pickled before it had the keyword
 
     def __init__(self, size: int, *, epsilon: float = 1e-8) -> None:
         super().__init__()
@@ -95,7 +94,6 @@ class RewardScaler(nn.Module):
     """
 
     scale: Tensor
-    has_min_scale = True
 
     def __init__(self, gamma: float = 0.99, *, min_scale: float | None = None) -> None:
         super().__init__()

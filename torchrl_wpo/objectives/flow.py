@@ -218,7 +218,7 @@ class ScoreControlVariate(nn.Module):
 
     def forward(self, samples: Tensor, scores: Tensor, weight: Tensor) -> Tensor:
         """Correct ``samples``, ``[n, *states, P]``. ``weight``, ``[*states]``, sums to 1."""
-        if self.moments.shape[1] == 0:
+        if self.moments.shape[1] != samples.shape[-1]:
             self.moments = samples.new_zeros(2, samples.shape[-1])
         covariance, variance = self.moments.unbind()
         corrected = samples - torch.where(variance > 0, covariance / variance, 0.0) * scores

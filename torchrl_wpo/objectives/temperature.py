@@ -1,20 +1,22 @@
-"""The temperatures α of an entropy bonus that can be switched off and on."""
+"""The temperatures α of an optional entropy bonus, and the entropies at which they aim."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
-from torchrl.data import Composite
+from torchrl.data import Binary, Categorical, Composite, MultiCategorical, MultiOneHot, OneHot
 from torchrl.objectives import SACLoss
 
 from torchrl_wpo import _private
 from torchrl_wpo._checks import check_positive
-from torchrl_wpo.geometry.shapes import total
-from torchrl_wpo.objectives import entropy_targets as targets
+from torchrl_wpo.geometry.shapes import sum_to, total
 from torchrl_wpo.objectives.adapters.actor_reader import ActorReader
 from torchrl_wpo.objectives.batch_weights import BatchWeights
+from torchrl_wpo.objectives.families.categorical import CategoricalFamily
+from torchrl_wpo.objectives.keys import as_path
 from torchrl_wpo.objectives.policy import FactoredPolicy, Samples
 
 
@@ -96,8 +98,8 @@ class OptionalEntropyLoss(SACLoss):
         if len(keys) > 1 and not isinstance(spec, Composite):
             spec = None  # it cannot say how large each part is
         for key, discrete in keys.items():
-            leaf, ndim = targets.leaf_spec(spec, key)
-            parts.append((leaf, ndim, discrete or targets.is_discrete_spec(leaf)))
+            leaf, ndim = _leaf_spec(spec, key)
+            parts.append((leaf, ndim, discrete or _is_discrete_spec(leaf)))
         return parts
 
     def _resolve_goals(self, sizes: Sequence[float], discrete: Sequence[bool]) -> Any:
@@ -115,7 +117,7 @@ class OptionalEntropyLoss(SACLoss):
         """Work out the target now if possible. At the first call, it would break a graph."""
         specs, ndims, discrete = zip(*self._part_specs(), strict=True)
         is_known = all(spec is not None for spec in specs)
-        sizes = list(map(targets.size_of_spec, specs, ndims)) if is_known else [0.0] * len(specs)
+        sizes = list(map(_size_of_spec, specs, ndims)) if is_known else [0.0] * len(specs)
         self._awaits_policy = not is_known and "auto" in self._goals
         # As SACLoss does, this refuses to guess the dimensions of one continuous action.
         is_plain = discrete == (False,) and not self._reader.is_composite
@@ -137,7 +139,7 @@ class OptionalEntropyLoss(SACLoss):
                 "The loss could not see that when it was made: give it action_spec."
             )
         if self._awaits_policy and (discrete != [False] or not self._lacks_target):
-            found = self._resolve_goals(targets.sizes_of_policy(policy, samples), discrete)
+            found = self._resolve_goals(_sizes_of_policy(policy, samples), discrete)
             if self._lacks_target:
                 _private.reset_target_entropy(self, found)
             else:
@@ -147,7 +149,7 @@ class OptionalEntropyLoss(SACLoss):
     def _target_entropy_per_state(self, policy: FactoredPolicy) -> Tensor:
         """Return the targets in each state. An automatic one counts only the allowed choices."""
         target = self.target_entropy
-        if self._goals[-1] != "auto" or (allowed := targets.allowed_entropy(policy)) is None:
+        if self._goals[-1] != "auto" or (allowed := _allowed_entropy(policy)) is None:
             return target
         own = target.view(-1)[-1] * allowed / (self._largest_entropy or 1.0)
         return torch.stack([target[0].expand_as(own), own], -1) if target.ndim else own
@@ -173,9 +175,8 @@ class OptionalEntropyLoss(SACLoss):
 
     def _alpha_loss(self, log_prob: Tensor, target: Tensor | None = None) -> Tensor:
         if self.entropy_bonus:
-            loss = -self.log_alpha * (
-                log_prob + (self.target_entropy if target is None else target)
-            )
+            target = self.target_entropy if target is None else target
+            loss = -self.log_alpha * (log_prob + target)
         else:  # it must still take backward()
             loss = self.log_alpha * torch.zeros_like(log_prob)
         return loss.sum(-1) if self.log_alpha.ndim else loss
@@ -184,3 +185,61 @@ class OptionalEntropyLoss(SACLoss):
         """Return the temperature's loss in each state or, given the batch, reduced over it."""
         loss = self._alpha_loss(log_prob)
         return loss if tensordict is None else BatchWeights(self, tensordict, loss).reduce(loss)
+
+
+def _leaf_spec(spec: Any, key: NestedKey) -> tuple[Any, int]:
+    """Return the spec of the action under ``key``, if any, and its dimensions that index states."""
+    if not isinstance(spec, Composite):
+        return spec, 0
+    for name in as_path(key):
+        if not isinstance(spec, Composite):
+            return None, 0
+        spec, ndim = spec.get(name, None), spec.ndim
+    return spec, ndim
+
+
+def _is_discrete_spec(spec: Any) -> bool:
+    return isinstance(spec, Categorical | OneHot)
+
+
+def class_counts(spec: Any) -> tuple[int, ...]:
+    """Return the number of classes of each choice in a discrete spec."""
+    if isinstance(spec, OneHot):
+        each = spec.nvec if isinstance(spec, MultiOneHot) else [spec.shape[-1]]
+        return tuple(map(int, each)) * spec.shape[:-1].numel()
+    if isinstance(spec, MultiCategorical):
+        return tuple(spec.nvec.expand(spec.shape).flatten().tolist())
+    return (2 if isinstance(spec, Binary) else spec.n,) * spec.shape.numel()
+
+
+def _size_of_spec(spec: Any, ndim: int) -> float:
+    """Return an action's number of dimensions or, if it is discrete, its largest entropy."""
+    if isinstance(spec, Composite):  # a group of parts
+        return sum(
+            _size_of_spec(part, ndim) for part in spec.values(True, True) if part is not None
+        )
+    if not _is_discrete_spec(spec):
+        return spec.shape[ndim:].numel()
+    return sum(map(math.log, class_counts(spec))) / spec.shape[:ndim].numel()
+
+
+def _sizes_of_policy(policy: FactoredPolicy, samples: Samples) -> list[float]:
+    """Return each part's number of dimensions or, if it is discrete, its largest entropy."""
+    sizes = []
+    for key, family in policy.parts.items():
+        if isinstance(family, CategoricalFamily):
+            sizes.append(family.probs.shape[policy.ndim : -1].numel() * math.log(family.width))
+        elif family.discrete:
+            raise ValueError(f"The choices of {key!r} cannot be counted: give target_entropy.")
+        else:
+            sizes.append(samples[key].latent.shape[policy.ndim + 1 :].numel())
+    return sizes
+
+
+def _allowed_entropy(policy: FactoredPolicy) -> Tensor | None:
+    """Return the largest entropy of each state's allowed choices, if all can be counted."""
+    families = [family for family in policy.parts.values() if family.discrete]
+    if not families or not all(isinstance(family, CategoricalFamily) for family in families):
+        return None
+    counts = [family.allowed().sum(-1, dtype=torch.float32) for family in families]
+    return total([sum_to(count.log(), policy.ndim) for count in counts])

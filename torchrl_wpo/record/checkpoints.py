@@ -1,11 +1,14 @@
-"""A run's checkpoints: TorchRL's archives, made safe to load and to lose power over."""
+"""A run's checkpoints, as TorchRL's archives made safe, and the counters that they hold."""
 
 import logging
 import os
 import shutil
+import time
+import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from torchrl.checkpoint import (
     Checkpoint,
     CheckpointError,
     CheckpointRotation,
+    GlobalRNGState,
     StateDictCheckpointAdapter,
 )
 
@@ -22,6 +26,48 @@ from torchrl_wpo.envs.spaces import Spaces
 
 FORMAT_VERSION = 3  # migrations.py says what each format changed
 _log = logging.getLogger(__name__)
+
+
+def _new_run_id() -> str:
+    return os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]  # a sweep's agent sets it
+
+
+@dataclass
+class Progress:
+    """A run's counters, and its id in W&B."""
+
+    frames: int = 0
+    seconds: float = 0.0
+    run_id: str = field(default_factory=_new_run_id)
+
+    def __post_init__(self) -> None:
+        self._clock = time.perf_counter()
+
+    def tick(self) -> float:
+        """Bring ``seconds`` up to now, and return it."""
+        before, self._clock = self._clock, time.perf_counter()
+        self.seconds += self._clock - before
+        return self.seconds
+
+    def crossed(self, interval: int, before: int) -> bool:
+        """Whether a multiple of ``interval`` has been reached since frame ``before``."""
+        return self.frames // interval > before // interval
+
+    def state_dict(self) -> dict[str, Any]:
+        self.tick()
+        return asdict(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        vars(self).update(state_dict)
+
+
+class RandomState(GlobalRNGState):
+    """Lets a run move to a machine with fewer GPUs, which TorchRL's refuses."""
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if len(state_dict.get("torch_cuda", ())) > torch.cuda.device_count():
+            del state_dict["torch_cuda"]
+        super().load_state_dict(state_dict)
 
 
 class _TensorsOnly(StateDictCheckpointAdapter):
@@ -76,11 +122,8 @@ class Checkpoints:
 
     def load_best(self, components: Mapping[str, Any]) -> None:
         if not _is_whole(self.best):
-            why = (
-                "is damaged"
-                if self.best.exists()
-                else "is missing: a run writes it as it evaluates"
-            )
+            missing = "is missing: a run writes it as it evaluates"
+            why = "is damaged" if self.best.exists() else missing
             raise RunError(f"The best checkpoint, {self.best}, {why}. Use the last one.")
         _load(self.best, components)
 

@@ -8,7 +8,7 @@ from torchrl.record.loggers import CSVLogger, TensorboardLogger, WandbLogger
 
 from torchrl_wpo._errors import require_extra
 from torchrl_wpo.record import wandb_runs
-from torchrl_wpo.record.progress import Progress
+from torchrl_wpo.record.checkpoints import Progress
 from torchrl_wpo.record.run_folder import RunFolder, write_whole
 
 

@@ -30,13 +30,10 @@ def check_login() -> None:
     settings = wandb_settings()
     if settings.mode in ("offline", "dryrun", "disabled"):
         return
-    if (
-        settings.api_key
-        or settings.identity_token_file
-        or wbauth.session_credentials(host=settings.base_url)
-    ):
+    if settings.api_key or settings.identity_token_file:
         return
-    if not wbauth.read_netrc_auth(host=settings.base_url):
+    host = settings.base_url
+    if not (wbauth.session_credentials(host=host) or wbauth.read_netrc_auth(host=host)):
         raise RunError("W&B has no login: run `wandb login`, or set WANDB_MODE=offline.")
 
 

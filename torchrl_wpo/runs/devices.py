@@ -39,9 +39,7 @@ def find_device(cfg: Config) -> torch.device:
         name = "cpu"
     if name == "cpu" and cfg.update.cuda_graph is True:
         raise RunError("update.cuda_graph=true needs a CUDA device: use update.cuda_graph=auto.")
-    return (
-        torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
-    )
+    return torch.device(f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name)
 
 
 def current(device: torch.device) -> AbstractContextManager[Any]:

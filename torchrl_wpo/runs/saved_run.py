@@ -16,7 +16,7 @@ from torchrl_wpo.envs.inference import fitting_the_actor
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.migrations import upgrade_pickle
-from torchrl_wpo.record.progress import Progress
+from torchrl_wpo.record.checkpoints import Progress
 from torchrl_wpo.record.run_folder import RunFolder, write_whole
 from torchrl_wpo.runs.environments import RunEnvs, saved_spaces
 from torchrl_wpo.runs.user_objects import UserObjects
@@ -43,11 +43,8 @@ class SavedRun(RunFolder):
         """Unpickle those that were not given again. This executes the run's code."""
         for role in roles:
             path = self.path / f"{role}.pkl"
-            if (
-                role not in cfg.network.objects
-                and getattr(cfg.network, role, None) == PYTHON
-                and path.exists()
-            ):
+            from_python = getattr(cfg.network, role, None) == PYTHON
+            if from_python and role not in cfg.network.objects and path.exists():
                 try:
                     cfg.network.objects[role] = upgrade_pickle(path.read_bytes())
                 except Exception as error:

@@ -1,35 +1,24 @@
 """What a run says of itself as it starts, and what it records of its choices."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.runs.environments import RunEnvs
 from torchrl_wpo.trainers.learners.base import Learner
 
 
-def _count(weights: Iterable[Tensor]) -> int:
-    return sum(weight.numel() for weight in weights)
-
-
 def summary(cfg: Config, learner: Learner, folder: Path) -> str:
-    agent, update = learner.agent, learner.update
-    critic = [
-        weight
-        for name, weight in learner.loss.named_parameters()
-        if name.startswith(("qvalue_network", "critic_network"))
-    ]
+    agent, update, weights = learner.agent, learner.update, learner.loss.named_parameters()
+    actor = sum(weight.numel() for weight in agent.parameters())
+    critic = sum(x.numel() for name, x in weights if name.startswith(("qvalue_net", "critic_net")))
     seen = [", ".join(map(str, view.observations.fields)) for view in agent.views]
     rows = {
         "environment": cfg.env.title,
         "observation": "; the critic reads ".join(seen),
         "action": str(agent.observations.spaces.action),
         "networks": f"algo={cfg.algo.name} policy={cfg.policy.name} network={cfg.network.name}, "
-        f"with {_count(agent.parameters()):,} weights in the actor "
-        f"and {_count(critic):,} in the critic",
+        f"with {actor:,} weights in the actor and {critic:,} in the critic",
         "device": str(learner.device),
         "precision": "bfloat16" if getattr(update, "bfloat16", False) else "float32",
         "compiled": "yes" if getattr(update, "compiles", False) else "no",

@@ -79,11 +79,8 @@ class UserObjects:
         named = {f"network.{role}": getattr(cfg.network, role) for role in self.modules()}
         named = {key: value for key, value in named.items() if value != PYTHON}
         is_object = self.env is not None and self.env_name is None
-        if (
-            is_object
-            and not cfg.env.from_python
-            and (_import_path(self.env) or "") != cfg.env.factory
-        ):
+        is_named = cfg.env.factory is not None and _import_path(self.env) == cfg.env.factory
+        if is_object and not (cfg.env.from_python or is_named):
             named["the environment"] = cfg.env.title
         for key, value in named.items():
             _log.warning(
@@ -109,10 +106,8 @@ def _import_path(maker: Any) -> str | None:
     """The path by which another process would find a class or a function, if it has one."""
     with suppress(AttributeError, ImportError, ValueError):
         path = f"{maker.__module__}.{maker.__qualname__}"
-        if (
-            maker.__module__ not in ("__main__", "__mp_main__")
-            and pkgutil.resolve_name(path) is maker
-        ):
+        in_script = maker.__module__ in ("__main__", "__mp_main__")
+        if not in_script and pkgutil.resolve_name(path) is maker:
             return path
     return None
 

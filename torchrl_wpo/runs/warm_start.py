@@ -50,7 +50,7 @@ class WarmStart:
         self._old = self._folder.read_config()
         self._check_meaning()
         if hasattr(cfg.algo, "robust_range"):  # the critic's bins stand for that run's values
-            cfg.algo.robust_range = getattr(self._old.algo, "robust_range", False)
+            cfg.algo.robust_range = self._old.algo.model_dump()["robust_range"]
         self._agent, self._learner = _State(), _State()
         self._folder.checkpoints.load({"agent": self._agent, "learner": self._learner})
         self._same_views = True
@@ -90,10 +90,10 @@ class WarmStart:
         actions = [ActionWriter(spaces.action) for spaces in (old, new)]
         if len({(action.dimensions, action.classes, action.bounded) for action in actions}) > 1:
             raise self._misfit(
-                f"its action is {_describe_action(old)}, and this one is {_describe_action(new)}"
+                f"its action is {_action_of(old)}, and this one is {_action_of(new)}"
             )
-        critics = ([x.layout for x in spaces.fields if x.critic] for spaces in (old, new))
-        self._same_views = next(critics) == next(critics) and old.is_asymmetric == new.is_asymmetric
+        there, here = ([x.layout for x in spaces.fields if x.critic] for spaces in (old, new))
+        self._same_views = there == here and old.is_asymmetric == new.is_asymmetric
         taken = dict(zip(now, before, strict=True))
         if self._same_views:
             taken = dict(zip(new.fields, old.fields, strict=True))
@@ -102,7 +102,7 @@ class WarmStart:
 
     def load_policy(self, agent: Agent) -> None:
         """The action's bounds stay those of the new environment."""
-        own = ("actions.", *(() if self._same_views else ("privileged.",)))
+        own = ("actions.",) if self._same_views else ("actions.", "privileged.")
         old, new = (
             {key: value for key, value in state.items() if not key.startswith(own)}
             for state in (self._agent.values, agent.state_dict())
@@ -151,7 +151,7 @@ def _measured_like(field: ObservationField, old: ObservationField) -> Observatio
     return replace(field, origin=old.origin, unit=old.unit, dtype=dtype)
 
 
-def _describe_action(spaces: Spaces) -> str:
+def _action_of(spaces: Spaces) -> str:
     unbounded = None in spaces.action.low + spaces.action.high
     return f"{spaces.action} with no bounds" if unbounded else str(spaces.action)
 

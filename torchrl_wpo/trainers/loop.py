@@ -14,10 +14,10 @@ from torchrl.trainers import Trainer
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import MEMORY, Agent
-from torchrl_wpo.collectors.workers import worker_failure
+from torchrl_wpo.collectors.collector import worker_failure
 from torchrl_wpo.data import finite
+from torchrl_wpo.record.checkpoints import Progress, RandomState
 from torchrl_wpo.record.metrics import covariance_metrics
-from torchrl_wpo.record.progress import Progress, RandomState
 from torchrl_wpo.record.run_folder import RunFolder
 from torchrl_wpo.trainers.learners.base import Learner
 from torchrl_wpo.trainers.reporter import Reporter, RunPlan

@@ -13,12 +13,11 @@ from tqdm import tqdm
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.collectors.regression import policy_table
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
-from torchrl_wpo.record.checkpoints import Checkpoints
+from torchrl_wpo.record.checkpoints import Checkpoints, Progress
 from torchrl_wpo.record.curves import save_curves
 from torchrl_wpo.record.export import export_policy
 from torchrl_wpo.record.loggers import Destination, Loggers
 from torchrl_wpo.record.metrics import Metrics
-from torchrl_wpo.record.progress import Progress
 from torchrl_wpo.record.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
@@ -46,10 +45,8 @@ class Best:
         episodes: list[Any],
     ) -> None:
         self._checkpoints, self._episodes = checkpoints, episodes
-        self._spaces, self._parts = (
-            agent.observations.spaces,
-            {"agent": agent, "progress": progress},
-        )
+        self._spaces = agent.observations.spaces
+        self._parts = {"agent": agent, "progress": progress}
         notes = checkpoints.best_notes()
         self._highest = notes["eval_return"] if notes else -math.inf
         if notes and notes["episodes"] != episodes:
@@ -178,11 +175,11 @@ class Reporter:
 
     def _evaluate(self) -> dict[str, float]:
         returns, self._due = self._plan.evaluate(self._agent), False
+        mean, goal = float(returns.mean()), self._plan.goal
         self._evaluation = {
-            "eval/return": float(returns.mean()),
+            "eval/return": mean,
             "eval/return_std": float(returns.std(correction=0)),
         }
-        mean, goal = self._evaluation["eval/return"], self._plan.goal
         self._best.offer(mean)
         self.ended |= goal is not None and mean >= goal
         return self._evaluation

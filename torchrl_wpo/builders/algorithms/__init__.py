@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrl_wpo.agent.agent import Agent
-from torchrl_wpo.builders.actors import neural_agent
 from torchrl_wpo.builders.algorithms import log_linear, off_policy, on_policy
+from torchrl_wpo.builders.networks import neural_agent
 from torchrl_wpo.collectors.regression import RegressionCollector
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.trainers.learners.base import Learner
