@@ -58,8 +58,9 @@ def main() -> None:
             log += f"==== {name}\n{printed}\n"
     (RESULTS / "cuda.log").write_text(log)
     report("cuda", outcomes, "cuda")
-    for path in RESULTS.glob("*cuda*") if folder else ():
-        shutil.copy(path, folder)
+    if folder:
+        for path in RESULTS.glob("*cuda*"):
+            shutil.copy(path, folder)
     sys.exit(any(outcome["outcome"] != "passed" for outcome in outcomes.values()))
 
 

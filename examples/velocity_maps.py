@@ -32,7 +32,9 @@ for velocity, rate in [
         if loc.abs().max() > 10:
             break
         loc.data += rate * bandit.step()[0]
-    label = f"{velocity}, rate {rate}" + " (diverges)" * (len(path) < STEPS)
+    label = f"{velocity}, rate {rate}"
+    if len(path) < STEPS:
+        label += " (diverges)"
     paths.plot(*torch.stack(path).T, marker=".", markersize=3, label=label)
     costs.semilogy(-q(torch.stack(path)), label=label)
 paths.set(

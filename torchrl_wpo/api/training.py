@@ -74,7 +74,7 @@ def fit(
         callbacks: each is given a :class:`Report` whenever metrics are logged. If it returns
             ``True``, the run is evaluated, saved and ended.
         encoder: your own encoder, as a module or a callable that makes one.
-        critic: your own critic, likewise.
+        critic: your own critic, as a module or a callable that makes one.
         settings: further config keys, such as ``total_frames=10_000``, ``resume="runs/a"`` or
             ``algo={"gamma": 0.9}``. They take precedence over ``overrides``.
 

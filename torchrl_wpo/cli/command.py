@@ -44,7 +44,7 @@ _MAXIMISING = {
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError)
 
 
-class _OwnConfigs(SearchPathPlugin):
+class _PackageConfigs(SearchPathPlugin):
     """Keeps our groups in reach when ``--config-path`` names a user's own folder."""
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
@@ -52,7 +52,7 @@ class _OwnConfigs(SearchPathPlugin):
 
 
 def _prepare_hydra() -> None:
-    Plugins.instance().register(_OwnConfigs)
+    Plugins.instance().register(_PackageConfigs)
     # Hydra misses a "# @package" line that follows a byte-order mark or a "---".
     _private.clean_config_headers(
         ConfigSource, lambda text: text.removeprefix("\ufeff").removeprefix("---")

@@ -29,7 +29,7 @@ class Action:
         start: the first class's number.
         one_hot: whether each choice is given as a one-hot.
         low: for a vector, each element's lower bound, or ``None`` where it has none.
-        high: likewise, the upper bounds.
+        high: each element's upper bound, or ``None``.
         classes: for an array of choices, how many classes each has.
         starts: the number of each one's first class.
         parts: the arrays, if there are several or the one is inside a container.
