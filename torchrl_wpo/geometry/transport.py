@@ -37,7 +37,7 @@ def radial(gradient: Tensor, exponent: float) -> Tensor:
 
 
 def velocity_map(velocity: str | VelocityMap, exponent: float) -> VelocityMap:
-    """Return the map ``∇c*`` that ``velocity`` names. A callable is its own map."""
+    """Return the map from gradient to velocity of this name. A callable is its own map."""
     if callable(velocity):
         return velocity
     maps: dict[str, VelocityMap] = {

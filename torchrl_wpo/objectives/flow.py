@@ -76,7 +76,7 @@ class Flow:
         self.mean_value = exact_means[0] if exact_means else value.mean(0)
 
     def velocity(self, action_gradient: Actions) -> dict[NestedKey, Velocity]:
-        """Return ``v = ∇c*(∇ₐ[Q − α log π])`` for each continuous part, given its ``∇ₐQ``."""
+        """Return each continuous part's ``v = map(∇ᵤ[Q − α log π])``, given its ``∇ₐQ``."""
         velocities, mapping = {}, velocity_map(self._loss.velocity, self._loss.velocity_exponent)
         with without_autocast(self._value.device):
             for key, value_gradient in action_gradient.items():
@@ -97,24 +97,25 @@ class Flow:
                 velocities[key] = Velocity(vector, entropy_gradient, energy_rate)
         return velocities
 
-    def project(self, velocity: dict[NestedKey, Velocity], *, solve: bool = True) -> Tensors:
-        """Return the step ``Δφ = Fφ⁻¹g`` in each state, laid out like φ. Without ``solve``, ``g``.
+    def project(self, velocity: dict[NestedKey, Velocity], *, natural: bool = True) -> Tensors:
+        """Return the step ``Δφ = Fφ⁻¹g`` in each state, laid out like φ. Or return ``g``.
 
-        ``g`` is the cross term ``E[∇φ∇ₐ log π · v]``, plus ``λ E[∇φ log π · f]`` for reweighting.
+        ``g`` is the cross term ``E[∇φ∇ᵤ log π · v]``, plus ``λ E[∇φ log π · f]`` for reweighting.
+        ``natural`` chooses the step. The first term's closed form is each family's ``step``.
         """
         steps, estimates, rates = {}, {}, []
         with without_autocast(self._value.device):
             for key, family in self.policy.parts.items():
                 if isinstance(family, CategoricalFamily):
-                    steps[key], rate = self._reweight_choices(key, solve)
+                    steps[key], rate = self._reweight_choices(key, natural)
                     rates.append(rate)
                     continue
                 terms = []  # each is an estimate from every sample
                 if key in velocity and not isinstance(family, PathwiseFamily):
-                    transport = family.step if solve else family.cross_term
+                    transport = family.step if natural else family.cross_term
                     terms.append(transport(self.samples[key], velocity[key].vector))
                 if reweights_samples(family, self._loss.reweight):
-                    term, rate = self._reweight_samples(key, solve)
+                    term, rate = self._reweight_samples(key, natural)
                     terms.append(term)
                     rates.append(rate.mean(0))
                 if terms:
@@ -122,7 +123,7 @@ class Flow:
                 else:
                     steps[key] = tuple(map(torch.zeros_like, family.frozen))
             if estimates and self._loss.control_variate is not None:
-                estimates = self._with_control_variate(estimates, solve)
+                estimates = self._with_control_variate(estimates, natural)
         steps |= {key: tuple(x.mean(0) for x in estimate) for key, estimate in estimates.items()}
         rates += [part.energy_rate.mean(0) for part in velocity.values()]
         self.energy_rate = total(rates) if rates else torch.zeros_like(self.mean_value)
@@ -141,7 +142,7 @@ class Flow:
                 terms.append(family.surrogate(self.samples[key], motion, self._alphas[key], ndim))
         return total(terms)
 
-    def _reweight_choices(self, key: NestedKey, solve: bool) -> tuple[Tensors, Tensor]:
+    def _reweight_choices(self, key: NestedKey, natural: bool) -> tuple[Tensors, Tensor]:
         """Return a categorical part's exact reweighting in each state, and its energy rate."""
         (choices, values), family = self._choices[key], self.policy.parts[key]
         alpha, max_log_odds = self._alphas[key], self._loss.max_log_odds
@@ -151,12 +152,12 @@ class Flow:
             values = values.maximum(floor) - (floor if choices.tries_all else floor.clamp_min(0))
         fitness = family.fitness(values * choices.inflation, alpha)
         (gradient,) = family.fisher_product((fitness,))
-        step = family.natural_step(fitness) if solve else gradient
+        step = family.natural_step(fitness) if natural else gradient
         # Under reweighting, E[f] rises at λ times the variance of f.
         variance = torch.where(family.probs > 0, gradient.square() / family.probs, 0.0)
         return (self._rate * step,), self._rate * variance.flatten(self.policy.ndim).sum(-1)
 
-    def _reweight_samples(self, key: NestedKey, solve: bool) -> tuple[Tensors, Tensor]:
+    def _reweight_samples(self, key: NestedKey, natural: bool) -> tuple[Tensors, Tensor]:
         """Return each sample's estimate of a part's reweighting, and its energy rate."""
         if self.policy.parts[key].hides_weights:
             raise ValueError(
@@ -171,15 +172,15 @@ class Flow:
         groups = self._independent_groups(fitness)
         centred = groups - groups.mean((0, 1))
         advantage = self._rate * (centred + centred.mean(0) / (groups.shape[1] - 1)).flatten(0, 1)
-        estimate = tuple(align(advantage, x) * x for x in self._score(key, solve))
+        estimate = tuple(align(advantage, x) * x for x in self._score(key, natural))
         return estimate, advantage * (fitness - fitness.mean(0))
 
     def _with_control_variate(
-        self, estimates: dict[NestedKey, Tensors], solve: bool
+        self, estimates: dict[NestedKey, Tensors], natural: bool
     ) -> dict[NestedKey, Tensors]:
         """Return the samples' estimates, less a multiple of their score. A ±ε pair becomes one."""
         tensors = [x for estimate in estimates.values() for x in estimate]
-        scores = [x for key in estimates for x in self._score(key, solve)]
+        scores = [x for key in estimates for x in self._score(key, natural)]
         ndim = self.policy.ndim
         packed = [self._independent_groups(pack(x, ndim + 1)).mean(0) for x in (tensors, scores)]
         corrected = self._loss.control_variate(*packed, self.batch_weights.shares())
@@ -191,9 +192,9 @@ class Flow:
         is_paired = any(draw.paired for draw in self.samples.values())
         return x.unflatten(0, (2 if is_paired else 1, -1))
 
-    def _score(self, key: NestedKey, solve: bool) -> Tensors:
+    def _score(self, key: NestedKey, natural: bool) -> Tensors:
         family, draw = self.policy.parts[key], self.samples[key]
-        return family.natural_score(draw) if solve else family.score(draw)
+        return family.natural_score(draw) if natural else family.score(draw)
 
 
 class ScoreControlVariate(nn.Module):

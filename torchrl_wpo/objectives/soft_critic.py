@@ -118,8 +118,10 @@ class SoftCriticLoss(CheckedSettings, OptionalEntropyLoss):
         samples = policy.follow(policy.draw(1))
         # Whatever made the critics' input is not the actor's to train.
         value = Critics(self, policy, policy.states.detach()).value(policy.actions(samples))
-        tempered, log_prob = self._tempered(policy, policy.over(value[0].shape).log_probs(samples))
-        loss = (tempered - value)[0]
+        alpha_log_prob, log_prob = self._alpha_log_prob(
+            policy, policy.over(value[0].shape).log_probs(samples)
+        )
+        loss = (alpha_log_prob - value)[0]
         return BatchWeights(self, tensordict, loss).reduce(loss), {"log_prob": log_prob[0].detach()}
 
     def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
@@ -199,13 +201,13 @@ class SoftCriticLoss(CheckedSettings, OptionalEntropyLoss):
         """Return ``−α E[log π]``, ``[*states]``, and let a categorical critic make room for it."""
         if self._awaits_policy or policy.has_discrete:
             self._infer_target_entropy(policy, samples)
-        tempered, log_prob = self._tempered(policy, policy.mean_log_probs(samples))
+        alpha_log_prob, log_prob = self._alpha_log_prob(policy, policy.mean_log_probs(samples))
         is_categorical = isinstance(self.critic_objective, CategoricalObjective)
         if is_categorical and self.critic_objective.bonus is not None and self.training:
             kinds = log_prob.reshape(*batch_weights.shape, -1).unbind(-1)
             means = [batch_weights.reduce(x, "mean", prioritized=False) for x in kinds]
             self.critic_objective.make_room(self._alpha, torch.stack(means))
-        return -tempered
+        return -alpha_log_prob
 
     def _goes_on(self, batch: TensorDictBase, batch_weights: BatchWeights) -> Tensor:
         """Return whether each state counts, and its episode has not ended with its next state."""
@@ -229,9 +231,11 @@ class SoftCriticLoss(CheckedSettings, OptionalEntropyLoss):
             with without_autocast(self.log_alpha.device):
                 samples = policy.draw(self.bootstrap_samples)
             value = Critics(self, policy).target_value(policy.actions(samples)).mean(0)
-            tempered, _ = self._tempered(policy, policy.over(value.shape).mean_log_probs(samples))
+            alpha_log_prob, _ = self._alpha_log_prob(
+                policy, policy.over(value.shape).mean_log_probs(samples)
+            )
         with bound(self.value_network, self.value_network_params):
             outputs = self.value_network(tensordict.select(*self.value_network.in_keys).detach())
         prediction = outputs.get(self.tensor_keys.value).squeeze(-1)
-        loss = distance_loss(prediction, value - tempered, loss_function=self.loss_function)
+        loss = distance_loss(prediction, value - alpha_log_prob, loss_function=self.loss_function)
         return BatchWeights(self, tensordict, loss).reduce(loss), {}

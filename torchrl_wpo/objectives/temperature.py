@@ -161,7 +161,7 @@ class OptionalEntropyLoss(SACLoss):
             log_alpha.clamp_(self.min_log_alpha, self.max_log_alpha)
         return log_alpha.exp() if self.entropy_bonus else torch.zeros_like(log_alpha)
 
-    def _tempered(
+    def _alpha_log_prob(
         self, policy: FactoredPolicy, log_probs: dict[NestedKey, Tensor]
     ) -> tuple[Tensor, Tensor]:
         """Return ``α log π`` from the parts' log-probabilities, and their sum for each kind."""

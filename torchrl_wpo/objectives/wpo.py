@@ -311,6 +311,7 @@ class WPOLoss(SoftCriticLoss):
         """Take WPO's default step: solve for Δφ in each state, and back-propagate it.
 
         φ is the parameters of the policy's distribution, such as a Gaussian's mean and scale.
+        ``u`` is the action before any squash, and the velocity map is the identity by default.
         """
         actor = Actor(self, batch)
         policy = actor.policy()
@@ -319,10 +320,10 @@ class WPOLoss(SoftCriticLoss):
             critics = Critics(self, policy)
             value, action_gradient = critics.value_and_gradient(policy.actions(samples))
             flow = Flow(self, critics, samples, value)
-            velocity = flow.velocity(action_gradient)  # v = ∇c*(∇ₐ[Q − α log π])
-            step = flow.project(velocity)  # Δφ = F⁻¹g, with g = E[∇φ∇ₐ log π · v]
+            velocity = flow.velocity(action_gradient)  # v = map(∇ᵤ[Q − α log π])
+            step = flow.project(velocity)  # Δφ = F⁻¹g, with g = E[∇φ∇ᵤ log π · v]
         surrogate = flow.surrogate(step, velocity)  # ⟨Δφ, φ⟩, in which only φ has a gradient
-        return self._report(flow, batch, gradient_from=-surrogate)
+        return self._loss_and_report(flow, batch, gradient_from=-surrogate)
 
     def _step_over_weights(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Take the step of Pfau et al.: solve once for Δθ, over all the actor's weights θ.
@@ -337,14 +338,14 @@ class WPOLoss(SoftCriticLoss):
             value, action_gradient = critics.value_and_gradient(policy.actions(samples))
             flow = Flow(self, critics, samples, value)
             velocity = flow.velocity(action_gradient)
-            per_state = flow.project(velocity, solve=self.metric == "w2")  # g, or F⁻¹g
+            per_state = flow.project(velocity, natural=self.metric == "w2")  # g, or F⁻¹g
 
         def solve(space: WeightSpace) -> Tensor:
             target, damping = space.pull(per_state), self._fisher_options().damping
             step, _ = conjugate_gradient(space.product, target, damping, self.cg_iterations)
             return space.batch_weights.from_mean(step)
 
-        loss, report = self._report(flow, batch)
+        loss, report = self._loss_and_report(flow, batch)
         if torch.is_grad_enabled():
             space = WeightSpace(actor, flow.policy, flow.batch_weights, self.metric)
             loss = loss + space.loss(space.step(solve), solve_again=lambda other: other.step(solve))
@@ -363,7 +364,7 @@ class WPOLoss(SoftCriticLoss):
                 samples = policy.draw(least, self.antithetic)
         return samples
 
-    def _report(
+    def _loss_and_report(
         self, flow: Flow, batch: TensorDictBase, gradient_from: Tensor | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return a loss that reads as ``α log π − Q`` plus any KL penalty, and the diagnostics.
@@ -374,8 +375,10 @@ class WPOLoss(SoftCriticLoss):
         with torch.no_grad():
             if self._awaits_policy or policy.has_discrete:
                 self._infer_target_entropy(policy, flow.samples)
-            tempered, log_prob = self._tempered(policy, policy.mean_log_probs(flow.samples))
-        loss = tempered - flow.mean_value
+            alpha_log_prob, log_prob = self._alpha_log_prob(
+                policy, policy.mean_log_probs(flow.samples)
+            )
+        loss = alpha_log_prob - flow.mean_value
         report = {"log_prob": log_prob, "energy_rate": flow.energy_rate}
         if policy.has_discrete:
             loss = loss + policy.check_masks(lambda: batch_weights.per_state() > 0)
@@ -444,7 +447,7 @@ class WPOLoss(SoftCriticLoss):
                 value = Critics(self, policy, origin.states).value(policy.actions(samples))
             batch_weights = BatchWeights(self, tensordict, value[0])
             policy = policy.over(batch_weights.shape)
-            value = value - self._tempered(policy, policy.log_probs(samples))[0]
+            value = value - self._alpha_log_prob(policy, policy.log_probs(samples))[0]
             if fixed:  # the weights are self-normalised, so a constant added to Q has no effect
                 log_ratios = [samples[key].log_prob - first[key].log_prob for key in fixed]
                 log_ratio = total([sum_to(x, value.ndim) for x in log_ratios])

@@ -50,7 +50,7 @@ class Gaussian(ContinuousFamily):
 
 
 class DiagonalGaussian(Gaussian):
-    """``u = μ + σε``, with ``Δμ = v`` and ``Δσ = vε``."""
+    """``u = μ + σε``, with ``Δμ = v`` and ``Δσ = vε``. On average, that is SAC's gradient."""
 
     def step(self, draw: Draw, velocity: Tensor) -> Tensors:
         return velocity, velocity * draw.noise

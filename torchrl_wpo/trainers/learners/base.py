@@ -14,6 +14,8 @@ from torchrl_wpo.collectors.search import SparseRewardSearch
 class Learner(OptimizationStepper):
     """Learns from each collected batch, ``[environments, steps]``, and returns mean metrics.
 
+    To TorchRL's ``Trainer`` it is the stepper, called once a batch. Its ``update`` takes each step.
+
     Args:
         agent: the policy, on the device where it learns.
         update: a stepper, which has a ``loss``.
