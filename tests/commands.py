@@ -82,15 +82,6 @@ def refusal(function, *arguments):
     return stop.value.code
 
 
-def reopened(folder):
-    from torchrl_wpo.runs.run import Run
-    from torchrl_wpo.runs.saved_run import SavedRun
-
-    run = Run(SavedRun(folder).read_config(), SavedRun(folder))
-    run.restore()
-    return run
-
-
 def _child(arguments, prepare):
     os.setsid()
     if prepare is not None:

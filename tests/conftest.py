@@ -1,15 +1,20 @@
+import copy
+import functools
 import gc
 import multiprocessing
 import os
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import commands
 import gymnasium as gym
 import pytest
 import torch
 from hypothesis import settings
+from omegaconf import OmegaConf
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 torch.set_num_threads(1)
@@ -26,6 +31,23 @@ for new, old, options in (
         gym.registry[new] = replace(gym.registry[old], id=new, kwargs=options)
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shipped_configs_parsed_once():
+    """Parsing the same YAML files again takes a tenth of a tiny run."""
+    load, conf = OmegaConf.load, Path(__file__).parents[1] / "conf"
+    parse = functools.cache(load)
+
+    @functools.wraps(load)
+    def load_or_copy(file):
+        name = getattr(file, "name", "")
+        if Path(name).is_relative_to(conf) or "/hydra/conf/" in name:
+            return copy.deepcopy(parse(name))
+        return load(file)
+
+    with mock.patch.object(OmegaConf, "load", load_or_copy):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +78,13 @@ def trained(finished_run, tmp_path):
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def short_stacks(monkeypatch):
+    """As torch traces, it copies the call stack for each operator, and pytest's stack is deep."""
+    monkeypatch.setattr(sys, "tracebacklimit", 1, raising=False)
+
+
+@pytest.fixture
+def compiled(monkeypatch, short_stacks):
     """The graphs that updates trace. They run as they are, which spares the compiler's minute."""
     graphs = []
 
@@ -96,3 +124,7 @@ def before_each_call(monkeypatch):
 def pytest_collection_modifyitems(items):
     """The longest test goes first, or one worker would still be at it when the other is done."""
     items.sort(key=lambda item: "trainers_compiled_update" not in item.name)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported is never garbage, so no later collection needs to walk it

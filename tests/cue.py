@@ -44,6 +44,7 @@ WPO = [
     "algo.warmup_frames=300",
     "algo.averaging_steps=0",
     "algo.lr=1e-2",
+    "env.num_envs=10",
     "total_frames=800",
     "eval.episodes=20",
     "eval.interval=1e6",

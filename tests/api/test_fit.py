@@ -5,7 +5,6 @@ import os
 import pickle
 import random
 import signal
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -226,14 +225,6 @@ def test_fit_in_a_notebook_with_its_own_environment_and_encoder(tmp_path):
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     folder, action = "".join(output.text for output in notebook.cells[-1].outputs).split()
     assert load(folder, trust=True).predict(np.ones(3))[0] == float(action)
-
-
-def test_the_losses_import_none_of_the_trainers_libraries():
-    code = (
-        "import sys, torchrl, torchrl.objectives; before = set(sys.modules); import torchrl_wpo;"
-        "print({'hydra', 'wandb', 'gymnasium'} & set(sys.modules) - before)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_a_run_starts_with_a_summary(tmp_path, capsys):

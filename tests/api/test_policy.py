@@ -185,7 +185,7 @@ def test_predict_refuses_what_it_cannot_read(tmp_path):
         (cue.Delayed, [*TINY_TRPO, "network=gru", "env.frame_stack=2"]),
     ],
 )
-def test_both_exports_act_as_predict_does(env, overrides, tmp_path):
+def test_both_exports_act_as_predict_does(env, overrides, short_stacks, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     policy = fit(env, *overrides, folder=tmp_path).policy
     run_evaluate(tmp_path, f"export={tmp_path}/a.onnx", "trust=true")

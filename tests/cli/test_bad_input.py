@@ -1,6 +1,7 @@
 """What is refused before training, and what stops it."""
 
-import subprocess
+import functools
+import os
 import sys
 
 import pytest
@@ -14,9 +15,10 @@ from commands import (
     resume,
     run,
     run_evaluate,
-    without_torchrls_notice,
+    start,
 )
 from folders import newest
+from omegaconf import OmegaConf
 
 from torchrl_wpo import train
 
@@ -72,14 +74,17 @@ def test_refused_by_name_with_nothing_left_behind(overrides, named, tmp_path, mo
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
+def print_to_files(folder):
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT), descriptor)
+
+
 def test_a_refusal_is_one_line_and_a_failing_status(tmp_path):
-    command = [sys.executable, "-m", "torchrl_wpo.train", "env.name=Pendulm-v1"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (
-        done.returncode,
-        done.stdout,
-        len(without_torchrls_notice(done.stderr).splitlines()),
-    ) == (1, "", 1)
+    arguments = ["env.name=Pendulm-v1", f"hydra.run.dir={tmp_path / 'run'}"]
+    process = start(*arguments, prepare=functools.partial(print_to_files, tmp_path))
+    process.join()
+    out, errors = ((tmp_path / name).read_text() for name in ("out", "err"))
+    assert (process.exitcode, out, len(errors.splitlines())) == (1, "", 1)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +97,7 @@ def test_a_refusal_is_one_line_and_a_failing_status(tmp_path):
 )
 def test_a_missing_extra(override, extra, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, extra, None)  # it can then be neither found nor imported
-    assert f"[{extra}]" in refusal(run, tmp_path, *TINY, override)
+    assert f"[{extra.replace('_', '-')}]" in refusal(run, tmp_path, *TINY, override)
 
 
 def test_online_wandb_without_a_login(tmp_path, monkeypatch):
@@ -103,7 +108,9 @@ def test_online_wandb_without_a_login(tmp_path, monkeypatch):
     assert "wandb login" in refusal(run, tmp_path, "logger=wandb")
 
 
-def test_broken_yaml(tmp_path):
+def test_broken_yaml(tmp_path, monkeypatch):
+    """An error that passed through the tests' cache of configs would count as the user's own."""
+    monkeypatch.setattr(OmegaConf, "load", OmegaConf.load.__wrapped__)
     (tmp_path / "mine.yaml").write_text("seed: [1\n")
     assert "mine.yaml" in refusal(call, train, "--config-path", tmp_path, "--config-name", "mine")
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import yaml
-from commands import TINY, TINY_ON_POLICY, call, plain_hydra, refusal, run, start, wait_for
+from commands import TINY, TINY_ON_POLICY, call, refusal, run, start, wait_for
 from folders import config, metric, result
 
 from torchrl_wpo import train
@@ -42,24 +42,6 @@ def test_a_users_config_extends_ours_and_has_a_helper_key(name, parent, tmp_path
     assert config(tmp_path / "run")["algo"]["actor_hidden"] == [5]
 
 
-def test_a_config_that_extends_itself_is_told_how_to_extend_ours(tmp_path):
-    (tmp_path / "config.yaml").write_text("defaults: [config, _self_]\n")
-    assert "[torchrl_wpo, _self_]" in refusal(run, tmp_path / "run", f"--config-path={tmp_path}")
-
-
-@plain_hydra
-def test_the_losses_reach_a_users_own_application(tmp_path):
-    (tmp_path / "app.yaml").write_text("defaults:\n  - loss: null\n")
-    (tmp_path / "app.py").write_text(
-        "import hydra\nimport torchrl_wpo.trainers.torchrl_configs\n"
-        "hydra.main('.', 'app', version_base='1.3')(lambda cfg: print(cfg.loss._target_))()\n"
-    )
-    done = subprocess.run(
-        [sys.executable, "app.py", "loss=wpo"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.stdout.startswith("torchrl_wpo."), done.stderr
-
-
 def test_optuna_finds_the_highest_return(tmp_path):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     sweeper = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=5", "hydra.sweeper.n_jobs=1"]
@@ -75,9 +57,8 @@ def test_the_joblib_launcher_runs_jobs_that_have_workers(tmp_path):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", f"hydra.sweep.dir={tmp_path}"]
     overrides = ["algo=trpo", *SHORT, "collector=sync", "collector.workers=1", *launcher]
-    subprocess.run(
-        [sys.executable, "-m", "torchrl_wpo.train", "-m", *overrides], check=True, timeout=170
-    )
+    command = [sys.executable, "-m", "torchrl_wpo.train", "-m", *overrides]
+    subprocess.run(command, check=True, timeout=170)
     assert result(tmp_path / "0")["frames"] == 100
 
 

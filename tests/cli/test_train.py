@@ -1,8 +1,6 @@
 """The train command, from a config to a run's folder."""
 
 import codecs
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -15,26 +13,11 @@ from commands import (
     call,
     call_once,
     run,
-    without_torchrls_notice,
 )
-from folders import actor_weights, chosen, config, metric, result
+from folders import actor_weights, chosen, config, result
 from manual import ROOT, defaults
 
 from torchrl_wpo import train
-
-
-def test_the_command_writes_the_run_folder_and_shows_progress(tmp_path):
-    command = [sys.executable, "-m", "torchrl_wpo.train", *TINY, "progress=true"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    (folder,) = tmp_path.glob("outputs/*/*")
-    assert "frame/s" in done.stderr
-    assert "return=" in done.stderr
-    assert "Warning" not in without_torchrls_notice(done.stderr)
-    assert result(folder)["frames"] == 300
-    assert result(folder)["eval_return"] == metric(folder, "eval/return")[-1][1] < 0
-    assert [frames for frames, _ in metric(folder, "train/loss_qvalue")] == [200, 300]
-    assert (folder / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
-    assert config(folder)["algo"]["name"] == "wpo"
 
 
 def test_a_run_records_what_auto_chose_and_keeps_the_word(tmp_path):

@@ -19,7 +19,7 @@ from torchrl_wpo import RunError, fit, load
 TASKS = {kind: partial(Signs, kind) for kind in ACTIONS}
 TASKS |= {"masked": MaskedSigns, "torchrl": TorchSigns, "batched": partial(TorchSigns, 4)}
 # An action with no bound, or with many parts, takes longer to learn.
-FRAMES = {"boxes": 1600, "nested": 1100}
+FRAMES = {"boxes": 1600, "hybrid": 1100, "nested": 1100}
 
 
 @pytest.mark.parametrize("kind", TASKS)

@@ -137,7 +137,7 @@ def endless(limit=None):
 
 def test_an_evaluation_lasts_as_long_as_the_environments_limit(tmp_path, capfd):
     base = [
-        *TINY,
+        *TINY_TRPO,
         made_by("endless"),
         "eval.max_steps=auto",
         "eval.interval=1e6",

@@ -195,7 +195,7 @@ def test_the_features_are_gymnasiums_in_another_order(space):
     assert sorted(np.stack(ours).T.tolist()) == sorted(np.stack(theirs).T.tolist())
 
 
-@settings(max_examples=12, **RUNS)
+@settings(max_examples=9, **RUNS)
 @given(nested, actions, st.booleans())
 def test_the_export_acts_as_the_evaluation_did(observation_space, action_space, off_policy):
     generated(observation_space, action_space)

@@ -8,8 +8,8 @@ from update_options import FAMILIES, FEW_ROWS, LOSS_OPTIONS
 
 from torchrl_wpo import WPOLoss
 
-# The first five of the eight updates prepare the capture.
-ON_THE_GPU = [*FEW_ROWS, "device=cuda", "total_frames=128", "+env.kwargs.count=16"]
+# The first five of the seven updates prepare the capture.
+ON_THE_GPU = [*FEW_ROWS, "device=cuda", "total_frames=112", "+env.kwargs.count=16"]
 
 
 def weights_after(folder, *overrides):

@@ -49,7 +49,7 @@ def random_observations(env, count):
         ["algo=q_npg", *TINY_ON_POLICY],
     ],
 )
-def test_the_exported_policy_acts_as_the_trained_one(overrides, tmp_path):
+def test_the_exported_policy_acts_as_the_trained_one(overrides, short_stacks, tmp_path):
     run(tmp_path, *overrides)
     run_evaluate(tmp_path, "export=true", "trust=true")
     policy, exported = load(tmp_path), torch.export.load(tmp_path / "policy.pt2").module()

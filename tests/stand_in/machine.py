@@ -2,13 +2,21 @@
 
 import torch
 from torch._C import _functorch
-from torch.utils._pytree import tree_leaves
 
 HOST = torch.device("cpu")
 
 
 def tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    """It runs for every operator, and torch's own walk of containers is several times slower."""
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple):
+            tensors += tensors_in(*value)
+        elif isinstance(value, dict):
+            tensors += tensors_in(*value.values())
+    return tensors
 
 
 def memory(tensor):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import plain_hydra
+from commands import TINY, plain_hydra, without_torchrls_notice
+from folders import config, metric, result
 from pipelines import family_actor, weights
 from torchrl.collectors import Collector
 from torchrl.envs import GymEnv
@@ -20,10 +21,10 @@ from torchrl_wpo.trainers import LineSearchStepper
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
-import hydra, torch
+import sys, hydra, torch
 from torchrl.trainers.algorithms.configs import *
 
-@hydra.main(".", "stock", version_base="1.3")
+@hydra.main(".", version_base="1.3")
 def main(cfg):
     trainer = hydra.utils.instantiate(cfg.trainer)
     actor = trainer.loss_module.actor_network
@@ -32,7 +33,18 @@ def main(cfg):
     moved = (torch.nn.utils.parameters_to_vector(actor.parameters()) != before).any()
     print("RESULT", type(trainer.loss_module).__name__, bool(moved))
 
-main()
+for arguments in sys.argv[1:]:
+    sys.argv[1:] = arguments.split()
+    main()
+"""
+APPLICATION = """
+import sys, torchrl, torchrl.objectives
+before = set(sys.modules)
+import torchrl_wpo
+print({"hydra", "wandb", "gymnasium"} & set(sys.modules) - before)
+
+import hydra, torchrl_wpo.trainers.torchrl_configs
+hydra.main(".", "app", version_base="1.3")(lambda cfg: print(cfg.loss._target_))()
 """
 CONFIG = """
 defaults:
@@ -120,23 +132,41 @@ def python(folder, env, *arguments):
     return subprocess.check_output([sys.executable, *arguments], cwd=folder, env=env, text=True)
 
 
-@pytest.mark.parametrize(
-    ("algo", "rest", "loss", "name"),
-    [("sac", SAC, "wpo", "WPOLoss"), ("ppo", PPO, "npg", "NPGLoss")],
-    ids=["sac", "ppo"],
-)
 @plain_hydra
-def test_a_stock_trainer_script_takes_our_loss(algo, rest, loss, name, installed, tmp_path):
+def test_a_stock_trainer_script_takes_our_losses(installed, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    (tmp_path / "stock.yaml").write_text(CONFIG.replace("ALGO", algo) + TRAINER + rest)
-    assert f"RESULT {name} True" in python(tmp_path, installed, "script.py", f"loss={loss}")
+    for algo, rest in (("sac", SAC), ("ppo", PPO)):
+        (tmp_path / f"{algo}.yaml").write_text(CONFIG.replace("ALGO", algo) + TRAINER + rest)
+    jobs = ["--config-name=sac loss=wpo", "--config-name=ppo loss=npg"]
+    printed = python(tmp_path, installed, "script.py", *jobs)
+    assert "RESULT WPOLoss True" in printed
+    assert "RESULT NPGLoss True" in printed
 
 
-def test_the_wheel_trains_outside_the_checkout(installed, tmp_path):
-    printed = python(
-        tmp_path, installed, "-m", "torchrl_wpo.train", "total_frames=100", "eval.episodes=1"
+@plain_hydra
+def test_the_losses_import_no_trainers_library_and_reach_a_users_application(tmp_path):
+    (tmp_path / "app.yaml").write_text("defaults:\n  - loss: null\n")
+    (tmp_path / "app.py").write_text(APPLICATION)
+    imported, target = python(tmp_path, os.environ, "app.py", "loss=wpo").splitlines()
+    assert imported == "set()"
+    assert target.startswith("torchrl_wpo.")
+
+
+def test_the_wheels_command_writes_the_run_folder_and_shows_progress(installed, tmp_path):
+    command = [sys.executable, "-m", "torchrl_wpo.train", *TINY, "progress=true"]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=installed, capture_output=True, text=True, check=True
     )
-    assert "\nframes 100," in printed
+    (folder,) = tmp_path.glob("outputs/*/*")
+    assert "\nframes 300," in done.stdout
+    assert "frame/s" in done.stderr
+    assert "return=" in done.stderr
+    assert "Warning" not in without_torchrls_notice(done.stderr)
+    assert result(folder)["frames"] == 300
+    assert result(folder)["eval_return"] == metric(folder, "eval/return")[-1][1] < 0
+    assert [frames for frames, _ in metric(folder, "train/loss_qvalue")] == [200, 300]
+    assert (folder / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+    assert config(folder)["algo"]["name"] == "wpo"
 
 
 @plain_hydra

@@ -79,8 +79,7 @@ def test_stale_rows_carry_the_log_probability_of_the_policy_that_acted(
     assert (old & ~new).any()
 
 
-def test_workers_make_environments_from_a_lambda(tmp_path):
-    """The worker is a new interpreter, as it is by default."""
+def test_workers_make_environments_from_a_lambda(quick_workers, tmp_path):
     workers = ["collector=sync", "collector.workers=1"]
     assert fit(lambda: cue.Cue(), *TINY_TRPO, *workers, folder=tmp_path).frames == 300
 

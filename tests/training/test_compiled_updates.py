@@ -17,6 +17,7 @@ WORTH_COMPILING = [
     "eval.interval=200",
     "stop.eval_return=-1e9",
 ]
+ONE_CRITIC = "algo.loss.num_qvalue_nets=1"  # a smaller graph is quicker to trace
 OWN_FAMILY = (
     "policy=custom policy.head=toy_envs.head policy.distribution=pipelines.Logistic"
     " policy.parameters=[centre,width]"
@@ -38,7 +39,7 @@ def eager_and_compiled(folder, *overrides):
 @pytest.mark.parametrize("family", [*FAMILIES, OWN_FAMILY])
 @pytest.mark.parametrize("options", LOSS_OPTIONS)
 def test_a_traced_update_is_the_eager_one(family, options, compiled, tmp_path):
-    overrides = [*FEW_ROWS, *family.split(), *LOSS_OPTIONS[options]]
+    overrides = [*FEW_ROWS, *family.split(), *LOSS_OPTIONS[options], ONE_CRITIC]
     expected, actual = eager_and_compiled(tmp_path, *overrides)
     assert len(compiled) == 1
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
@@ -48,8 +49,13 @@ def test_a_traced_update_is_the_eager_one(family, options, compiled, tmp_path):
     "overrides",
     [
         [*TINY, "algo.loss.kl_mean_bound=0.1", "algo.actor_hidden=[16,16]"],
-        [*TINY, *with_form("Square", side=16), "algo.critic_normalization=batch"],
-        [*TINY, "network=gru", "network.memory_size=4", "network.sequence_length=4"],
+        [
+            *TINY,
+            *with_form("Square", side=16),
+            "network.channels=[4]",
+            "algo.critic_normalization=batch",
+        ],
+        [*TINY, ONE_CRITIC, "network=gru", "network.memory_size=4", "network.sequence_length=4"],
         [*TINY_ON_POLICY, "algo=ppo", "algo.epochs=3", "algo.loss.entropy_coeff=0.1"],
     ],
 )
@@ -62,7 +68,7 @@ def test_a_traced_run_is_the_eager_one_through_a_resume(overrides, compiled, tmp
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-3)
 
 
-def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
+def test_the_trainers_compiled_update_is_its_eager_one(short_stacks, tmp_path):
     """By the real compiler, with targets, and with a range of returns that grows afterwards."""
     with torch._inductor.config.patch(fallback_random=True):
         expected, actual = eager_and_compiled(tmp_path, *FEW_ROWS, "checkpoint.interval=48")
@@ -72,7 +78,7 @@ def test_the_trainers_compiled_update_is_its_eager_one(tmp_path):
     assert actual[scale] > 1.1 * loss_tensors(tmp_path / "true", 48)[scale]
 
 
-def test_a_run_says_so_before_it_compiles(tmp_path, capsys, monkeypatch):
+def test_a_run_says_so_before_it_compiles(tmp_path, capsys, monkeypatch, short_stacks):
     said = []
 
     def compile(graph, inputs, **options):
@@ -80,11 +86,13 @@ def test_a_run_says_so_before_it_compiles(tmp_path, capsys, monkeypatch):
         return graph
 
     monkeypatch.setattr("torch._inductor.standalone_compile", compile)
-    fit(*TINY, "update.compile=true", folder=tmp_path)
+    fit(*TINY, ONE_CRITIC, "update.compile=true", folder=tmp_path)
     assert ["Compiling the update" in text for text in said] == [True, False]
 
 
-def test_auto_goes_on_without_a_compiler_that_fails_and_says_so(tmp_path, monkeypatch, capfd):
+def test_auto_goes_on_without_a_compiler_that_fails_and_says_so(
+    tmp_path, monkeypatch, capfd, short_stacks
+):
     def broken(graph, inputs, **options):
         raise RuntimeError("Python.h: No such file or directory\n" + "more\n" * 100)
 
@@ -96,7 +104,7 @@ def test_auto_goes_on_without_a_compiler_that_fails_and_says_so(tmp_path, monkey
     assert chosen(tmp_path)["update"]["compile"] is False
 
 
-def test_a_bug_is_not_taken_for_a_compiler_that_fails(tmp_path, monkeypatch):
+def test_a_bug_is_not_taken_for_a_compiler_that_fails(tmp_path, monkeypatch, short_stacks):
     monkeypatch.setattr("torch._inductor.standalone_compile", lambda graph, *_, **__: graph.slip)
     with pytest.raises(AttributeError, match="slip"):
         run(tmp_path, *WORTH_COMPILING)

@@ -3,8 +3,6 @@
 import ctypes.util
 import functools
 import os
-import subprocess
-import sys
 import threading
 
 import cue
@@ -13,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from commands import TINY, TINY_ON_POLICY, TINY_TRPO, refusal, run, run_evaluate
+from commands import TINY, TINY_ON_POLICY, TINY_TRPO, refusal, run, run_evaluate, start
 from folders import saved
 from torch import nn
 
@@ -74,8 +72,8 @@ def test_a_critic_reads_what_the_deployed_actor_never_sees(overrides, tmp_path):
 
 
 ALGORITHMS = [
-    TINY,
-    [*TINY, "algo=sac", "algo.critic_normalization=layer"],
+    [*TINY, "algo.updates_per_step=0.02"],
+    [*TINY, "algo=sac", "algo.updates_per_step=0.02", "algo.critic_normalization=layer"],
     TINY_TRPO,
     [*TINY_TRPO, "algo=npg"],
     ["algo=ppo", *TINY_ON_POLICY, "algo.epochs=2"],
@@ -227,16 +225,21 @@ def test_wrappers_and_transforms_apply_in_order_and_need_no_trust(tmp_path):
     assert done.eval_return == load(tmp_path).evaluate().mean() == 12
 
 
+def render_with_no_display():
+    os.environ["MUJOCO_GL"] = "osmesa"  # it is read once, on import
+
+
 def test_a_dm_control_task_is_rendered_to_pixels(tmp_path):
     pytest.importorskip("dm_control")
     if not ctypes.util.find_library("OSMesa"):
         pytest.skip("Rendering with no display needs OSMesa.")
     overrides = [*TINY, *SMALL, "env.pixels=24", "env.frame_stack=2", "env.action_repeat=8"]
     overrides += ["env.critic_observations=[position,velocity]", "algo.updates_per_step=0.1"]
-    overrides += ["env.name=dm_control/cartpole-swingup"]
-    code = f"import torchrl_wpo; torchrl_wpo.fit(*{overrides}, folder='.')"
-    environment = os.environ | {"MUJOCO_GL": "osmesa"}  # it is read once, on import
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
+    overrides += ["env.name=dm_control/cartpole-swingup", "env.num_envs=1", "eval.max_steps=2"]
+    overrides += ["algo.frames_per_batch=20", "eval.interval=1e6"]
+    process = start(*overrides, f"hydra.run.dir={tmp_path}", prepare=render_with_no_display)
+    process.join()
+    assert process.exitcode == 0
     policy = load(tmp_path)
     assert policy.in_keys == ["pixels"]
     assert saved(tmp_path)["agent"]["image_normalizers.0.variance"].min() > 1e-3

@@ -128,7 +128,9 @@ def test_the_policy_that_is_evaluated_is_the_running_average(tmp_path, capsys):
     ids=str,
 )
 def test_learning_does_not_depend_on_how_rewards_are_paid(paid, tmp_path):
-    score = run(tmp_path, *cue.WPO, *cue.with_form("Paid", **paid), "env.num_envs=1")["eval_return"]
+    copies = 1 if "freak" in paid else 10  # each copy would pay a freak of its own
+    overrides = [*cue.WPO, *cue.with_form("Paid", **paid), f"env.num_envs={copies}"]
+    score = run(tmp_path, *overrides)["eval_return"]
     assert (score - paid.get("shift", 0)) / paid.get("scale", 1) > -0.02
 
 
