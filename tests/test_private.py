@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torchrl.checkpoint import Checkpoint
+from torchrl.collectors import Collector
 from torchrl.envs import EnvBase, PendulumEnv, StepCounter, TransformedEnv
 from torchrl.modules import MaskedCategorical, PercentileValueNorm, ValueOperator
 from torchrl.objectives import PPOLoss, SACLoss, SoftUpdate
@@ -245,6 +246,22 @@ def test_after_each_step():
     assert state["step_count"] == 0
     env.step_and_maybe_reset(env.rand_action(state))
     assert counts == [1]
+
+
+def test_has_native_autoreset():
+    env = PendulumEnv()
+    assert not _private.has_native_autoreset(env)
+    env._torchrl_native_autoreset = True
+    assert _private.has_native_autoreset(TransformedEnv(env))  # TorchRL itself passes it on
+
+
+def test_a_collector_continues_from_a_state_and_is_forgotten():
+    collector = Collector(env := PendulumEnv(), frames_per_batch=1)
+    _private.continue_from(collector, env.reset().set("th", torch.tensor(0.5)))
+    assert collector.rollout()["th"] == 0.5
+    assert env.collector is collector
+    _private.forget_collector(env)
+    assert env.collector is None
 
 
 def test_is_in_transform():

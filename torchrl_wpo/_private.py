@@ -76,7 +76,21 @@ def scale_advantage(loss: Any, advantage: Tensor, batch: TensorDictBase, *, upda
     return loss._scale_advantage(advantage, batch, update=update)
 
 
-# TorchRL's environments
+# TorchRL's environments and collectors
+
+
+def has_native_autoreset(env: Any) -> bool:
+    return vars(env).get("_torchrl_native_autoreset", False)
+
+
+def forget_collector(env: Any) -> None:
+    """Drop the environment's weak reference to its collector, which cannot be pickled."""
+    env._collector = None
+
+
+def continue_from(collector: Any, state: TensorDictBase) -> None:
+    """Start the next step at ``state``. ``reset`` would zero tensors that a simulator may hold."""
+    collector._carrier.update(state)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A user's batched ``EnvBase``, which TorchRL's collector steps and resets."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from folders import metric, replay
 from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.data import Bounded, Composite, Unbounded
-from torchrl.envs import EnvBase, SerialEnv
+from torchrl.envs import EnvBase, RenameTransform, SerialEnv, TransformedEnv
 
 from torchrl_wpo import RunError, fit
 
@@ -86,8 +87,12 @@ def test_the_return_of_an_episode_adds_up_across_batches(tmp_path):
     assert {value for _, value in metric(tmp_path, "train/return")} == {1 + 2}
 
 
-def test_stacks_start_anew_with_each_episode(tmp_path):
-    fit(Counting, *RAW, "env.frame_stack=3", folder=tmp_path)
+@pytest.mark.parametrize("key", ["seen_", ("collector", "seen")])
+def test_stacks_start_anew_with_each_episode(key, tmp_path):
+    def make():
+        return TransformedEnv(Counting(), RenameTransform(["seen"], [key]))
+
+    fit(make, *RAW, "env.frame_stack=3", folder=tmp_path)
     rows = replay(tmp_path)
     for side in (rows, rows["next"]):
         times = side["observation"][:, 1::2]
@@ -120,7 +125,7 @@ def test_torchrls_collector_gets_the_environment_itself(tmp_path, monkeypatch):
     )
     fit(env, *NO_UPDATES, folder=tmp_path)
     assert stepped == [env] * 3
-    assert "seen" in env.rollout(2)  # and leaves it as it was
+    assert "seen" in pickle.loads(pickle.dumps(env)).rollout(2)  # and leaves it as it was
 
 
 def test_a_serial_env_trains_and_is_closed(tmp_path):
@@ -134,3 +139,33 @@ def test_a_serial_env_trains_and_is_closed(tmp_path):
     rows = replay(tmp_path)
     assert torch.equal(rows["next", "observation"][:, 1], rows["observation"][:, 1] + 1)
     assert [env.is_closed for env in made] == [True]
+
+
+class Diverging(Counting):
+    def _step(self, state):
+        after = super()._step(state).clone()
+        return after.set("seen", self.seen.masked_fill(self.done, math.nan))
+
+
+def test_a_nan_that_ends_an_episode_stops_the_run(tmp_path):
+    with pytest.raises(RunError, match="'seen' is not finite"):
+        fit(Diverging, *NO_UPDATES, folder=tmp_path)
+
+
+class Stateless(Counting):
+    """A full reset tells it the batch's size with an empty TensorDict. It ends no episode."""
+
+    batch_locked = False
+
+    def _reset(self, state):
+        assert state is None or state.is_empty()
+        return TensorDict(seen=torch.rand(1 if state is None else 4, 2).expand(4, 2), batch_size=4)
+
+    def _step(self, state):
+        values = {"seen": state["seen"], "reward": self.reward, "done": self.done}
+        return TensorDict(values, self.batch_size)
+
+
+def test_a_stateless_environment_starts_its_copies_apart_after_each_evaluation(tmp_path):
+    fit(Stateless, *RAW, "eval.share_env=true", "eval.interval=100", folder=tmp_path)
+    assert len(replay(tmp_path)["observation"].unique(dim=0)) == 3 * 4

@@ -92,7 +92,6 @@ def make_collector(
             local.training,
             policy,
             frames_per_batch=batch,
-            track_traj_ids=agent.has_past,
             policy_device=device,
             env_device=device,
             no_cuda_sync=device is not None,

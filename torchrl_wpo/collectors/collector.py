@@ -11,10 +11,11 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.collectors import Collector
 
+from torchrl_wpo import _private
 from torchrl_wpo.agent.observations import pushed
 from torchrl_wpo.collectors.explorer import PREFIX, Explorer
-from torchrl_wpo.envs.layout import is_stateless
-from torchrl_wpo.envs.serial import SerialEnvs
+from torchrl_wpo.envs.layout import is_stateless, reset_all
+from torchrl_wpo.envs.torchrl_specs import resets_itself
 from torchrl_wpo.geometry.shapes import align
 
 
@@ -23,7 +24,8 @@ class TransitionCollector(Collector):
 
     A batch holds what the :class:`Explorer` recorded. Its ``"next"`` holds the observations,
     ``reward``, ``done``, ``terminated``, and ``episode_reward``, the whole return of an episode at
-    its last step. The environment stays open at the end, since the run owns it.
+    its last step. ``("collector", "traj_ids")`` numbers each copy's episodes. The environment stays
+    open at the end, since the run owns it.
     """
 
     policy: Explorer
@@ -31,66 +33,62 @@ class TransitionCollector(Collector):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         # A buffer would be built from the environment's specs, which need not match its output.
         options |= {"use_buffers": False, "return_same_td": True, "trust_policy": True}
-        options |= {"auto_register_policy_transforms": False, "postproc": None}
+        # TorchRL's ids of trajectories would be written among the user's keys.
+        options |= {"auto_register_policy_transforms": False, "track_traj_ids": False}
         super().__init__(*arguments, **options)
-        self._earned: Tensor | float = 0.0  # in the episodes that are under way
-        if is_stateless(self.env):
+        # The number and the return so far of each copy's episode. No two workers share a number.
+        self._episode: Tensor | int = (self.worker_idx or 0) * 2**32
+        self._earned: Tensor | float = 0.0
+        if is_stateless(self.env):  # TorchRL has given all its copies one start
             self.restart()
 
+    @torch.no_grad()
     def restart(self) -> None:
-        """Begin the next batch with new episodes, since something else has stepped the copies."""
-        self._earned = 0.0
-        if is_stateless(self.env):
-            self.reset(index=slice(None))
-        else:  # a plain reset() would first zero tensors that the environment may still hold
-            self.reset_at_each_iter = True
+        """Begin new episodes, since something else has stepped the copies."""
+        _private.continue_from(self, reset_all(self.env))
+        self._episode, self._earned, self.policy.last_step = self._episode + 1, 0.0, None
 
     def rollout(self) -> TensorDictBase:
         layout, recorded = self.policy.layout, self.policy.out_keys
-        kept = [*recorded, "collector"] if self.track_traj_ids else recorded
-        with layout.trimming_steps(self.env, *kept):
+        with layout.trimming_steps(self.env, *recorded):
             rollout = super().rollout()
-        self.reset_at_each_iter = False
-
         shape, keys = (self.n_env, rollout.shape[-1]), layout.spaces.keys
         rows: dict[Any, Any] = {
             x.removeprefix(PREFIX): rollout.get(x).flatten(0, rollout.ndim - 1) for x in recorded
         }
-        if self.track_traj_ids:
-            rows["collector", "traj_ids"] = rollout["collector", "traj_ids"].flatten()
         before = [rows[key] for key in keys]
         after = layout.observations(rollout.get("next"), copy=False)
         after = pushed(layout.spaces.fields, before, after)
         reward, done, terminated = layout.outcome(rollout.get("next"))
-        if not isinstance(self.env, SerialEnvs) and done.any():
-            after = [_filled(*pair, done) for pair in zip(after, before, strict=True)]
-        returns = self._episode_returns(reward.view(shape), done.view(shape))
+        if resets_itself(self.env):  # TorchRL then writes NaN as an episode's last observation
+            pairs = zip(before, after, strict=True)
+            after = [torch.where(align(done, new) & new.isnan(), old, new) for old, new in pairs]
+        numbers, returns = self._follow_episodes(reward.view(shape), done.view(shape))
+        rows["collector", "traj_ids"] = numbers.flatten()
         outcome = {"reward": reward, "episode_reward": returns}
         outcome |= {"done": done, "terminated": terminated}
         rows["next"] = dict(zip(keys, after, strict=True))
         rows["next"] |= {key: value.view(-1, 1) for key, value in outcome.items()}
         return TensorDict(rows, len(reward), layout.device).view(shape)
 
-    def _episode_returns(self, reward: Tensor, done: Tensor) -> Tensor:
-        """For each of ``[environments, steps]``, its episode's return up to the batch's end."""
+    def _follow_episodes(self, reward: Tensor, done: Tensor) -> tuple[Tensor, Tensor]:
+        """For each of ``[environments, steps]``, its episode's number, and its return so far."""
         ended = done.cumsum(1)
         episode = ended - done.long()
         returns = reward.new_zeros(len(reward), reward.shape[1] + 1)
         returns[:, :1] = self._earned
         returns.scatter_add_(1, episode, reward)
-        self._earned = returns.gather(1, ended[:, -1:])
-        return returns.gather(1, episode)
+        numbers = self._episode + episode
+        self._episode, self._earned = (
+            self._episode + ended[:, -1:],
+            returns.gather(1, ended[:, -1:]),
+        )
+        return numbers, returns.gather(1, episode)
 
     def shutdown(self, timeout: float | None = None, **options: Any) -> None:
+        if not self.closed:
+            _private.forget_collector(self.env)
         super().shutdown(timeout, **options | {"close_env": False})
-
-
-def _filled(after: Tensor, before: Tensor, done: Tensor) -> Tensor:
-    """Next observations, in which the one before stands in for an episode's missing last one.
-
-    Where a simulator resets itself, that observation is lost, and TorchRL writes NaN in its place.
-    """
-    return torch.where(align(done, after) & after.isnan(), before, after)
 
 
 class WorkerFailed(RuntimeError):

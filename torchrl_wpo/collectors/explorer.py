@@ -1,5 +1,6 @@
 """The policy as a collector calls it."""
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
@@ -17,8 +18,6 @@ PREFIX = "torchrl_wpo_"
 class Explorer(nn.Module):
     """Samples an agent's actions, and records what a learner needs of each step.
 
-    An agent that has a past needs the collector's ids of trajectories, to see where episodes start.
-
     Args:
         agent: the policy.
         layout: where the environment keeps its observations and its action.
@@ -26,6 +25,7 @@ class Explorer(nn.Module):
         search: says when random actions take the place of the agent's.
 
     Attributes:
+        last_step: the TensorDict in which it last acted, and where the step's outcome then lands.
         out_keys: the keys of what it records. Each starts with ``PREFIX``.
     """
 
@@ -45,21 +45,18 @@ class Explorer(nn.Module):
         if agent.memory_size:
             keys += [MEMORY, RESTART]
         self.out_keys = [PREFIX + key for key in keys]
-        self._episodes: Tensor | None = None
+        self.last_step: TensorDictBase | None = None
         self._stacks: list[Tensor] | None = None
         self._memory: Tensor | None = None
-
-    def _starts(self, tensordict: TensorDictBase) -> Tensor:
-        """Which copies are at the first step of an episode."""
-        episodes = tensordict["collector", "traj_ids"].flatten().to(self.layout.device)
-        before, self._episodes = self._episodes, episodes
-        return episodes != (-1 if before is None else before)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         agent, read, spaces = self.agent, self.agent.observations, self.layout.spaces
         arrays = self.layout.observations(tensordict)
         if agent.has_past:
-            starts = self._starts(tensordict)
+            starts = arrays[0].new_ones(len(arrays[0]), dtype=torch.bool)
+            if self.last_step is not None:
+                _, starts, _ = self.layout.outcome(self.last_step.get("next"))
+            self.last_step = tensordict
             arrays = self._stacks = pushed(spaces.fields, self._stacks, arrays, starts)
         record = dict(zip(spaces.keys, arrays, strict=True))
 

@@ -41,9 +41,9 @@ def _check_activations(algo: "OffPolicyConfig | PPOConfig", samples: int, bins: 
     widest = max(*algo.actor_hidden, *algo.critic_hidden, bins)
     if algo.batch_size * samples * widest > _MOST_ELEMENTS:
         raise RunError(
-            f"algo.batch_size={algo.batch_size:,} is too large for layers of {widest:,} units and "
-            f"{samples:,} sampled actions (algo.loss.num_samples or bootstrap_samples): the limit "
-            f"is {_MOST_ELEMENTS:,} numbers."
+            f"algo.batch_size={algo.batch_size:,} is too large for layers of {widest:,} units, "
+            f"times {samples:,} for algo.loss.num_samples or bootstrap_samples: the limit is "
+            f"{_MOST_ELEMENTS:,} numbers."
         )
 
 

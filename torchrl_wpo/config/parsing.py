@@ -67,7 +67,9 @@ def parse(schema: type[SchemaT], values: Any) -> SchemaT:
     if fault["type"] == "missing":
         raise RunError(f"The config has no {key}.")
     if fault["type"] == "less_than_equal":
-        raise RunError(f"{key}={value} is too large: the limit is {fault['ctx']['le']:,}.")
+        raise RunError(
+            f"{key}={float(value):,.15g} is too large: the limit is {fault['ctx']['le']:,}."
+        )
     hint = " Put it in quotes." if fault["type"] == "string_type" else ""
     reason = fault["msg"].removeprefix("Value error, ").replace("Input", "it")
     raise RunError(f"{key}={value!r} is not valid: {reason}.{hint}")

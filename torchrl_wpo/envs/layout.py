@@ -73,8 +73,6 @@ class EnvLayout:
         overwrite them. Dropping the rest spares a collector from stacking it.
         """
         keys = {*self._observation_keys, *self._outcome.keys}
-        if "collector" in kept:  # its ids of trajectories follow every flag
-            keys.update(env.done_keys)
 
         def trim(step: TensorDictBase) -> None:
             after = step.get("next").select(*keys, strict=False).apply(torch.clone)

@@ -6,22 +6,11 @@ from typing import Any
 
 from tensordict import TensorDictBase, unravel_key
 from torch import Tensor
+from torchrl import envs
 from torchrl.data import Binary, Categorical, NonTensor, OneHot
-from torchrl.envs import (
-    ActionMask,
-    Compose,
-    EnvBase,
-    GymLikeEnv,
-    InitTracker,
-    ParallelEnv,
-    RewardSum,
-    SerialEnv,
-    StepCounter,
-    TensorDictPrimer,
-    TrajCounter,
-    TransformedEnv,
-)
+from torchrl.envs import EnvBase
 
+from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.actions import Action, joined
 from torchrl_wpo.envs.spaces import ObservationField, Path
@@ -108,14 +97,14 @@ class OutcomeReader:
 
 
 def innermost(env: EnvBase) -> EnvBase:
-    return innermost(env.base_env) if isinstance(env, TransformedEnv) else env
+    return innermost(env.base_env) if isinstance(env, envs.TransformedEnv) else env
 
 
 def _transforms(holder: Any) -> Iterator[Any]:
-    if isinstance(holder, TransformedEnv):
+    if isinstance(holder, envs.TransformedEnv):
         yield from _transforms(holder.base_env)
         yield from _transforms(holder.transform)
-    elif isinstance(holder, Compose):
+    elif isinstance(holder, envs.Compose):
         for transform in holder:
             yield from _transforms(transform)
     elif not isinstance(holder, EnvBase):
@@ -126,29 +115,39 @@ def bookkeeping(env: EnvBase) -> set[Path]:
     """The paths at or below which TorchRL lists, as observations, what are only records."""
     keys, base = ["info"], innermost(env)
     for transform in _transforms(env):
-        if isinstance(transform, StepCounter):
+        if isinstance(transform, envs.StepCounter):
             keys += transform.step_count_keys
-        elif isinstance(transform, InitTracker):
+        elif isinstance(transform, envs.InitTracker):
             keys += transform.init_keys
-        elif isinstance(transform, RewardSum | TrajCounter):
+        elif isinstance(transform, envs.RewardSum | envs.TrajCounter):
             keys += transform.out_keys
-        elif isinstance(transform, TensorDictPrimer) and not transform.random:
+        elif isinstance(transform, envs.TensorDictPrimer) and not transform.random:
             keys += transform.primers.keys(True, True)
-    if isinstance(base, SerialEnv | ParallelEnv):  # its copies' transforms are out of sight
+    if isinstance(
+        base, envs.SerialEnv | envs.ParallelEnv
+    ):  # its copies' transforms are out of sight
         keys += _USUAL_COUNTERS
-    if isinstance(base, GymLikeEnv):
+    if isinstance(base, envs.GymLikeEnv):
         keys += [key for reader in base.info_dict_reader for key in reader.info_spec]
     return set(map(as_path, keys))
 
 
 def mask_path(env: EnvBase) -> Path | None:
     """The key that an ``ActionMask`` transform reads."""
-    masks = (transform for transform in _transforms(env) if isinstance(transform, ActionMask))
+    masks = (transform for transform in _transforms(env) if isinstance(transform, envs.ActionMask))
     return next((as_path(mask.in_keys[1]) for mask in masks), None)
 
 
+def resets_itself(env: EnvBase) -> bool:
+    """Whether TorchRL knows that the environment restarts a copy within the step that ends it."""
+    kinds = envs.AutoResetTransform | envs.VecGymEnvTransform
+    return _private.has_native_autoreset(env) or any(isinstance(x, kinds) for x in _transforms(env))
+
+
 def has_time_limit(env: EnvBase) -> bool:
-    counters = (transform for transform in _transforms(env) if isinstance(transform, StepCounter))
+    counters = (
+        transform for transform in _transforms(env) if isinstance(transform, envs.StepCounter)
+    )
     wrapped = getattr(innermost(env), "spec", None)  # Gymnasium's, if it wraps one of those
     limits = [getattr(wrapped, "max_episode_steps", None), *(c.max_steps for c in counters)]
     return any(limits)

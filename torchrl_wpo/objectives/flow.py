@@ -98,10 +98,10 @@ class Flow:
         return velocities
 
     def project(self, velocity: dict[NestedKey, Velocity], *, natural: bool = True) -> Tensors:
-        """Return the step ``Δφ = Fφ⁻¹g`` in each state, laid out like φ. Or return ``g``.
+        """Return the step ``Δφ = Fφ⁻¹g`` in each state, laid out like φ.
 
         ``g`` is the cross term ``E[∇φ∇ᵤ log π · v]``, plus ``λ E[∇φ log π · f]`` for reweighting.
-        ``natural`` chooses the step. The first term's closed form is each family's ``step``.
+        With ``natural`` off, it returns ``g`` itself. A family's ``step`` solves the first term.
         """
         steps, estimates, rates = {}, {}, []
         with without_autocast(self._value.device):
