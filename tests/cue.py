@@ -63,8 +63,9 @@ def real(dtype=np.float64):
 
 
 def under(*names):
+    """The first name has the cue, and the others have 0."""
     space = spaces.Dict({name: box() for name in names})
-    return space, lambda c: {name: np.float32([c * (name == names[0])]) for name in names}
+    return space, lambda c: {name: np.float32([c if name == names[0] else 0]) for name in names}
 
 
 # Each form's space, and its observation of c.
@@ -169,7 +170,7 @@ class Masked(Cue):
 
     def step(self, action):
         assert self.mask[action]
-        reward = -float(action != np.flatnonzero(self.mask)[-1])
+        reward = 0.0 if action == np.flatnonzero(self.mask)[-1] else -1.0
         return {"action_mask": np.zeros(3), "observation": np.float32([0])}, reward, True, False, {}
 
 
@@ -272,5 +273,5 @@ class Delayed(Cue):
     def step(self, action):
         self.time += 1
         ended = self.time > self.delay
-        reward = -((float(action[0]) - self.cue) ** 2) * ended
+        reward = -((float(action[0]) - self.cue) ** 2) if ended else 0.0
         return np.float32([0, min(self.time / self.delay, 1)]), reward, ended, False, {}

@@ -18,13 +18,13 @@ from torchrl_wpo import RunError, fit, load
 
 TASKS = {kind: partial(Signs, kind) for kind in ACTIONS}
 TASKS |= {"masked": MaskedSigns, "torchrl": TorchSigns, "batched": partial(TorchSigns, 4)}
-# An action with no bound, or with many parts, takes longer to learn.
-FRAMES = {"boxes": 1600, "hybrid": 1100, "nested": 1100}
+# An action that has a continuous part takes longer to learn than choices alone.
+FRAMES = {"boxes": 1600, "hybrid": 1100, "nested": 1100, "torchrl": 1000, "batched": 1000}
 
 
 @pytest.mark.parametrize("kind", TASKS)
 def test_wpo_learns_it_and_the_saved_policy_acts_in_it(kind, tmp_path):
-    frames = FRAMES.get(kind, 800)
+    frames = FRAMES.get(kind, 600)
     assert fit(TASKS[kind], *WPO, total_frames=frames, folder=tmp_path).eval_return > -0.03
     policy, env = load(tmp_path), TASKS[kind]()
     if isinstance(env, gym.Env):
@@ -41,7 +41,7 @@ def test_wpo_learns_it_and_the_saved_policy_acts_in_it(kind, tmp_path):
     [
         ("nested", TRPO),
         ("masked", [*TRPO, "algo=npg"]),
-        ("hybrid", [*TRPO, "policy=low_rank"]),
+        ("hybrid", [*TRPO, "policy=low_rank", "total_frames=8000"]),
         (
             "nested",
             [*QUICK, "algo=ppo", "total_frames=2000", "algo.lr=3e-3", "algo.frames_per_batch=400"],

@@ -237,7 +237,7 @@ class OneWayOut(gym.Env):
 
     observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(4)
     initial_state_distrib = (1.0,)
-    P = ([[(1.0, 0, float(action == 2), action == 2)] for action in range(4)],)
+    P = ([[(1.0, 0, reward, reward > 0)] for reward in (0.0, 0.0, 1.0, 0.0)],)
 
     def reset(self, *, seed=None, options=None):
         return 0, {}

@@ -13,8 +13,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import torchrl_wpo
 
 SHORT = ["total_frames=200", "eval.interval=200", "device=cuda"]
-OFF = [*TINY, *SHORT, "algo.updates_per_step=0.16"]
-ON = [*TINY_ON_POLICY, *SHORT]
+OFF = [*TINY, *SHORT, "algo.updates_per_step=0.16", "env.num_envs=10"]
+ON = [*TINY_ON_POLICY, *SHORT, "env.num_envs=10"]
+TRPO = [*ON, "algo=trpo", "algo.critic_steps=2"]
 SEARCH = ["algo.loss.fisher=parameters", "algo.line_search.enabled=true"]
 ON_DEVICE = ["env.factory=batched_envs.Drift", "+env.kwargs.device=cuda", "+env.kwargs.count=20"]
 
@@ -31,8 +32,8 @@ ON_DEVICE = ["env.factory=batched_envs.Drift", "+env.kwargs.device=cuda", "+env.
         [*OFF, "env.factory=action_envs.Signs", "+env.kwargs.kind=hybrid", "policy=low_rank"],
         [*OFF, *SEARCH, "algo.updates_per_step=0.02"],
         [*OFF, "network=lstm", "network.memory_size=4", "algo.updates_per_step=0.02"],
-        [*ON, "algo=trpo"],
-        [*ON, "algo=npg", "env.name=CartPole-v1"],
+        TRPO,
+        [*TRPO, "algo=npg", "env.name=CartPole-v1"],
         [
             *ON,
             "algo=ppo",
@@ -41,9 +42,9 @@ ON_DEVICE = ["env.factory=batched_envs.Drift", "+env.kwargs.device=cuda", "+env.
             "update.cuda_graph=true",
             "algo.loss.entropy_coeff=0.01",
         ],
-        [*ON, "algo=trpo", "env.name=FrozenLake-v1"],
+        [*TRPO, "env.name=FrozenLake-v1"],
     ],
-    ids=lambda overrides: " ".join(overrides[-3:]),
+    ids=lambda overrides: " ".join(overrides[-2:]),
 )
 def test_each_algorithm_trains_and_leaves_a_clean_screen(overrides, tmp_path, capfd, caplog):
     assert math.isfinite(run(tmp_path, *overrides)["eval_return"])
@@ -55,6 +56,7 @@ def test_each_algorithm_trains_and_leaves_a_clean_screen(overrides, tmp_path, ca
 @pytest.mark.parametrize("algo", ["q_npg", "log_linear_npg"])
 def test_the_linear_algorithms_run(algo, tmp_path):
     overrides = [f"algo={algo}", "device=cuda", "total_frames=200", "progress=false"]
+    overrides += ["algo.frames_per_batch=200", "eval.episodes=2"]
     assert math.isfinite(run(tmp_path, *overrides)["eval_return"])
 
 
@@ -71,7 +73,7 @@ def devices_stepped():
         yield devices
 
 
-@pytest.mark.parametrize("overrides", [OFF, [*ON, "algo=trpo"]])
+@pytest.mark.parametrize("overrides", [OFF, TRPO])
 def test_a_run_moves_between_devices(overrides, tmp_path):
     run(tmp_path, *overrides, CLOCK)
     for device, frames in (("cpu", 300), ("cuda", 400)):
@@ -91,7 +93,7 @@ def test_the_second_gpu_is_made_current(tmp_path, machine):
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize("overrides", [OFF, [*ON, "algo=trpo"], [*ON, "algo=ppo"]])
+@pytest.mark.parametrize("overrides", [OFF, TRPO, [*ON, "algo=ppo", "algo.epochs=2"]])
 @pytest.mark.parametrize("device", ["auto", "cpu"])
 def test_an_environment_on_the_gpu_trains(overrides, device, tmp_path):
     run(tmp_path, *overrides, *ON_DEVICE, f"device={device}")
@@ -102,10 +104,10 @@ def test_an_environment_on_the_gpu_trains(overrides, device, tmp_path):
 
 def test_torchrls_batched_pendulum_trains_on_the_gpu(tmp_path):
     env = ["env.factory=batched_envs.pendulums", *ON_DEVICE[1:]]
-    assert run(tmp_path, *ON, "algo=trpo", *env)["eval_return"] < 0
+    assert run(tmp_path, *TRPO, *env)["eval_return"] < 0
 
 
-@pytest.mark.parametrize("overrides", [OFF, [*ON, "algo=trpo"]])
+@pytest.mark.parametrize("overrides", [OFF, TRPO])
 def test_collecting_and_learning_copy_no_data_to_the_host(overrides, tmp_path, watched):
     """From the first step to the last, it learns from two batches and resets in the third."""
     downloads_before = []

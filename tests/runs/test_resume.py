@@ -197,7 +197,7 @@ def test_kill_9_at_random_times(tmp_path):
     for kill in range(4):
         process = start(*ENDLESS, f"resume={tmp_path}" if kill else f"hydra.run.dir={tmp_path}")
         try:
-            if kill % 5 != 3:  # otherwise the kill may fall in the start-up
+            if kill != 3:  # otherwise the kill may fall in the start-up
                 wait_for(lambda: newest(tmp_path) > reached, process)  # noqa: B023
             time.sleep(rng.uniform(0, 0.5))
             if kill % 2:

@@ -38,9 +38,9 @@ def test_a_cue_in_an_image_is_learned(overrides, form, tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        [*cue.WPO, "network=lstm", *MEMORY, "total_frames=1200"],
-        [*cue.TRPO, "network=gru", *MEMORY, "total_frames=8000"],
-        [*cue.TRPO, "env.frame_stack=3", "total_frames=8000"],
+        [*cue.WPO, "network=lstm", *MEMORY, "total_frames=1500"],
+        [*cue.TRPO, "network=gru", *MEMORY, "total_frames=6000"],
+        [*cue.TRPO, "env.frame_stack=3", "total_frames=6000"],
     ],
 )
 def test_a_cue_that_must_be_remembered_is_learned(overrides, tmp_path):
