@@ -82,6 +82,7 @@ def test_every_shipped_logger_and_collector_composes(option):
 def test_each_option_moves_the_policy(overrides, tmp_path):
     on_policy = overrides.startswith("algo=") and not overrides.startswith("algo=sac")
     overrides = [*(TINY_ON_POLICY if on_policy else TINY), CLOCK, *overrides.split()]
+    overrides += ["env.num_envs=10", "eval.interval=1e6"]
     assert run(tmp_path, *overrides)["eval_return"] == 5
     assert not torch.equal(actor_weights(tmp_path), actor_weights(tmp_path, 0))
 

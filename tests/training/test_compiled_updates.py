@@ -61,7 +61,8 @@ def test_a_traced_update_is_the_eager_one(family, options, compiled, tmp_path):
 )
 def test_a_traced_run_is_the_eager_one_through_a_resume(overrides, compiled, tmp_path):
     for switch in ("false", "true"):
-        run(tmp_path / switch, *overrides, f"update.compile={switch}", "update.bfloat16=false")
+        switches = [f"update.compile={switch}", "update.bfloat16=false", "eval.interval=1e6"]
+        run(tmp_path / switch, *overrides, *switches)
         resume(tmp_path / switch, "total_frames=400")
     assert compiled
     expected, actual = (actor_weights(tmp_path / switch) for switch in ("false", "true"))

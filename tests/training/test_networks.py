@@ -84,6 +84,7 @@ ALGORITHMS = [
 @pytest.mark.parametrize("critic", ["null", "sign", "camera"])
 def test_every_algorithm_trains_and_resumes_every_part(overrides, critic, tmp_path):
     parts = ["network=lstm", *SMALL, *MEMORY, "env.frame_stack=2"]
+    parts += ["env.num_envs=10", "eval.interval=1e6"]
     make = lambda: cue.Square(16, beside=True)  # noqa: E731
     seen = []
     fit(
