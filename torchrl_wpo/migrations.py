@@ -103,6 +103,13 @@ def upgrade_policy_state(stored: dict[str, Any], built: dict[str, Any]) -> dict[
     return {key: value for key, value in built.items() if ".stored_" in key} | stored
 
 
+def upgrade_update_state(stored: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
+    """A stepper's stored state, or ``built`` if its optimiser left out a run's only critic."""
+    groups = (state["optimizer"].get("param_groups", [{}]) for state in (stored, built))
+    held, needed = (len(group[0].get("params", ())) for group in groups)
+    return built if held < needed else stored
+
+
 def upgrade_pickle(data: bytes) -> Any:
     """Unpickle a network of the user's, which may name our modules by their earlier paths."""
     return _Unpickler(io.BytesIO(data)).load()

@@ -210,3 +210,16 @@ class TestKLPenalties:
             "loss_alpha",
         ]
         assert weights(actor).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_list_of_critics_keeps_its_weights_and_is_trained(count):
+    critics = [mlp_critic() for _ in range(count)]
+    loss = WPOLoss(family_actor("tanh"), critics, num_qvalue_nets=count)
+    given = TensorDict.from_modules(*critics).data
+    assert (loss.qvalue_network_params.data == given).all()
+    assert (loss.target_qvalue_network_params.data == given).all()
+    loss.critic_loss(transitions(8)).backward()
+    torch.optim.SGD(loss.parameters(), lr=0.1).step()
+    moved = loss.qvalue_network_params.data != given
+    assert all(changed.any() for changed in moved.values(True, True))

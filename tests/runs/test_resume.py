@@ -35,6 +35,7 @@ from folders import (
     replay,
     result,
     saved,
+    saved,
     write_members,
 )
 from torch.utils._pytree import keystr, tree_flatten_with_path
@@ -262,3 +263,17 @@ def test_overrides_on_resume_meet_the_runs_own_groups_and_values(tmp_path):
     values = config(tmp_path)
     assert (values["eval"]["episodes"], values["eval"]["max_steps"]) == (3, 10)
     assert values["logger"]["project"] == "mine"
+
+
+@pytest.mark.parametrize("normalization", ["layer", "batch"])
+def test_a_lone_critic_is_trained_and_resumes_with_its_moments(normalization, tmp_path):
+    critic = ["algo.loss.num_qvalue_nets=1", f"algo.critic_normalization={normalization}"]
+    run(tmp_path, *TINY, *critic)
+    resume(tmp_path, "total_frames=400")
+    before, after = (saved(tmp_path, frames)["learner"] for frames in (300, 400))
+    key = next(x for x in after["loss"] if x.startswith("qvalue") and x.endswith("0.weight"))
+    assert not before["loss"][key].equal(after["loss"][key])
+    steps = [
+        max(x["step"] for x in s["update"]["optimizer"]["state"].values()) for s in (before, after)
+    ]
+    assert steps == [10, 15]

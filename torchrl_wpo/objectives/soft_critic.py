@@ -72,6 +72,12 @@ class SoftCriticLoss(CheckedSettings, OptionalEntropyLoss):
         **sac: Any,
     ) -> None:
         super().__init__(actor_network, qvalue_network, **sac)
+        if self.num_qvalue_nets == 1:  # SACLoss keeps a list of one as views, which nothing trains
+            shared = {weight.data_ptr() for weight in actor_network.parameters()}
+            with self.qvalue_network_params.unlock_() as params:
+                for key, view in list(params.items(True, True)):
+                    if not view.is_leaf and view.data_ptr() not in shared:
+                        params.set(key, nn.Parameter(view.detach()))
         self._has_value_network = sac.get("value_network") is not None
         self._critics_have_memory = has_memory(self.qvalue_network)
         self.ensemble = ensemble

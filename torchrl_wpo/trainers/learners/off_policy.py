@@ -16,6 +16,7 @@ from torchrl_wpo.collectors.search import SparseRewardSearch
 from torchrl_wpo.data.images import ReplayImages
 from torchrl_wpo.data.replay import Replay
 from torchrl_wpo.data.sequences import SequenceSampler
+from torchrl_wpo.migrations import upgrade_update_state
 from torchrl_wpo.modules import RewardScaler
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
 
@@ -122,6 +123,10 @@ class OffPolicyLearner(Learner):
             discrete = bool(agent.actions.classes)
             self._temperature = TemperatureSchedule(self.loss.log_alpha, reward_scaler, discrete)
             self.parts["rewards"] = reward_scaler  # else only a categorical loss needs and saves it
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        update = upgrade_update_state(state_dict["update"], self.update.state_dict())
+        super().load_state_dict(state_dict | {"update": update})
 
     def store(self, batch: TensorDictBase) -> None:
         rows = self.transitions(batch)
