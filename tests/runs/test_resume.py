@@ -35,7 +35,6 @@ from folders import (
     replay,
     result,
     saved,
-    saved,
     write_members,
 )
 from torch.utils._pytree import keystr, tree_flatten_with_path

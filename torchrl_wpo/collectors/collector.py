@@ -78,11 +78,8 @@ class TransitionCollector(Collector):
         returns = reward.new_zeros(len(reward), reward.shape[1] + 1)
         returns[:, :1] = self._earned
         returns.scatter_add_(1, episode, reward)
-        numbers = self._episode + episode
-        self._episode, self._earned = (
-            self._episode + ended[:, -1:],
-            returns.gather(1, ended[:, -1:]),
-        )
+        numbers, latest = self._episode + episode, ended[:, -1:]
+        self._episode, self._earned = self._episode + latest, returns.gather(1, latest)
         return numbers, returns.gather(1, episode)
 
     def shutdown(self, timeout: float | None = None, **options: Any) -> None:

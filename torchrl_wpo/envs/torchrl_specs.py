@@ -36,12 +36,8 @@ def observations(env: EnvBase) -> tuple[list[ObservationField], list[Path]]:
         classes: tuple[int, ...] = ()
         if isinstance(spec, Categorical) and not isinstance(spec, Binary):
             classes = class_counts(spec)
-        discrete = isinstance(spec, Categorical | OneHot)
-        fields.append(
-            ObservationField(
-                path, path, shape, _dtype(spec), classes, (0,) * len(classes), discrete
-            )
-        )
+        discrete, starts = isinstance(spec, Categorical | OneHot), (0,) * len(classes)
+        fields.append(ObservationField(path, path, shape, _dtype(spec), classes, starts, discrete))
     return fields, others
 
 
@@ -123,10 +119,8 @@ def bookkeeping(env: EnvBase) -> set[Path]:
             keys += transform.out_keys
         elif isinstance(transform, envs.TensorDictPrimer) and not transform.random:
             keys += transform.primers.keys(True, True)
-    if isinstance(
-        base, envs.SerialEnv | envs.ParallelEnv
-    ):  # its copies' transforms are out of sight
-        keys += _USUAL_COUNTERS
+    if isinstance(base, envs.SerialEnv | envs.ParallelEnv):
+        keys += _USUAL_COUNTERS  # its copies' transforms are out of sight
     if isinstance(base, envs.GymLikeEnv):
         keys += [key for reader in base.info_dict_reader for key in reader.info_spec]
     return set(map(as_path, keys))
@@ -145,9 +139,7 @@ def resets_itself(env: EnvBase) -> bool:
 
 
 def has_time_limit(env: EnvBase) -> bool:
-    counters = (
-        transform for transform in _transforms(env) if isinstance(transform, envs.StepCounter)
-    )
+    counters = (each for each in _transforms(env) if isinstance(each, envs.StepCounter))
     wrapped = getattr(innermost(env), "spec", None)  # Gymnasium's, if it wraps one of those
     limits = [getattr(wrapped, "max_episode_steps", None), *(c.max_steps for c in counters)]
     return any(limits)
