@@ -1,1 +1,1 @@
-"""HeldActions and checking collected data."""
+"""Holding and checking collected data."""

@@ -1,4 +1,4 @@
-"""HeldActions the images of a replay buffer, each once."""
+"""Holding the images of a replay buffer, each once."""
 
 import hashlib
 import itertools

@@ -154,7 +154,9 @@ class OffPolicyLearner(Learner):
             return self.normalized(rows).reshape(shape).unbind(0)
         return map(self.normalized, map(self.images.unpack, rows.reshape(shape).unbind(0)))
 
-    def _follow(self, search: SparseRewardSearch, batch: TensorDictBase, frames: int) -> None:
+    def _follow_search(
+        self, search: SparseRewardSearch, batch: TensorDictBase, frames: int
+    ) -> None:
         vector = batch[CHOICE].reshape(*batch.shape, -1)[..., : self.agent.actions.dimensions]
         collected = range(frames - batch.numel() * self._repeat, frames)
         search.update(batch["next", "reward"], vector, batch["next", "terminated"], collected)
@@ -162,7 +164,7 @@ class OffPolicyLearner(Learner):
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         self.store(sub_batch)
         if self.search is not None:
-            self._follow(self.search, sub_batch, trainer.collected_frames)
+            self._follow_search(self.search, sub_batch, trainer.collected_frames)
         steps = (trainer.collected_frames - self._warmup_frames) / self._repeat
         before, after = (
             int(max(n, 0) * self._updates_per_step) for n in (steps - sub_batch.numel(), steps)
