@@ -9,35 +9,36 @@ defaults:
   - optional _presets: ${preset}_${algo}
   - override hydra/job_logging: none
 
-total_frames: ??? # environment steps, repeats included, rounded up to a batch; each algo sets one
+# A size that is auto follows the algorithm and the number of copies. A run saves the number.
+total_frames: auto # environment steps, repeats included, rounded up to a batch
 seed: 0
 device: auto # cuda if there is one, else cpu
 resume: null # a run's folder, in which to go on
 init_from: null # a run's folder, from whose networks and normalisers a new run starts
 summary: true # print what the run is as it starts, and say when it compiles
 progress: true # show the progress bar
-log_interval: 1000 # frames between two rows of metrics
+log_interval: auto # frames between two rows of metrics
 
 env:
   name: Pendulum-v1 # a Gymnasium id, MODULE:ID, dm_control/DOMAIN-TASK, or an MDP's FILE.npz
-  factory: null # the import path of a callable that makes a gymnasium.Env or an EnvBase
+  factory: null # the import path of a callable that makes an environment or a batched simulator
   kwargs: {} # add one with +env.kwargs.NAME=VALUE
   action_repeat: 1
   num_envs: ??? # in each worker; each algo sets it
-  observations: null # the names of the arrays that the actor reads; null is all
-  critic_observations: null # those that the critic reads; null is the actor's
+  observations: null # the names of the arrays that the actor reads; null is all, or its own group
+  critic_observations: null # those that the critic reads; null is the actor's, or its own group
   wrappers: [] # Gymnasium wrappers, then TorchRL transforms, as {_target_: IMPORT_PATH, KEYWORD: VALUE}
   frame_stack: 1 # the networks see this many of the latest observations
   pixels: false # dm_control: true renders 84×84 pictures for the actor, or give their side
   from_python: false # fit sets this for an environment that no config can name
 
 update: # auto, true or false; for the algos that step with Adam
-  compile: auto # wpo and sac, from 10,000 updates, if there is a compiler
+  compile: auto # wpo and sac, from 10,000 updates (100,000 on CUDA), if there is a compiler
   cuda_graph: auto # wpo and sac, on CUDA
   bfloat16: auto # wpo and sac, on a CPU that has the instructions
 
 eval:
-  interval: null # frames; null is a tenth of total_frames
+  interval: auto # frames; null is a tenth of total_frames, and so is auto unless that costs too much
   episodes: 10
   max_steps: auto # ends an episode; auto is the environment's own limit, or 10,000 if it has none
   share_env: auto # evaluate in the training environments; auto does so where a copy is costly or impossible
@@ -47,7 +48,7 @@ stop:
   eval_return: null # end the run once an evaluation reaches this return
 
 checkpoint:
-  interval: 50000 # frames; a run also saves at its start, at its end and on a signal
+  interval: auto # frames; a run also saves at its start, at its end and on a signal
   keep: 3
 
 hydra:

@@ -83,9 +83,24 @@ def has_native_autoreset(env: Any) -> bool:
     return vars(env).get("_torchrl_native_autoreset", False)
 
 
+def time_limit_of(wrapper: Any) -> int:
+    """Return the steps of Gymnasium's ``TimeLimit``, which has no spec if its task has none."""
+    return wrapper._max_episode_steps
+
+
 def forget_collector(env: Any) -> None:
     """Drop the environment's weak reference to its collector, which cannot be pickled."""
     env._collector = None
+
+
+def queues_to_workers(scheme: Any) -> list[Any]:
+    """Return the queues through which a ``SharedMemWeightSyncScheme`` reaches its workers."""
+    return [*scheme._weight_init_queues.values(), *scheme._instruction_queues.values()]
+
+
+def awaits_a_worker(scheme: Any) -> bool:
+    """Return whether a worker has yet to say that it has taken the scheme's latest weights."""
+    return any(scheme._ack_queues[worker].empty() for worker in scheme._pending_acks)
 
 
 def continue_from(collector: Any, state: TensorDictBase) -> None:
@@ -105,6 +120,20 @@ def after_each_step(env: Any, visit: Callable[[TensorDictBase], None]) -> Iterat
         return step, state
 
     with mock.patch.object(env, "_post_step_mdp_hooks", hook):
+        yield
+
+
+@contextmanager
+def without_resets(env: Any) -> Iterator[None]:
+    """Within it, a reset leaves the environment alone, and shows what its latest step showed."""
+    step, keys, shown = env._step, env.observation_keys, []
+
+    def remember(state: TensorDictBase) -> TensorDictBase:
+        after = step(state)
+        shown[:] = [after.select(*keys, strict=False).clone()]
+        return after.clone()  # TorchRL writes NaN into it, and it may be the simulator's memory
+
+    with mock.patch.multiple(env, _step=remember, _reset=lambda *_, **__: shown.pop()):
         yield
 
 
@@ -177,6 +206,11 @@ def without_gradient_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for table, hooks in zip(tables, saved, strict=True):
             table.update(hooks)
+
+
+def assert_in_graph(holds: Tensor, message: str) -> None:
+    """Raise ``message`` unless ``holds``, by an operator that ``torch.export`` keeps."""
+    torch._assert_async(holds, message)
 
 
 def default_store() -> Any:

@@ -1,7 +1,7 @@
 """All that brings what earlier versions stored up to date. The rest sees only today's forms.
 
 Format 2 of the checkpoints added the run's spaces to their metadata. Format 3 added a head's limits
-to its weights.
+to its weights. Format 4 added a normaliser's, and lets a mask be several arrays.
 """
 
 import io
@@ -49,6 +49,7 @@ _OFF_POLICY = {
     "robust_range": False,
     "entropy_per_action": -1,
     "search_frames": 0,
+    "squash_unbounded": False,
 }
 _WPO_LOSS = {
     "reweight": "auto",
@@ -59,6 +60,8 @@ _WPO_LOSS = {
 _BY_NAME: list[tuple[str, tuple[str, ...], dict[str, Any]]] = [
     ("algo", ("wpo", "sac"), _OFF_POLICY),
     ("algo", ("wpo",), {"loss": _WPO_LOSS}),
+    ("algo", ("trpo", "npg", "ppo"), {"center_values": False}),
+    ("algo", ("trpo", "npg"), {"critic_batch_size": None}),
     ("algo", ("log_linear_npg", "q_npg"), {"backtrack": False}),
     ("policy", ("cholesky",), {"limit": "entries"}),
     ("policy", ("mixture", "custom"), {"block_fisher": False}),
@@ -96,11 +99,13 @@ def _with_defaults(values: Any, defaults: Any) -> Any:
 
 
 def upgrade_policy_state(stored: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
-    """An agent's stored state, with any head's limits that it lacks.
+    """An agent's stored state, with any limits that it lacks.
 
-    Before format 3 they were only in the config. ``built`` is the state of an agent made from that.
+    Before format 3 a head's were only in the config. ``built`` is from an agent made from that.
     """
-    return {key: value for key, value in built.items() if ".stored_" in key} | stored
+    limits = {key: value for key, value in built.items() if ".stored_" in key}
+    clips = {key: torch.ones(()) for key in limits if key.endswith(".stored_clips")}
+    return limits | clips | stored
 
 
 def upgrade_update_state(stored: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
@@ -141,6 +146,17 @@ def upgrade_warm_start(
         )
         new = replace(old, action=new.action)
     return old, new
+
+
+def read_spaces(values: dict[str, Any] | None) -> Spaces | None:
+    """The spaces that a checkpoint holds as plain values, if it holds any."""
+    if values is None:
+        return None
+    if isinstance(index := values["mask"], int):
+        flags = math.prod(values["leaves"][index]["shape"])
+        mask = {"fields": [index], "elements": list(range(flags)), "forbidding": [0] * flags}
+        values = values | {"mask": mask}
+    return Spaces.from_plain(values)
 
 
 def upgrade_spaces(stored: Spaces | None, env: Any, action_repeat: int) -> Spaces:

@@ -4,15 +4,14 @@ defaults:
   - _self_
 
 # Each wpo.if gives the value for an exact run, and then the one for a sampled run.
-total_frames: ${wpo.if:${algo.exact},300,1000000}
-log_interval: ${wpo.if:${algo.exact},5,1000}
+total_frames: ${wpo.if:${algo.exact},300,auto}
+log_interval: ${wpo.if:${algo.exact},5,auto}
 eval:
-  interval: ${wpo.if:${algo.exact},1000,null}
+  interval: ${wpo.if:${algo.exact},1000,auto}
 env:
   name: FrozenLake-v1
 algo:
   name: log_linear_npg
-  frames_per_batch: 4000
   lr: 1.0e-2
   gae_lambda: 0.9
   exact: false # evaluate the policy from the MDP's table; frames then count iterations

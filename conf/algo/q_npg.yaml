@@ -3,12 +3,10 @@ defaults:
   - log_linear_npg
   - _self_
 
-total_frames: ${wpo.if:${algo.exact},300,500000}
 env:
   num_envs: 100
 algo:
   name: q_npg
-  frames_per_batch: 5000 # large, because a pair that a batch lacks is fitted as Q = 0
   gae_lambda: 0.95
   step_size: ${wpo.if:${algo.exact},100,0.3}
   lr: 1.0e-3

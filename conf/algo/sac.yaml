@@ -1,19 +1,18 @@
 # @package _global_
-total_frames: 5000
 env:
   num_envs: 4
 algo:
   name: sac
   gamma: 0.99
-  frames_per_batch: 100 # steps of the policy, over all environments, between two rounds of updates
-  warmup_frames: auto # before the first update; auto is a tenth of the run, from 1,000 to 5,000
-  search_frames: 20000 # the most to spend on held random actions, if the warm-up finds no reward
-  updates_per_step: 1 # for each step of the policy in one environment; it may be a fraction
+  frames_per_batch: auto # steps of the policy, over all environments, between two rounds of updates
+  warmup_frames: auto # before the first update
+  search_frames: auto # the most to spend on held random actions, if the warm-up finds no reward
+  updates_per_step: auto # for each step of the policy in one environment; it may be a fraction
   actor_interval: 3 # the actor and α move in one of this many updates (in all, with a line search)
-  batch_size: 128
+  batch_size: auto
   replay_size: 1000000
   replay_recency: 0 # the k-th oldest row is drawn with weight k to this power; 0 is uniform
-  n_steps: 1 # of the return; fewer at the end of a batch or an episode
+  n_steps: auto # of the return; fewer at the end of a batch or an episode
   lr: 1.0e-3
   tau: 0.05 # the targets' rate per update; auto is 0.01, and gives batch-normalised critics no targets
   averaging_steps: 500 # evaluate and export the actor averaged over about this many steps; 0 is off
@@ -23,6 +22,7 @@ algo:
   critic_normalization: layer # none, or batch (joint, with unit-norm weights); auto is layer behind an encoder, else batch
   critic_bins: 51 # of the categorical loss; they span the largest return so far
   robust_range: true # that span leaves out an offset that all rewards share, and one freak reward
+  squash_unbounded: true # draw an action that lacks a bound through a tanh too, and stretch it
   entropy_per_action: -1 # what loss.target_entropy=auto asks of each continuous dimension
   loss: # keywords of the loss; the trainer itself resolves categorical and alpha_init=auto
     num_qvalue_nets: 2

@@ -175,7 +175,15 @@ class Crashes(Tracked):
     [
         ([], 200),
         (["+env.kwargs.error=ValueError"], 200),
-        (["env.num_envs=100", "+env.kwargs.at=3", "eval.episodes=30"], 100),  # as it evaluates
+        (
+            [
+                "env.num_envs=100",
+                "algo.frames_per_batch=100",
+                "+env.kwargs.at=3",
+                "eval.episodes=30",
+            ],
+            100,
+        ),  # as it evaluates
     ],
 )
 def test_a_crash_saves_and_shows_the_users_traceback(overrides, frames, tmp_path):

@@ -84,7 +84,7 @@ def test_no_algorithm_takes_a_forbidden_choice(overrides, tmp_path):
 
 @pytest.mark.parametrize(
     ("form", "named"),
-    [({"mask_space": "short"}, "'action_mask' has shape [2]"), ({"allowed": 0}, "every choice")],
+    [({"mask_space": "short"}, "'action_mask' has 2 flags"), ({"allowed": 0}, "every choice")],
 )
 def test_a_bad_mask_is_refused(form, named, tmp_path):
     assert named in refusal(run, tmp_path, *TRPO, *with_form("Masked", **form))

@@ -1,12 +1,15 @@
 """An update that is captured as a CUDA graph takes the steps of an eager one."""
 
+import gc
+import weakref
+
 import pytest
 import torch
-from commands import CLOCK, run
-from folders import actor_weights, chosen, flattened, metric, saved
+from commands import CLOCK, QUICK, refusal, run
+from folders import chosen, flattened, metric, saved
 from update_options import FAMILIES, FEW_ROWS, LOSS_OPTIONS
 
-from torchrl_wpo import WPOLoss
+from torchrl_wpo import WPOLoss, fit
 
 # The first five of the seven updates prepare the capture.
 ON_THE_GPU = [*FEW_ROWS, "device=cuda", "total_frames=112", "+env.kwargs.count=16"]
@@ -47,13 +50,48 @@ def test_noise_differs_between_replays(compiles, request, tmp_path):
     assert len({entropy for _, entropy in metric(tmp_path, "train/entropy")}) == 9
 
 
-def test_an_optional_capture_that_fails_only_warns(watched, before_each_call, tmp_path, capfd):
-    eager, failed = tmp_path / "eager", tmp_path / "failed"
-    run(eager, *ON_THE_GPU, "update.cuda_graph=false")
-    before_each_call(WPOLoss, "forward", lambda _, batch: batch["action"].sum().item())
-    run(failed, *ON_THE_GPU, "update.cuda_graph=auto")
+def read_on_the_host(loss, batch):
+    batch["action"].sum().item()
+
+
+def test_an_update_that_waits_is_found_out_before_any_capture(
+    machine, before_each_call, tmp_path, capfd
+):
+    expected = weights_after(tmp_path / "eager", "update.cuda_graph=false")
+    before_each_call(WPOLoss, "forward", read_on_the_host)
+    actual = weights_after(tmp_path / "auto", "update.cuda_graph=auto")
     assert capfd.readouterr().err.count("cannot be captured") == 1
-    assert chosen(failed)["update"]["cuda_graph"] is False
-    # The update whose capture fails is taken twice, so later draws differ.
-    moved = actor_weights(eager) - actor_weights(eager, 0)
-    assert (actor_weights(failed) - actor_weights(eager)).norm() < 0.5 * moved.norm()
+    assert chosen(tmp_path / "auto")["update"]["cuda_graph"] is False
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-3)
+    message = refusal(weights_after, tmp_path / "true", "update.cuda_graph=true")
+    assert "update.cuda_graph=auto" in message
+
+
+def test_a_capture_that_fails_unforeseen_stops_the_run(watched, before_each_call, tmp_path):
+    before_each_call(WPOLoss, "forward", lambda *given: watched.graph and read_on_the_host(*given))
+    assert "update.cuda_graph=false" in refusal(weights_after, tmp_path, "update.cuda_graph=auto")
+
+
+def test_no_graph_can_be_freed_while_another_is_captured(before_each_call, monkeypatch, tmp_path):
+    graphs, collecting, make = [], [], torch.cuda.CUDAGraph
+
+    def remembered():
+        graphs.append(weakref.ref(graph := make()))
+        return graph
+
+    def note(loss, batch):
+        if torch.cuda.is_current_stream_capturing():
+            collecting.append(gc.isenabled())
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", remembered)
+    before_each_call(WPOLoss, "forward", note)
+    weights_after(tmp_path)
+    assert collecting == [False]
+    assert [graph() for graph in graphs] == [None]
+
+
+@pytest.mark.parametrize(("frames", "compiles"), [(20_000, False), (200_000, True)])
+def test_a_gpu_compiles_only_a_long_run(frames, compiles, tmp_path):
+    sizes = [f"total_frames={frames}", "algo.replay_size=1000", "log_interval=100", *QUICK[:1]]
+    fit(*sizes, "eval.max_steps=1", device="cuda", folder=tmp_path, callbacks=lambda _: True)
+    assert chosen(tmp_path)["update"]["compile"] is compiles

@@ -47,6 +47,28 @@ def test_a_capture_cannot_meet_the_host(fault, watched):
         fault(x)
 
 
+def test_the_gpu_and_the_host_draw_from_their_own_generators():
+    hosts, gpus = torch.get_rng_state(), torch.cuda.get_rng_state()
+    first = torch.rand(3, device="cuda"), torch.randn_like(torch.ones(3, device="cuda"))
+    assert torch.equal(torch.get_rng_state(), hosts)
+    torch.rand(3)
+    torch.cuda.set_rng_state(gpus)
+    assert torch.equal(torch.rand(3, device="cuda"), first[0])
+    assert not torch.equal(torch.rand(3, device="cuda"), first[0])
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("wait", [lambda x: x.sum().item(), lambda x: torch.normal(x, x)])
+def test_a_wait_can_be_made_an_error(wait):
+    x = torch.ones(3, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            wait(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def test_a_graph_follows_memory_and_not_python():
     state = {"total": torch.zeros((), device="cuda"), "step": torch.ones((), device="cuda")}
     state["factor"] = 1

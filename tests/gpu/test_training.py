@@ -2,15 +2,22 @@
 
 import math
 from contextlib import contextmanager
+from typing import ClassVar
+from unittest import mock
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from batched_envs import Drift
 from commands import CLOCK, TINY, TINY_ON_POLICY, resume, run, run_evaluate
 from folders import chosen
+from stand_in.graphs import Graph
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from toy_envs import Clock
 
 import torchrl_wpo
+from torchrl_wpo import fit
 
 SHORT = ["total_frames=200", "eval.interval=200", "device=cuda"]
 OFF = [*TINY, *SHORT, "algo.updates_per_step=0.16", "env.num_envs=10"]
@@ -126,6 +133,76 @@ def test_collecting_and_learning_copy_no_data_to_the_host(overrides, tmp_path, w
     training = downloads_before[-16:-1]  # the one step of the evaluation comes last
     assert max(watched.downloads[training[0] : training[-1]], default=0) <= 1
     assert max(watched.downloads[evaluation:]) > 1  # the checkpoint does come to the host
+
+
+def test_an_environment_on_the_gpu_starts_afresh_after_each_evaluation(tmp_path):
+    seeds = []
+
+    class Seeded(Drift):
+        def _set_seed(self, seed):
+            seeds.append(seed)
+
+    fit(Seeded(20, "cuda"), *TRPO, "total_frames=500", "eval.interval=100", folder=tmp_path)
+    for_training = [seed for seed in seeds if seed != 1_000_000]
+    assert len(set(for_training)) == len(for_training) == 6
+
+
+class Endless(gym.Env):
+    """A simulator on the GPU that restarts its own copies, and notes the host's waits so far."""
+
+    num_envs, device = 10, "cuda"
+    observation_space, action_space = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Box(-1, 1, (2,))
+    metadata: ClassVar = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+
+    def __init__(self, note):
+        self.note = note
+
+    def reset(self, *, seed=None, options=None):
+        return torch.zeros(10, 2, device="cuda"), {}
+
+    def step(self, action):
+        self.note()
+        return action, action[:, 0], action[:, 0] > 0.5, action[:, 1] > 0.5, {}
+
+
+@pytest.mark.parametrize("overrides", [[*OFF, "env.frame_stack=2"], [*TRPO, "network=gru"]])
+@pytest.mark.parametrize("resets_itself", [True, False])
+def test_a_step_on_the_gpu_waits_only_to_ask_for_resets(
+    overrides, resets_itself, tmp_path, watched
+):
+    waits = []
+
+    class Noting(Drift):
+        def _step(self, state):
+            waits.append(watched.waits)
+            return super()._step(state)
+
+    env = Endless(lambda: waits.append(watched.waits)) if resets_itself else Noting(10, "cuda", 99)
+    fit(env, *overrides, "eval.max_steps=1", folder=tmp_path)
+    second_batch = waits[10:20]
+    assert set(np.diff(second_batch)) == {0 if resets_itself else 1}
+
+
+def test_the_host_collects_while_the_gpu_learns(tmp_path, watched):
+    """From a round's last update to the end of the next batch, the host waits for nothing."""
+    waits_at_replay, waits_at_step = {}, []
+
+    class Noting(Clock):
+        def step(self, action):
+            waits_at_step.append((watched.replays, watched.waits))
+            return super().step(action)
+
+    def replay(graph):
+        waits_at_replay[watched.replays + 1] = watched.waits
+        original(graph)
+
+    original, sizes = Graph.replay, ["total_frames=500", "eval.interval=1e6", "eval.max_steps=1"]
+    with mock.patch.object(Graph, "replay", replay):
+        assert fit(Noting, *OFF, *sizes, "algo.updates_per_step=0.3", folder=tmp_path).frames == 500
+    last_batch = waits_at_step[400:500]
+    ((replays, waits),) = set(last_batch)
+    assert waits == waits_at_replay[replays] == waits_at_replay[replays - 29]
+    assert len(waits_at_step) == 500 + 2  # and one step of each evaluating copy
 
 
 def test_a_gpu_that_cannot_start_is_passed_over(tmp_path, monkeypatch, capfd):

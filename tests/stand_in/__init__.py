@@ -1,7 +1,7 @@
 """Two stand-in GPUs for a torch that has none: ``with stand_in() as machine: ...``.
 
 Every value is computed on the CPU, but each storage remembers on which device it is meant to be.
-Whatever CUDA would refuse for that reason is refused here. The manual's page on scaling says what
+Whatever CUDA would refuse for that reason is refused here. The manual's page on GPUs says what
 this can and cannot show.
 """
 
@@ -32,6 +32,9 @@ def _cuda_module(machine):
     def set_device(chosen):
         machine.current = machine.resolve(chosen).index
 
+    def set_sync_debug_mode(mode):
+        machine.sync_debug_mode = {"default": 0, "warn": 1, "error": 2}.get(mode, mode)
+
     def inert(*args, **kwargs):
         return mock.MagicMock()
 
@@ -47,10 +50,15 @@ def _cuda_module(machine):
         "graph": lambda graph, **options: graph.recording(),
         "get_device_properties": lambda device: SimpleNamespace(total_memory=16 << 30),
         "get_device_name": lambda device=None: "stand-in",
-        "get_rng_state": lambda device=None: torch.get_rng_state(),
-        "set_rng_state": lambda state, device=None: None,
-        "get_rng_state_all": list,
-        "set_rng_state_all": lambda states: None,
+        "is_initialized": lambda: True,
+        "manual_seed": machine.seed,
+        "manual_seed_all": machine.seed,
+        "get_rng_state": lambda device=None: machine.generator,
+        "set_rng_state": lambda state, device=None: setattr(machine, "generator", state),
+        "get_rng_state_all": lambda: [machine.generator],
+        "set_rng_state_all": lambda states: setattr(machine, "generator", states[0]),
+        "get_sync_debug_mode": lambda: machine.sync_debug_mode,
+        "set_sync_debug_mode": set_sync_debug_mode,
         "is_bf16_supported": lambda **options: True,
         **dict.fromkeys(["Stream", "Event", "stream", "current_stream"], inert),
     }

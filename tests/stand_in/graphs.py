@@ -27,7 +27,7 @@ class Graph:
     @contextmanager
     def recording(self):
         """A real capture computes nothing, so what this one computes is taken back."""
-        generator, self._machine.graph = torch.get_rng_state(), self
+        generator, self._machine.graph = self._machine.generator, self
         try:
             yield
         finally:
@@ -36,7 +36,7 @@ class Graph:
                 for storage, original in self._originals.items():
                     storage.copy_(original)
             self._originals.clear()
-            torch.set_rng_state(generator)
+            self._machine.generator = generator
 
     def protect(self, inputs):
         for tensor in filter(on_gpu, inputs):
@@ -52,7 +52,7 @@ class Graph:
 
     def replay(self):
         self._machine.replays += 1
-        with _unwatched():
+        with self._machine.drawing(), _unwatched():
             for operator, args, kwargs, created in self._launches:
                 outputs = tensors_in(operator(*args, **kwargs))
                 for kept, output in zip(created, outputs, strict=True):

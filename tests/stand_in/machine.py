@@ -1,7 +1,10 @@
 """Where each tensor is meant to be, and what has happened between the devices."""
 
+from contextlib import contextmanager
+
 import torch
 from torch._C import _functorch
+from torch.utils._python_dispatch import _disable_current_modes
 
 HOST = torch.device("cpu")
 
@@ -47,11 +50,33 @@ class Machine:
     current: the index of the current GPU.
     graph: the graph that is being captured.
     replays: how many times any graph has been replayed.
+    waits: how many times the host has waited for a GPU, or copied to it.
+    sync_debug_mode: 2 if such a wait is an error.
+    making: the device that the call in progress has asked for, if any.
+    generator: the state of the GPUs' random generator, which is not the host's.
     downloads: the number of elements in each copy from a GPU to the host.
     """
 
     def __init__(self):
         self.current, self.graph, self.replays, self.downloads = 0, None, 0, []
+        self.waits, self.sync_debug_mode, self.making = 0, 0, None
+        self.seed(67280421310721)
+
+    def seed(self, seed):
+        self.generator = torch._C.Generator().manual_seed(seed ^ 0x5BD1E995).get_state()
+
+    @contextmanager
+    def drawing(self):
+        """Within it, torch draws from the GPUs' generator."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            hosts = torch.get_rng_state()
+            torch.set_rng_state(self.generator)
+        try:
+            yield
+        finally:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                self.generator = torch.get_rng_state()
+                torch.set_rng_state(hosts)
 
     def resolve(self, device):
         device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -62,6 +87,9 @@ class Machine:
     def outside_capture(self, action):
         if self.graph is not None:
             raise RuntimeError(f"{action} is not permitted while a graph is captured.")
+        if self.sync_debug_mode == 2:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        self.waits += 1
 
     def transfer(self, tensor, target):
         self.outside_capture("A copy between devices")

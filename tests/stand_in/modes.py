@@ -1,5 +1,7 @@
 """CUDA's rules, applied to the calls that Python makes and to the operators behind them."""
 
+from contextlib import nullcontext
+
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,7 +41,12 @@ class Calls(TorchFunctionMode):
             kwargs["device"] = HOST
         if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
             return self._from_data(function, args, kwargs, target)
-        result = function(*args, **kwargs)
+        # A factory's operator does not know the device that it was asked for.
+        self._machine.making = target
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._machine.making = None
         return put(result, target or HOST) if target or not tensors_in(args, kwargs) else result
 
     def _attribute(self, getter, tensor):
@@ -100,17 +107,23 @@ class Operators(TorchDispatchMode):
         found = [f"{tuple(t.shape)} on {place(t)}" for t in inputs]
         raise RuntimeError(f"Expected all tensors to be on the same device: {operator} {found}")
 
+    def _draws_on_a_gpu(self, operator, device):
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        return is_random and (self._machine.making or device) not in (None, HOST)
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
         inputs, graph = tensors_in(args, kwargs), self._machine.graph
         device = self._device(operator, inputs)
         masked = name in INDEXING and any(t.dtype == torch.bool for t in tensors_in(args[1]))
-        if device not in (None, HOST) and (name in READS or masked):
+        checks_scale = name == "normal" and torch.is_tensor(args[1])
+        if device not in (None, HOST) and (name in READS or masked or checks_scale):
             self._machine.outside_capture(f"Reading a value on the host, as {operator} does,")
         writes = operator._schema.is_mutable or "batch_norm" in name  # it declares no writes
         if graph and writes:
             graph.protect(inputs)
-        result = operator(*args, **kwargs)
+        with self._machine.drawing() if self._draws_on_a_gpu(operator, device) else nullcontext():
+            result = operator(*args, **kwargs)
         known = {memory(t)._cdata for t in inputs}
         created = [None if memory(t)._cdata in known else t for t in tensors_in(result)]
         put(created, device)

@@ -10,6 +10,13 @@ from torch import Tensor, nn
 from torchrl_wpo.envs.actions import Action
 from torchrl_wpo.modules.networks import one_hots
 
+_STRETCH = 1.5
+
+
+def squash_slope(vector: Tensor) -> Tensor:
+    """The slope of tanh where it gives ``vector``. It stays positive where tanh has saturated."""
+    return (1 - vector.square()).clamp_min(1e-7)
+
 
 class ActionWriter(nn.Module):
     """Turns the policy's action into the environment's.
@@ -17,7 +24,7 @@ class ActionWriter(nn.Module):
     The policy gives a vector in ``[-1, 1]``, an index, several indices, or a vector and then
     indices. An element with two bounds is stretched between them. Any other keeps its unit, and is
     centred as near to 0 as it can be while one unit inside its bound. All are clipped to their
-    bounds.
+    bounds. See also :meth:`squash_unbounded`.
 
     Attributes:
         action: what the environment takes.
@@ -27,6 +34,7 @@ class ActionWriter(nn.Module):
         discrete: whether the whole action is one choice, which the policy gives as a bare index.
         size: the classes of that choice, or else ``dimensions``.
         bounded: whether there is a vector, and its every element has both bounds.
+        stretched: which elements of the vector :meth:`squash_unbounded` acts on, if it was called.
     """
 
     low: Tensor
@@ -34,6 +42,7 @@ class ActionWriter(nn.Module):
     centre: Tensor
     radius: Tensor
     starts: Tensor
+    stretched: Tensor | None
 
     def __init__(self, action: Action) -> None:
         super().__init__()
@@ -45,6 +54,7 @@ class ActionWriter(nn.Module):
         self.bounded = bool(self.dimensions) and None not in action.low + action.high
         self.parts = nn.ModuleList(map(ActionWriter, action.parts)) if action.parts else None
         self._least = -1.0
+        self.register_buffer("stretched", None, persistent=False)
         if action.classes:
             self.register_buffer("starts", torch.tensor(action.starts), persistent=False)
         if action.parts or self.classes:
@@ -93,6 +103,15 @@ class ActionWriter(nn.Module):
         if self.dimensions and not parts:
             self.centre, self.radius = self.low - self._gap / 2, 2 * self.radius
 
+    def squash_unbounded(self) -> None:
+        """Take vectors in ``[-1, 1]`` for the elements that lack a bound, too.
+
+        Such an element ``tanh z`` becomes ``1.5 sinh z``. So a policy starts with actions of order
+        1, and can reach thousands. An entropy bonus would widen an unsquashed one without end.
+        """
+        pairs = zip(self.action.low, self.action.high, strict=True)
+        self.stretched = torch.tensor([None in pair for pair in pairs])
+
     def uniform_like(self, action: Tensor) -> Tensor:
         """Uniformly random actions of the policy's, one for each row of ``action``."""
         shares = torch.rand(action.shape, device=action.device).reshape(len(action), -1)
@@ -103,7 +122,11 @@ class ActionWriter(nn.Module):
 
     def forward(self, action: Tensor) -> Tensor:
         parts = self.split(action.unsqueeze(-1) if self.discrete else action)
-        return self.write(parts[0], parts[-1])
+        vector = parts[0]
+        if self.stretched is not None:
+            unbounded = _STRETCH * vector * squash_slope(vector).rsqrt()
+            vector = torch.where(self.stretched, unbounded, vector)
+        return self.write(vector, parts[-1])
 
     def write(self, vector: Tensor, indices: Tensor) -> Tensor:
         """Each array reads only the argument of its own kind."""

@@ -15,11 +15,11 @@ from torchrl.modules import MaskedCategorical
 
 from torchrl_wpo.agent.actions import ActionWriter
 from torchrl_wpo.agent.observations import ObservationReader, View
+from torchrl_wpo.envs.spaces import MASK
 from torchrl_wpo.modules.distributions import FORBIDDEN, likeliest
 from torchrl_wpo.modules.encoders import Encoder
 from torchrl_wpo.modules.heads import ChoicesHead
 
-MASK = "action_mask"
 MEMORY = "memory"
 """The key of what the actor remembered before a step."""
 RESTART = "is_init"
@@ -142,7 +142,9 @@ class Agent(View):
 
     def sample(self, distributions: Sequence[Any]) -> Tensor:
         """A random action of the policy's, which ``actions`` turns into the environment's."""
-        return self.actions.join([part.sample() for part in distributions])
+        # ``Normal.sample`` would check its scale on the host.
+        draws = [part.rsample() if part.has_rsample else part.sample() for part in distributions]
+        return self.actions.join(draws).detach()
 
     def log_probs(self, distributions: Sequence[Any], action: Tensor) -> dict[str, Tensor]:
         """The log-probability of each part of the policy's action, by its key."""

@@ -12,9 +12,11 @@ from torchrl.envs import ExplorationType, exploration_type
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import RESTART, Agent
+from torchrl_wpo.agent.inputs import as_held, requirements
 from torchrl_wpo.agent.observations import pushed
 from torchrl_wpo.envs.actions import Action
-from torchrl_wpo.envs.spaces import ObservationField
+from torchrl_wpo.envs.simulator import gathered
+from torchrl_wpo.envs.spaces import MASK, ObservationField
 from torchrl_wpo.modules.networks import one_hots
 
 PAST = "policy_past"
@@ -32,7 +34,9 @@ class Deployed(TensorDictModule):
 
     def __init__(self, agent: Agent) -> None:
         read = agent.observations
-        keys = dict.fromkeys(unravel_key(field.key) for field in read.fields)
+        looks_up = read.spaces.mask is not None and read.spaces.mask.by_state
+        needed = [field for field in read.fields if not (field.source and looks_up)]
+        keys = dict.fromkeys(unravel_key(field.key) for field in needed)
         super().__init__(agent.eval(), list(keys), [x.key for x in read.spaces.action.arrays])
         self._spaces, self._fields = read.spaces, read.fields
         self.one_hot_actions = read.spaces.gymnasium or read.spaces.action.arrays[0].one_hot
@@ -44,7 +48,12 @@ class Deployed(TensorDictModule):
         self._held.clear()
 
     def predict(
-        self, observation: Any, *, deterministic: bool = True, episode_start: Any = None
+        self,
+        observation: Any,
+        *,
+        deterministic: bool = True,
+        episode_start: Any = None,
+        action_masks: Any = None,
     ) -> Any:
         """The action for one observation, or the actions for a batch, in the environment's units.
 
@@ -56,10 +65,16 @@ class Deployed(TensorDictModule):
             deterministic: with ``False``, the action is drawn from the policy.
             episode_start: for a policy with memory or stacked frames, whether this observation
                 is the first of an episode. For a batch it may be one flag for each environment.
+            action_masks: the mask, if the environment gives it in ``info`` or by a method.
         """
-        bare = len(self._fields) == 1 and not isinstance(observation, Mapping | tuple)
-        bare &= all(isinstance(part, str) for part in self._fields[0].path)
-        values = [observation if bare else field.pick(observation) for field in self._fields]
+        observed = [field for field in self._fields if not field.source]
+        if action_masks is not None and len(observed) == len(self._fields):
+            raise RunError("The policy was trained with no mask beside its observation.")
+        bare = len(observed) == 1 and not isinstance(observation, Mapping | tuple)
+        bare &= all(isinstance(part, str) for part in observed[0].path)
+        values = [observation if bare else field.pick(observation) for field in observed]
+        if action_masks is not None:
+            values += [gathered({MASK: action_masks}, x) for x in self._fields if x.source]
         arrays = [x if isinstance(x, Tensor) else _as_tensor(x) for x in values]
         starts = None if episode_start is None else _as_tensor(episode_start)
         past = self._held.get("past")
@@ -69,7 +84,8 @@ class Deployed(TensorDictModule):
         return kind.nested([array[()] if own.choices else array for own, array in pairs])
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        arrays = [self._entry(tensordict, field) for field in self._fields]
+        fields = [x for x in self._fields if not x.source or x.key in tensordict]
+        arrays = [self._entry(tensordict, field) for field in fields]
         past, starts = tensordict.get(PAST, None), tensordict.get(RESTART, None)
         before = self._held.get("step")
         if starts is None and before is not None and before.shape == tensordict.shape:
@@ -122,6 +138,8 @@ class Deployed(TensorDictModule):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The action, and what the next step needs of this one. All have the arrays' batch."""
         agent, read, device = self.module, self.module.observations, self.module.device
+        if len(arrays) < len(self._fields):
+            arrays = [*arrays, self._mask_in(arrays[0])]
         batch = arrays[0].shape[: max(arrays[0].ndim - len(self._fields[0].shape), 0)]
         pairs = zip(arrays, self._fields, strict=True)
         rows = [_checked(array, field, batch).to(device) for array, field in pairs]
@@ -140,6 +158,15 @@ class Deployed(TensorDictModule):
         past = {key: x.reshape((*batch, *x.shape[1:])) for key, x in kept.items()}
         past["begun"] = torch.ones((*batch, 1), dtype=torch.bool, device=device)
         return action.reshape((*batch, *action.shape[1:])), past
+
+    def _mask_in(self, state: Tensor) -> Tensor:
+        """The mask that a caller has left out, where the state decides it."""
+        if not (table := self._spaces.mask and self._spaces.mask.by_state):
+            raise RunError(
+                'The policy was trained with a mask: pass action_masks=info["action_mask"] or '
+                'env.action_masks() to predict, or put it under "action_mask" in the TensorDict.'
+            )
+        return torch.tensor(table)[state.long().clamp(0, len(table) - 1).cpu()]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts a new episode."""
@@ -180,15 +207,13 @@ def _as_tensor(value: Any) -> Tensor:
 
 def _checked(array: Tensor, field: ObservationField, batch: torch.Size) -> Tensor:
     """One row for each observation, in the field's type."""
-    name, dtype = f"The observation {field.name!r}", getattr(torch, field.dtype)
     if array.shape != (*batch, *field.shape):
         raise RunError(
-            f"{name} has shape {list(array.shape)}. It must have {list(field.shape)}, after any "
-            "batch dimensions, which all arrays share."
+            f"The observation {field.name!r} has shape {list(array.shape)}. It must have "
+            f"{list(field.shape)}, after any batch dimensions, which all arrays share."
         )
-    rows = array.to(dtype).reshape(batch.numel(), *field.shape)
-    if not (array.isfinite().all() and rows.isfinite().all()):
-        raise RunError(f"{name} is not finite.")
-    if not dtype.is_floating_point and (rows.flatten() != array.flatten()).any():
-        raise RunError(f"{name} was {field.dtype} in training, and now has values that are not.")
-    return rows
+    held = as_held(array, field)
+    for holds, message in requirements(array, held, field):
+        if not holds.all():
+            raise RunError(message)
+    return held.reshape(batch.numel(), *field.shape)

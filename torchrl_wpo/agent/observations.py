@@ -3,7 +3,7 @@
 Training, evaluation and the export all go through this module.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -11,7 +11,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.envs.spaces import ObservationField, Spaces
+from torchrl_wpo.envs.spaces import Mask, ObservationField, Spaces
+from torchrl_wpo.geometry.shapes import where_rows
 from torchrl_wpo.modules import Normalizer
 
 T = TypeVar("T")
@@ -51,6 +52,22 @@ class _FieldReader(nn.Module):
         if self.unit is not None:
             value = value / self.unit
         return (value.flatten(-2) if self._stacked else value).float()
+
+
+class _MaskReader(nn.Module):
+    """The flag of each class of each choice, from the ``spans`` of a flat observation's columns."""
+
+    columns: Tensor
+    forbidding: Tensor
+
+    def __init__(self, mask: Mask, spans: Sequence[slice]) -> None:
+        super().__init__()
+        columns = torch.cat([torch.arange(span.start, span.stop) for span in spans])
+        self.register_buffer("columns", columns[list(mask.elements)], persistent=False)
+        self.register_buffer("forbidding", torch.tensor(mask.forbidding).float(), persistent=False)
+
+    def forward(self, flat: Tensor) -> Tensor:
+        return flat.index_select(-1, self.columns) != self.forbidding
 
 
 def image_dtype(field: ObservationField) -> torch.dtype:
@@ -94,8 +111,11 @@ class ObservationReader(nn.Module):
         for field in (self.fields[index] for index in self._vectors):
             self._columns[field] = slice(self.size, self.size + field.size)
             self.size += field.size
-        self._mask = None if spaces.mask is None else self._columns.get(spaces.fields[spaces.mask])
-        self.discrete = all(field.discrete for field in self.fields)
+        self._mask: _MaskReader | None = None
+        if spaces.mask is not None and not critic:
+            spans = [self._columns[spaces.fields[index]] for index in spaces.mask.fields]
+            self._mask = _MaskReader(spaces.mask, spans)
+        self.discrete = all(field.discrete or field.source for field in self.fields)
         self.readers = nn.ModuleList(map(_FieldReader, self._columns))
 
     def select(self, values: Sequence[T]) -> list[T]:
@@ -127,18 +147,23 @@ class ObservationReader(nn.Module):
 
     def mask(self, flat: Tensor) -> Tensor | None:
         """Which choices a flat observation allows, if the environment says."""
-        return None if self._mask is None else flat[..., self._mask] != 0
+        return None if self._mask is None else self._mask(flat)
+
+    def requirements(self, flat: Tensor) -> Iterator[tuple[Tensor, str]]:
+        """Flags that must all hold for a policy to act, each with the message for when not."""
+        for field, columns in self._columns.items():
+            if ones := len(field.classes) * field.stack:  # in its one-hots
+                message = f"The observation {field.name!r} holds an index outside its space."
+                yield flat[..., columns].sum(-1) >= ones, message
+        if (mask := self.mask(flat)) is not None:
+            allowed = [part.any(-1) for part in mask.split(self.spaces.action.counts, -1)]
+            message = "The action mask forbids every choice, and the episode has not ended."
+            yield torch.stack(allowed), message
 
     def check(self, flat: Tensor) -> None:
-        """Refuse flat observations on which no policy could act."""
-        for field, columns in self._columns.items():
-            ones = len(field.classes) * field.stack  # in its one-hots
-            if ones and (flat[..., columns].sum(-1) < ones).any():
-                raise RunError(f"The observation {field.name!r} holds an index outside its space.")
-        if (mask := self.mask(flat)) is None:
-            return
-        if not all(part.any(-1).all() for part in mask.split(self.spaces.action.counts, -1)):
-            raise RunError("The action mask forbids every choice, and the episode has not ended.")
+        for holds, message in self.requirements(flat):
+            if not holds.all():
+                raise RunError(message)
 
 
 def pushed(
@@ -161,7 +186,7 @@ def pushed(
         if stacks is not None:
             stack = torch.cat([stacks[index][:, 1:], filled[:, :1]], 1)
             if starts is not None:
-                stack[starts] = filled[starts]
+                stack = where_rows(starts, filled, stack)
         result.append(stack)
     return result
 
@@ -189,8 +214,10 @@ class View(nn.Module):
         if normalize and observations.size and not observations.discrete:
             self.normalizer = Normalizer(observations.size, epsilon=floor)
         self.image_normalizers = nn.ModuleList(
-            Normalizer(field.image_shape[0], epsilon=floor) if normalize else nn.Identity()
-            for field in observations.image_fields.values()
+            Normalizer(x.size if x.per_element else x.image_shape[0], epsilon=floor)
+            if normalize
+            else nn.Identity()
+            for x in observations.image_fields.values()
         )
 
     def read(self, batch: TensorDictBase) -> dict[str, Tensor]:
@@ -204,8 +231,7 @@ class View(nn.Module):
 
     def standardize(self, flat: Tensor, images: Sequence[Tensor] = ()) -> list[Tensor]:
         pairs = zip(self.image_normalizers, images, strict=True)
-        standard = [normalize(_pixels(image)).movedim(-1, -3) for normalize, image in pairs]
-        return [self.normalizer(flat), *standard]
+        return [self.normalizer(flat), *(_standard(normalizer, x) for normalizer, x in pairs)]
 
     def standardized(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         flat, *images = self.pick(rows)
@@ -219,7 +245,16 @@ class View(nn.Module):
         for normalizer, image in zip(self.image_normalizers, images, strict=True):
             if isinstance(normalizer, Normalizer):
                 for part in image.reshape(-1, *image.shape[-3:]).split(_IMAGES_AT_ONCE):
-                    normalizer.update(_pixels(part))
+                    normalizer.update(_pixels(part).reshape(-1, len(normalizer.mean)))
+
+
+def _standard(normalizer: nn.Module, image: Tensor) -> Tensor:
+    """The normaliser has moments for each of the image's channels, or for each element."""
+    pixels = _pixels(image)
+    if isinstance(normalizer, Normalizer):
+        is_per_element = len(normalizer.mean) > pixels.shape[-1]
+        pixels = normalizer(pixels.flatten(-3) if is_per_element else pixels).reshape_as(pixels)
+    return pixels.movedim(-1, -3)
 
 
 def _pixels(image: Tensor) -> Tensor:

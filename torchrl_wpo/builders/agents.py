@@ -36,6 +36,7 @@ def new_spaces(cfg: Config, made: Any) -> Spaces:
         critic=env.critic_observations,
         stack=env.frame_stack,
         least_side=NETWORKS[cfg.network.name].least_side if algorithm.neural else None,
+        given_masks=not algorithm.needs_table(cfg),  # it learns from every pair of the table
     )
     with own_randomness(cfg.eval.seed):
         return infer_spaces(made, options, cfg.eval.seed)

@@ -4,22 +4,25 @@ import logging
 import math
 import multiprocessing.util
 import os
+import pkgutil
 import signal
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 from torchrl.envs import EnvBase
-from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from torchrl_wpo._errors import RunError, require_extra
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms import ALGORITHMS
-from torchrl_wpo.builders.environments import is_lent, make_batch
-from torchrl_wpo.collectors.collector import TransitionCollector, WorkerCollector
+from torchrl_wpo.builders.environments import core_of, is_lent, make_batch
+from torchrl_wpo.collectors.collector import TransitionCollector
 from torchrl_wpo.collectors.explorer import Explorer
+from torchrl_wpo.collectors.workers import AsyncWorkers, SyncWorkers, WorkerCollector
 from torchrl_wpo.config.schema import Config, EnvConfig
 from torchrl_wpo.envs.layout import HOST
 from torchrl_wpo.envs.randomness import seed_everything
@@ -58,15 +61,9 @@ def _warn_of_sizes(cfg: Config, learner: Learner, envs: int, steps: int) -> None
         )
     if steps < least:
         aim = "algo.n_steps" if off_policy else "what the advantages need"
-        preset = ", or use preset=many_envs" if many else ""
         _log.warning(
             f"A batch holds only {steps} of each environment's steps, which cuts the returns "
-            f"short of {aim}. Raise algo.frames_per_batch to {envs * least}{preset}."
-        )
-    elif many and (updates := getattr(cfg.algo, "updates_per_step", 0) * envs) >= 4 * _MANY_ENVS:
-        _log.warning(
-            f"Each step of the {envs} environments is followed by {updates:.0f} updates, which is "
-            "very slow. Lower algo.updates_per_step, or use preset=many_envs."
+            f"short of {aim}. Raise algo.frames_per_batch to {envs * least}, or set it to auto."
         )
 
 
@@ -78,7 +75,10 @@ def make_collector(
     ``local`` is the run's ``RunEnvs``. A worker writes the traceback of a failure to ``report``.
     """
     kind, count = cfg.collector.name, count_envs(cfg, local)
-    steps = math.ceil(cfg.algo.frames_per_batch / count)
+    # A batch of one step might hold nothing but restarts.
+    steps = max(
+        math.ceil(cfg.algo.frames_per_batch / count), 2 if local.layout.has_idle_steps else 1
+    )
     _warn_of_sizes(cfg, learner, count, steps)
     policy = Explorer(
         agent, local.layout, kind == "async" and learner.reads_log_prob, learner.search
@@ -94,10 +94,9 @@ def make_collector(
             frames_per_batch=batch,
             policy_device=device,
             env_device=device,
-            no_cuda_sync=device is not None,
         )
 
-    env = partial(_workers_env, cfg.env, local.spaces, os.getpid())
+    env = partial(_workers_env, cfg.env, local.spaces, _registration(local.first), os.getpid())
     envs = [partial(env, seed + 2**16 * worker) for worker in range(cfg.collector.workers)]
     # RayCollector does not take −1 for "no end".
     options = {"frames_per_batch": batch, "total_frames": batch * 2**40, "trust_policy": True}
@@ -117,18 +116,21 @@ def make_collector(
         return collector
     if multiprocessing.get_start_method(allow_none=True) not in (None, *_START_METHODS):
         multiprocessing.set_start_method("spawn", force=True)  # a child cannot use joblib's own
-    return (MultiSyncCollector if kind == "sync" else MultiAsyncCollector)(
-        envs,
-        policy,
-        collector_class=partial(WorkerCollector, report=report),
-        use_buffers=False,
-        # Atomic, so that a worker never acts on half of an update.
-        weight_sync_schemes={"policy": SharedMemWeightSyncScheme(atomic=True)},
-        **options,
-    )
+    workers = SyncWorkers if kind == "sync" else AsyncWorkers
+    return workers(envs, policy, report=report, **options)
 
 
-def _workers_env(cfg: EnvConfig, spaces: Spaces, run_pid: int, seed: int) -> EnvBase:
+def _registration(env: Any) -> EnvSpec | None:
+    """How Gymnasium makes the task. A worker lacks what a script registers under its guard."""
+    spec = gym.registry.get(getattr(getattr(core_of(env), "spec", None), "id", ""))
+    if spec is not None and str(spec.entry_point).startswith("__main__:"):
+        return replace(spec, entry_point=pkgutil.resolve_name(str(spec.entry_point)))
+    return spec
+
+
+def _workers_env(
+    cfg: EnvConfig, spaces: Spaces, spec: EnvSpec | None, run_pid: int, seed: int
+) -> EnvBase:
     if os.getpid() != run_pid and multiprocessing.parent_process() is not None:
         # A signal to the whole job reaches workers too. They let the first pass, so that the
         # run can finish its batch, save, and stop them.
@@ -138,6 +140,8 @@ def _workers_env(cfg: EnvConfig, spaces: Spaces, run_pid: int, seed: int) -> Env
             signal.signal(number, signal.SIG_IGN)
     if os.getpid() != run_pid:
         seed_everything(seed)
+    if spec is not None and ":" not in cfg.name:  # else importing that module registers it
+        gym.registry.setdefault(spec.id, spec)
     opened = ExitStack()
     env = make_batch(cfg, cfg.num_envs, spaces, opened)
     multiprocessing.util.Finalize(None, opened.close, exitpriority=0)  # as the worker exits

@@ -11,6 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import VectorEnv, VectorWrapper
 from torchrl.envs import (
     DMControlEnv,
     EnvBase,
@@ -27,9 +28,12 @@ from torchrl_wpo._errors import RunError, locate, raised_by_user, require_extra
 from torchrl_wpo.config.schema import EnvConfig
 from torchrl_wpo.config.targets import maker
 from torchrl_wpo.envs import FiniteMDPEnv, adapters, torchrl_specs
+from torchrl_wpo.envs.kinds import adopted, is_environment, what_to_pass
 from torchrl_wpo.envs.pixels import Rendered
 from torchrl_wpo.envs.serial import SerialEnvs
+from torchrl_wpo.envs.simulator import Simulator, is_simulator
 from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.envs.vector import VectorEnvs
 
 DM_CONTROL = "dm_control/"
 _PIXELS = 84
@@ -45,7 +49,7 @@ def _warn_once(text: str) -> None:
 
 def is_lent(cfg: EnvConfig) -> bool:
     """Whether the user gave the one environment itself, and not a way to make it."""
-    return isinstance(cfg.objects.get("env"), gym.Env | EnvBase)
+    return is_environment(cfg.objects.get("env"))
 
 
 def is_dm_control(cfg: EnvConfig) -> bool:
@@ -79,12 +83,12 @@ def make_base_env(cfg: EnvConfig, *, first: bool = False, **kwargs: Any) -> gym.
     with ExitStack() as on_failure:
         if not is_lent(cfg):
             on_failure.callback(adapters.close, env)
-        env = wrapped(env, cfg.wrappers, warn=first)
+        env = adopted(wrapped(env, cfg.wrappers, warn=first))
         on_failure.pop_all()
     return env
 
 
-def _make(cfg: EnvConfig, kwargs: dict[str, Any]) -> gym.Env | EnvBase:
+def _make(cfg: EnvConfig, kwargs: dict[str, Any]) -> Any:
     if is_lent(cfg):
         if kwargs:
             raise RunError(f"{cfg.title} is already made, so it cannot take {kwargs}.")
@@ -98,9 +102,9 @@ def _make(cfg: EnvConfig, kwargs: dict[str, Any]) -> gym.Env | EnvBase:
     if "env" in cfg.objects or cfg.factory is not None:
         make = cfg.objects["env"] if cfg.objects else locate("env.factory", str(cfg.factory))
         env = make(**kwargs)
-        if not isinstance(env, gym.Env | EnvBase):
+        if not is_environment(env):
             source = cfg.title if "env" in cfg.objects else "env.factory"
-            raise RunError(f"{source} must return a gymnasium.Env or an EnvBase: got {env!r}.")
+            raise RunError(f"{source} must return an environment. {what_to_pass(env)}")
         return env
     if cfg.name.endswith(".npz"):
         with np.load(cfg.name) as arrays:
@@ -140,12 +144,15 @@ def make_another(cfg: EnvConfig, others: list[Any], **kwargs: Any) -> Any:
 
 
 def as_batch(cfg: EnvConfig, envs: list[Any], spaces: Spaces) -> EnvBase:
-    """The copies as one batched environment. One that has a batch of its own stays as it is."""
+    """The copies as one batched environment. A batched ``EnvBase`` stays as it is."""
     if not adapters.has_own_batch(envs[0]):
         return SerialEnvs(envs, spaces, cfg.action_repeat)
     if cfg.action_repeat > 1:
-        raise RunError("An EnvBase with a batch of its own needs env.action_repeat=1.")
-    return envs[0]
+        raise RunError(
+            "A simulator with a batch of its own needs env.action_repeat=1, since its copies "
+            "cannot wait for one another. Repeat the action inside it."
+        )
+    return VectorEnvs(envs[0], spaces) if isinstance(envs[0], Simulator) else envs[0]
 
 
 def make_batch(
@@ -181,16 +188,20 @@ def wrapped(env: Any, targets: list[dict[str, Any]], *, warn: bool) -> Any:
 
 def _wrap(env: Any, make: partial, name: str) -> Any:
     kind = make.func if inspect.isclass(make.func) else object
+    if issubclass(kind, Transform) and is_simulator(env):
+        raise RunError(f"{name} needs a TorchRL environment: use gymnasium.wrappers.vector.")
     if issubclass(kind, Transform):
         if isinstance(env, gym.Env):
             env = GymWrapper(env, categorical_action_encoding=True)
         return TransformedEnv(env, make())
-    if issubclass(kind, gym.Wrapper):
-        if not isinstance(env, gym.Env):
-            raise RunError(f"{name} needs a Gymnasium environment, before any TorchRL transform.")
+    if issubclass(kind, gym.Wrapper) and isinstance(env, VectorEnv):
+        raise RunError(f"{name} needs a single environment: use gymnasium.wrappers.vector.")
+    if issubclass(kind, gym.Wrapper) and not isinstance(env, gym.Env):
+        raise RunError(f"{name} needs a Gymnasium environment, before any TorchRL transform.")
+    if issubclass(kind, gym.Wrapper | VectorWrapper):
         # A config has only lists, and Gymnasium's wrappers insist on tuples for shapes.
         make = partial(make, **{k: tuple(x) for k, x in make.keywords.items() if type(x) is list})
     env = make(env)
-    if not isinstance(env, gym.Env | EnvBase):
+    if not is_environment(env):
         raise RunError(f"{name} must take an environment and return one: got {env!r}.")
     return env

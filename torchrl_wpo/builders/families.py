@@ -45,6 +45,7 @@ class FamilyBuilder:
         diagonal: whether it may be a diagonal Gaussian.
         discrete: whether it also serves discrete actions.
         capturable: whether its update compiles as one graph and never waits for the GPU.
+        squashes: whether it can also draw an unbounded action through a tanh.
         width: the length of the interval on which it draws each bounded action.
     """
 
@@ -53,12 +54,13 @@ class FamilyBuilder:
     diagonal: bool = False
     discrete: bool = False
     capturable: bool = True
+    squashes: bool = True
     width: float = 2.0
 
 
 def _is_squashed(actions: ActionWriter, off_policy: bool) -> bool:
     """On-policy losses score stored actions, which a saturated tanh would blur, so those clip."""
-    return off_policy and actions.bounded
+    return off_policy and (actions.bounded or actions.stretched is not None)
 
 
 def _gaussian(cfg: PolicyConfig, actions: ActionWriter, off_policy: bool) -> PolicyOutput:
@@ -127,6 +129,8 @@ FAMILIES = {
     "cholesky": FamilyBuilder(_cholesky, gaussian=True),
     "low_rank": FamilyBuilder(_low_rank, gaussian=True),
     "mixture": FamilyBuilder(_mixture),
-    "beta": FamilyBuilder(_beta, width=1.0),
-    "custom": FamilyBuilder(_custom, gaussian=None, diagonal=True, capturable=False),
+    "beta": FamilyBuilder(_beta, squashes=False, width=1.0),
+    "custom": FamilyBuilder(
+        _custom, gaussian=None, diagonal=True, capturable=False, squashes=False
+    ),
 }

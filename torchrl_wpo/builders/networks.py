@@ -106,6 +106,9 @@ def neural_agent(
     encoder = make_encoder(cfg, observations)
     family, head = None, None
     if actions.dimensions:
+        squashes = off_policy and algo.squash_unbounded and FAMILIES[cfg.policy.name].squashes
+        if squashes and not actions.bounded:
+            actions.squash_unbounded()
         family = FAMILIES[cfg.policy.name].make(cfg.policy, actions, off_policy)
         head = family.head
     if actions.classes:

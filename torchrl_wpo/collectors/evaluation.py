@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
@@ -47,16 +48,14 @@ def episode_returns(
 
     TorchRL's ``Evaluator`` is not used because it overwrites the actor that it is given.
     """
-    with torch.random.fork_rng(devices=[]):
-        unused_seed = int(torch.randint(2**31, ()))
     returns, seed, count = [], plan.seed, env.batch_size.numel()
-    with own_randomness(plan.seed), layout.trimming_steps(env):
+    with own_randomness(plan.seed):
         for played in range(0, plan.episodes, count):
             seed = env.set_seed(seed)
             wanted = torch.arange(count, device=layout.device) < plan.episodes - played
-            returns.append(_play(agent, env, layout, plan, wanted, on_step)[wanted])
-        # Copies may share a generator with those that train, which must not repeat themselves.
-        env.set_seed(unused_seed)
+            state = reset_all(env)
+            with layout.stepping(env):
+                returns.append(_play(agent, env, layout, plan, state, wanted, on_step)[wanted])
     return torch.cat(returns).cpu()
 
 
@@ -65,11 +64,12 @@ def _play(
     env: EnvBase,
     layout: EnvLayout,
     plan: Episodes,
+    state: TensorDictBase,
     alive: Tensor,
     on_step: Callable[[], None],
 ) -> Tensor:
     """Each copy's return over one episode, or 0 where it is not ``alive`` at the start."""
-    state, total = reset_all(env), torch.zeros_like(alive, dtype=torch.float64)
+    total = torch.zeros_like(alive, dtype=torch.float64)
     read, stacks, memory = agent.observations, None, None
     for _ in itertools.islice(itertools.count(), plan.max_steps):
         on_step()

@@ -47,9 +47,9 @@ class RegressionCollector(ABC):
 
 
 @torch.no_grad()
-def policy_table(agent: Agent) -> Tensor:
+def policy_table(agent: Agent, mdp: FiniteMDP) -> Tensor:
     """The agent's probabilities in every state of a finite MDP."""
-    logits = agent.distribution(torch.eye(agent.observations.size)).logits
+    logits = agent.distribution(mdp.observations).logits
     return logits.double().softmax(-1)
 
 
@@ -62,12 +62,12 @@ class ExactCollector(RegressionCollector):
         self._mdp, self._agent = mdp, agent
         states, actions = mdp.reward.shape
         self._pairs = {
-            "observation": torch.eye(states).repeat_interleave(actions, 0),
+            "observation": mdp.observations.repeat_interleave(actions, 0),
             "action": torch.arange(actions).repeat(states),
         }
 
     def sample(self) -> TensorDictBase:
-        policy = policy_table(self._agent)
+        policy = policy_table(self._agent, self._mdp)
         value, action_value = self._mdp.values(policy)
         rows = TensorDict(
             **self._pairs,

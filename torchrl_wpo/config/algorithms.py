@@ -70,7 +70,7 @@ class OffPolicyConfig(AlgoConfig):
     critic_normalization: Literal["auto", "none", "layer", "batch"]
     batch_size: BatchSize
     updates_per_step: Annotated[Positive, Field(le=10_000)]
-    warmup_frames: Natural | Literal["auto"]
+    warmup_frames: Natural
     replay_size: Count
     n_steps: Annotated[Count, Field(le=10_000)]
     tau: PositiveShare | Literal["auto"]
@@ -82,6 +82,7 @@ class OffPolicyConfig(AlgoConfig):
     robust_range: bool
     entropy_per_action: float
     search_frames: Natural
+    squash_unbounded: bool
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -133,6 +134,7 @@ class PPOConfig(OnPolicyConfig):
     epochs: Size
     batch_size: BatchSize
     max_grad_norm: Positive | None
+    center_values: bool
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -158,6 +160,8 @@ class NPGLossConfig(Schema):
 
 class NPGConfig(NaturalStepConfig):
     loss: NPGLossConfig
+    center_values: bool
+    critic_batch_size: BatchSize | None
     actor_hidden: list[Size]
     line_search: LineSearchConfig
 

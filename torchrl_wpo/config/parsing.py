@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.config.algorithms import OffPolicyConfig
 from torchrl_wpo.config.schema import Config
+from torchrl_wpo.config.sizes import automatic_size
 from torchrl_wpo.config.values import Schema
 from torchrl_wpo.migrations import upgrade_config
 
@@ -22,18 +22,21 @@ GROUPS = {
     "logger": "backend",
 }
 """Hydra's groups, each with the key that holds the name of the chosen option."""
-_LEAST_WARM_UP, _MOST_WARM_UP = 1000, 5000
-_PER_ENV_KEYS = (
+SIZES = (
     "total_frames",
     "log_interval",
     "eval.interval",
     "checkpoint.interval",
     "algo.frames_per_batch",
     "algo.warmup_frames",
+    "algo.search_frames",
     "algo.batch_size",
     "algo.replay_size",
     "algo.updates_per_step",
+    "algo.n_steps",
+    "algo.loss.fisher_fraction",
 )
+"""The keys that may follow the number of environments."""
 
 
 def value_at(values: Any, path: list[str]) -> Any:
@@ -76,32 +79,33 @@ def parse(schema: type[SchemaT], values: Any) -> SchemaT:
 
 
 def parse_config(values: Any) -> Config:
-    """The config of a run. A value such as ``8*envs`` is 1 until :func:`resolve_sizes`."""
+    """A run's config. A size such as ``auto`` or ``8*envs`` is 1 until :func:`resolve_sizes`."""
     values, per_env = upgrade_config(copy.deepcopy(values)), {}
-    for key in _PER_ENV_KEYS:
+    for key in SIZES:
         *parents, name = key.split(".")
         text = value_at(values, [*parents, name])
         if isinstance(text, str) and "envs" in text:
             _value_for(key, text, envs=1)  # so that a wrong form is refused at once
-            value_at(values, parents)[name], per_env[key] = 1, text
+        elif text != "auto" or key == "eval.interval":  # which follows the episodes too
+            continue
+        value_at(values, parents)[name], per_env[key] = 1, text
     cfg = parse(Config, values)
     cfg.per_env.update(per_env)
     return cfg
 
 
 def resolve_sizes(cfg: Config, envs: int) -> None:
-    """Work out the warm-up and the values for ``envs`` environments. A run saves the numbers."""
-    while cfg.per_env:
-        key, text = cfg.per_env.popitem()
+    """Work out the sizes for ``envs`` environments. A run saves the numbers."""
+    for key, text in cfg.per_env.items():
         *parents, name = key.split(".")
-        setattr(reduce(getattr, parents, cfg), name, _value_for(key, text, envs))
-    if isinstance(cfg.algo, OffPolicyConfig) and cfg.algo.warmup_frames == "auto":
-        cfg.algo.warmup_frames = min(max(cfg.total_frames // 10, _LEAST_WARM_UP), _MOST_WARM_UP)
+        value = automatic_size(key, cfg, envs) if text == "auto" else _value_for(key, text, envs)
+        setattr(reduce(getattr, parents, cfg), name, value)
+    cfg.per_env.clear()
     parse(Config, cfg.model_dump())  # the numbers must keep their limits
 
 
 def _value_for(key: str, text: str, envs: int) -> float:
-    is_ratio = key == "algo.updates_per_step"
+    is_ratio = key in ("algo.updates_per_step", "algo.loss.fisher_fraction")
     if match := re.fullmatch(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?)\s*([*/])\s*envs\s*", text):
         number, operator = float(match[1]), match[2]
         if is_ratio:

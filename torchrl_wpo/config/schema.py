@@ -138,7 +138,7 @@ class UpdateConfig(Schema):
 
 
 class EvalConfig(Schema):
-    interval: Count | None
+    interval: Count | Literal["auto"] | None
     episodes: Annotated[Count, Field(le=10**6)]
     max_steps: Count | Literal["auto"]
     seed: Natural
@@ -211,7 +211,7 @@ class Config(Schema):
 
     @property
     def per_env(self) -> dict[str, str]:
-        """The values such as ``8*envs`` that wait for the number of environments, by their keys."""
+        """The sizes that wait for the number of environments, as ``auto`` does, by their keys."""
         return self._per_env
 
     def imports(self) -> dict[str, str | None]:

@@ -50,20 +50,23 @@ class SequenceSampler(RecencySampler):
         super().__init__(recency)
         self._length, self._n_steps, self._restart = length, n_steps, restart
         self.trained = slice(length - min(_TRAINED_STEPS, math.ceil(length / 2)), length)
-        self._last: tuple[int, Tensor] | None = None
+        self._last: tuple[Tensor, Tensor] | None = None
 
-    def link(self, rows: TensorDictBase, episodes: Tensor) -> None:
-        """Mark ``[environments, steps]`` that the buffer is about to take, given episodes' ids."""
-        count, steps = rows.shape
+    def link(self, rows: TensorDictBase, episodes: Tensor, kept: Tensor | None = None) -> None:
+        """Mark ``[environments, steps]`` that the buffer is about to take, given episodes' ids.
+
+        It takes only those that are ``kept``. An episode starts after each of the others.
+        """
         back = torch.ones(rows.shape, dtype=torch.int64, device=rows.device)
+        counts = back.sum(1) if kept is None else kept.sum(1)
+        ends = counts.cumsum(0)
         back[:, 0], restart = 0, rows.get(self._restart).clone()
         if self._last is not None:
-            steps_before, episodes_before = self._last
-            envs = torch.arange(count, device=rows.device)
-            back[:, 0] = envs * steps + (count - 1 - envs) * steps_before + 1
+            rows_after, episodes_before = self._last
+            back[:, 0] = ends - counts + rows_after + 1
             # An asynchronous batch may come from another worker than the last.
             restart[:, 0, 0] |= (episodes[:, 0] != episodes_before).to(restart.device)
-        self._last = steps, episodes[:, -1].clone()
+        self._last = ends[-1] - ends, episodes[:, -1].clone()
         rows.update({_BACK: back, self._restart: restart})
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[str, Any]]:

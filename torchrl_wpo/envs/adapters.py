@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
+from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, SerialEnv
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.envs import gym_spaces
+from torchrl_wpo.envs import gym_spaces, masks, torchrl_specs
 from torchrl_wpo.envs.actions import Action
-from torchrl_wpo.envs.spaces import ObservationField
+from torchrl_wpo.envs.simulator import Simulator, one_copy
+from torchrl_wpo.envs.spaces import MASK, ObservationField
 from torchrl_wpo.envs.torchrl_specs import OutcomeReader, action_keys, innermost
+
+_MASK_SOURCES = ("info", "method")
 
 
 def as_array(value: Any, field: ObservationField) -> np.ndarray:
@@ -25,25 +28,47 @@ def as_array(value: Any, field: ObservationField) -> np.ndarray:
         return np.asarray(value).reshape(field.shape)
     except ValueError:
         raise RunError(
-            f"The observation {field.name!r} does not have its space's shape, {list(field.shape)}."
+            f"The observation {field.name!r} does not have its space's shape, {list(field.shape)}. "
+            "An environment that steps a batch must give its size as num_envs."
         ) from None
 
 
+def exactly(value: np.ndarray, field: ObservationField) -> np.ndarray:
+    """``value`` in the field's type. One of whole numbers must hold it with no loss."""
+    if value.dtype == field.dtype:
+        return value
+    with np.errstate(invalid="ignore"):
+        held = value.astype(field.dtype)
+    if held.dtype.kind in "iu" and (held != value).any():
+        raise field.changed()
+    return held
+
+
 class GymAdapter:
-    """A Gymnasium environment. Its ``info`` is never read."""
+    """A Gymnasium environment. Of its ``info``, only a mask is read."""
 
     def __init__(self, env: gym.Env) -> None:
         self.env = env
         self._spaces = dict(gym_spaces.walk(env.observation_space))
 
     def seed(self, seed: int) -> None:
+        gym_spaces.seed_spaces(self.env, seed)
         self.env.reset(seed=seed)
 
     def reset(self) -> Any:
         result = self.env.reset()
         if not (isinstance(result, tuple) and len(result) == 2):
             raise RunError("The environment's reset() must return (observation, info).")
+        self._info, self._ended = result[1], False
         return result[0]
+
+    def given_mask(self, source: str) -> Any:
+        """The latest mask from ``"info"`` or from the ``"method"``, or ``None``."""
+        if source == "info":
+            return masks.in_info(self._info)
+        has_method = self.env.has_wrapper_attr(masks.METHOD)
+        method = self.env.get_wrapper_attr(masks.METHOD) if has_method else None
+        return method() if callable(method) else method
 
     def step(self, action: Action, values: Sequence[Any]) -> tuple[Any, float, bool, bool]:
         """The observation, the reward, and whether the episode terminated or was cut short.
@@ -59,14 +84,19 @@ class GymAdapter:
                 "The environment's step() must return (observation, reward, terminated, "
                 "truncated, info)."
             )
-        observation, reward, terminated, truncated, _ = result
+        observation, reward, terminated, truncated, self._info = result
         if not isinstance(reward, float):
             reward = torch.as_tensor(reward, dtype=torch.float64)
             if reward.numel() != 1:
                 raise RunError(f"The reward must be one number: it has shape {list(reward.shape)}.")
+        self._ended = terminated or truncated
         return observation, float(reward), bool(terminated), bool(truncated)
 
     def array(self, observation: Any, field: ObservationField) -> np.ndarray:
+        if field.source:
+            observation = {MASK: self.given_mask(field.source)}
+            if observation[MASK] is None and self._ended:
+                return np.ones(field.shape, field.dtype)
         value = field.pick(observation)
         if field.flattened:
             value = gym.spaces.flatten(self._spaces[field.path], value)
@@ -78,22 +108,35 @@ class TorchRLAdapter:
 
     def __init__(self, env: EnvBase) -> None:
         self.env, self._outcome = env, OutcomeReader(env)
+        self._resets_itself = torchrl_specs.loses_last_observation(env)
+        self._has_restarted = False
 
     def seed(self, seed: int) -> None:
+        if isinstance(core := innermost(self.env), GymWrapper):
+            gym_spaces.seed_spaces(core.unwrapped, seed)
         self.env.set_seed(seed)
+        self._has_restarted = False
 
     def reset(self) -> TensorDictBase:
-        self._state = self.env.reset()
+        if not self._has_restarted:
+            self._state = self.env.reset()
+        self._has_restarted = False
         return self._state
 
     def step(self, action: Action, values: Sequence[Any]) -> tuple[Any, float, bool, bool]:
-        env = self.env
+        env, before = self.env, self._state
         for key, value in zip(action_keys(action, env), values, strict=True):
-            self._state.set(key, torch.tensor(value, device=env.device))
-        step = env.step(self._state)
-        self._state = env.step_mdp(step)
+            before.set(key, torch.tensor(value, device=env.device))
+        if self._resets_itself:
+            before = before.clone()
+            step, self._state = env.step_and_maybe_reset(self._state)
+        else:
+            step = env.step(before)
+            self._state = env.step_mdp(step)
         reward, done, terminated = self._outcome(step.get("next"))
-        return step.get("next"), float(reward), bool(terminated), bool(done and not terminated)
+        self._has_restarted = self._resets_itself and bool(done)
+        latest = before if self._has_restarted else step.get("next")
+        return latest, float(reward), bool(terminated), bool(done and not terminated)
 
     def array(self, observation: Any, field: ObservationField) -> np.ndarray:
         return as_array(field.pick(observation), field)
@@ -104,15 +147,24 @@ def make_adapter(env: Any) -> GymAdapter | TorchRLAdapter:
 
 
 def has_own_batch(env: Any) -> bool:
-    return isinstance(env, EnvBase) and bool(env.batch_size)
+    return isinstance(env, Simulator) or (isinstance(env, EnvBase) and bool(env.batch_size))
 
 
-def first_observation(env: Any, seed: int) -> Any:
-    """One observation, of one copy."""
-    adapter = make_adapter(env)
-    adapter.seed(seed)
-    observation = adapter.reset()
-    return observation.reshape(-1)[0] if has_own_batch(env) else observation
+def first_observation(env: Any, seed: int) -> tuple[Any, list[ObservationField]]:
+    """One observation of one copy, and the fields of any mask that comes beside it."""
+    if isinstance(env, Simulator):
+        observation, info = env.reset(seed=seed)
+        observation = one_copy(observation)
+        given = {source: one_copy(env.given_mask(source, info)) for source in _MASK_SOURCES}
+    else:
+        adapter = make_adapter(env)
+        adapter.seed(seed)
+        observation = adapter.reset()
+        if not isinstance(adapter, GymAdapter):
+            return observation.reshape(-1)[0] if has_own_batch(env) else observation, []
+        given = {source: adapter.given_mask(source) for source in _MASK_SOURCES}
+    found = (masks.given_fields(mask, source) for source, mask in given.items())
+    return observation, next(filter(None, found), [])
 
 
 def close(env: Any) -> None:

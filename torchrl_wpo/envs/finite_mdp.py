@@ -106,10 +106,24 @@ class FiniteMDP:
         reward: the expected reward, ``[states, actions]``.
         start: the start distribution ρ, ``[states]``.
         gamma: the discount, below 1.
+        masks: ``[states, actions]``, the actions that a policy is allowed, if it reads a mask.
+
+    Attributes:
+        observations: the vector that a policy reads in each state.
     """
 
-    def __init__(self, transition: Tensor, reward: Tensor, start: Tensor, gamma: float) -> None:
+    def __init__(
+        self,
+        transition: Tensor,
+        reward: Tensor,
+        start: Tensor,
+        gamma: float,
+        masks: Tensor | None = None,
+    ) -> None:
         self.transition, self.reward, self.start, self.gamma = transition, reward, start, gamma
+        self.observations, self._open = torch.eye(len(reward)), torch.ones_like(reward).bool()
+        if masks is not None:
+            self.observations, self._open = torch.cat([self.observations, masks], 1), masks
         self.optimal_value = self._policy_iteration()
 
     def _resolvent(self, policy: Tensor) -> Tensor:
@@ -135,10 +149,10 @@ class FiniteMDP:
 
     def _policy_iteration(self) -> float:
         choices = torch.eye(self.reward.shape[1], dtype=self.reward.dtype)
-        best = self.reward.argmax(-1)
+        best = self.reward.where(self._open, -torch.inf).argmax(-1)
         while True:
             value, action_value = self.values(choices[best])
-            top, candidate = action_value.max(-1)
+            top, candidate = action_value.where(self._open, -torch.inf).max(-1)
             better = top > value + 1e-12 * value.abs().max()  # ties must not swap for ever
             if not better.any():
                 return float(self.start @ value)

@@ -11,9 +11,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.actions import Action, joined
-from torchrl_wpo.envs.spaces import ObservationField, Path, name_of
+from torchrl_wpo.envs.spaces import ObservationField, Path, largest_of, name_of
 
 
 def walk(space: gym.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -40,9 +41,13 @@ def observations(env: gym.Env) -> tuple[list[ObservationField], list[Path]]:
             fields.append(field((), "int64", (int(space.n),), (int(space.start),), alone))
         elif isinstance(space, spaces.MultiDiscrete):
             classes, start = (tuple(x.flatten().tolist()) for x in (space.nvec, space.start))
-            fields.append(field(space.shape, "int64", classes, start))
-        elif isinstance(space, spaces.Box | spaces.MultiBinary):
-            fields.append(field(space.shape, str(space.dtype)))
+            largest = max(classes, default=1) - 1
+            fields.append(field(space.shape, "int64", classes, start, largest=largest))
+        elif isinstance(space, spaces.MultiBinary):
+            fields.append(field(space.shape, str(space.dtype), largest=1))
+        elif isinstance(space, spaces.Box):
+            largest = largest_of(space.low, space.high)
+            fields.append(field(space.shape, str(space.dtype), largest=largest))
         elif isinstance(space, spaces.Text | spaces.OneOf) and space.is_np_flattenable:
             fields.append(field((spaces.flatdim(space),), "float32", flattened=True))
         else:
@@ -87,5 +92,15 @@ def wrappers(env: Any) -> Iterator[gym.Wrapper]:
         env = env.env
 
 
-def has_time_limit(env: gym.Env) -> bool:
-    return any(isinstance(wrapper, gym.wrappers.TimeLimit) for wrapper in wrappers(env))
+def seed_spaces(env: Any, seed: int) -> None:
+    """A task may draw from its spaces, whose generators ``reset`` does not seed."""
+    for layer in (*wrappers(env), env.unwrapped):
+        owned = [getattr(layer, name, None) for name in ("observation_space", "action_space")]
+        found = {id(x): x for x in (*owned, *vars(layer).values()) if isinstance(x, gym.Space)}
+        for index, space in enumerate(found.values()):
+            space.seed(seed + (index + 1) * 2**32)  # apart from the task's own generator
+
+
+def time_limit(env: gym.Env) -> int | None:
+    limits = (x for x in wrappers(env) if isinstance(x, gym.wrappers.TimeLimit))
+    return min(map(_private.time_limit_of, limits), default=None)

@@ -11,15 +11,18 @@ import numpy as np
 import torch
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.envs import gym_spaces, torchrl_specs
-from torchrl_wpo.envs.actions import Action
+from torchrl_wpo.envs import gym_spaces, masks, torchrl_specs
 from torchrl_wpo.envs.adapters import as_array, first_observation
 from torchrl_wpo.envs.finite_mdp import FiniteMDPEnv
-from torchrl_wpo.envs.spaces import ObservationField, Path, Spaces, name_of
+from torchrl_wpo.envs.mdp_reader import masks_by_state
+from torchrl_wpo.envs.simulator import Simulator
+from torchrl_wpo.envs.spaces import MASK, ObservationField, Path, Spaces, name_of
 
 _log = logging.getLogger(__name__)
 # Values further than this factor from 1 could overflow or vanish in float32.
 _EXTREME = 1e18
+_BRIGHTEST = 255
+_ACTOR_GROUPS, _CRITIC_GROUP = ("actor", "policy"), "critic"  # as mjlab and Isaac Lab name them
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,11 @@ class ObservationOptions:
     Attributes:
         normalize: whether the policy will standardise them. If so, it is free to measure them
             from any origin and in any unit.
-        actor: the names of those that the actor reads, or ``None`` for all.
-        critic: those that the critic reads, or ``None`` for the actor's.
+        actor: the names of those that the actor reads, or ``None`` for all or for its group.
+        critic: those that the critic reads, or ``None`` for its group or for the actor's.
         stack: how many of the latest values of each the networks see.
         least_side: an array with a shorter side is no image. With ``None``, no array is one.
+        given_masks: whether to obey a mask that comes beside the observation.
     """
 
     normalize: bool = False
@@ -40,6 +44,7 @@ class ObservationOptions:
     critic: Sequence[str] | None = None
     stack: int = 1
     least_side: int | None = None
+    given_masks: bool = True
 
 
 def reader_of(env: Any) -> Any:
@@ -80,33 +85,59 @@ def fitting_the_actor(spaces: Spaces, env: Any) -> Spaces:
     return fitting(replace(spaces, fields=fields), env)
 
 
+def time_limit(env: Any) -> int | None:
+    """The steps after which the environment says that it ends an episode, if it does."""
+    return env.time_limit if isinstance(env, Simulator) else reader_of(env).time_limit(env)
+
+
 def infer_spaces(env: Any, options: ObservationOptions, seed: int) -> Spaces:
     """The spaces of a new run in a ``gymnasium.Env`` or an ``EnvBase``, which it resets once."""
     action = reader_of(env).action(env).with_real_bounds()
-    fields = _readable(env, warn=options.actor is None)
-    found = _find_mask(env, fields, action)
-    fields = _chosen(env, fields, options, found)
-    mask = next((i for i, field in enumerate(fields) if found and field.path == found.path), None)
-    observation = first_observation(env, seed)
+    usual = _readable(env, warn=options.actor is None)
+    root = _mask_root(env, usual) if action.counts else None
+    fields = _chosen(env, usual, options, root)
+    observation, given_mask = first_observation(env, seed)
+    if given_mask and action.counts and root is None and options.given_masks:
+        fields, root = fields + given_mask, (MASK,)
+    mask = None if root is None else masks.describe(fields, root, action)
     for index, field in enumerate(fields):
-        field = replace(field, stack=options.stack)
-        if index == mask:
-            field = replace(field, dtype="bool", classes=(), start=(), stack=1)
-        elif field.classes:
-            field = replace(field, dtype="int64")
-        elif not field.flattened:
-            first = as_array(field.pick(observation), field)
-            image = _channels(field, options.least_side)
-            in_bytes = image and field.dtype == "uint8" and (first == first.astype("uint8")).all()
-            dtype = "uint8" if in_bytes else held_dtype(field.dtype, str(first.dtype))
-            field = replace(field, dtype=dtype, image=image)
-            if options.normalize and not (field.discrete or image):
-                field = _measured_from(first, field)
-        fields[index] = field
+        if mask is not None and index in mask.fields:
+            dtype = "uint8" if 1 in mask.forbidding else "bool"
+            fields[index] = replace(field, dtype=dtype, classes=(), start=())
+        else:
+            fields[index] = _as_held(replace(field, stack=options.stack), observation, options)
+    if mask is not None and fields[-1].source:
+        mask = replace(mask, by_state=masks_by_state(env))
     core = getattr(env, "unwrapped", None)
     features = core.features if isinstance(core, FiniteMDPEnv) else None
     table = None if features is None else torch.tensor(features, dtype=torch.float64)
     return Spaces(tuple(fields), action, mask, features=table, gymnasium=isinstance(env, gym.Env))
+
+
+def _as_held(
+    field: ObservationField, observation: Any, options: ObservationOptions
+) -> ObservationField:
+    """The field with its type, and how it is measured, given the first observation."""
+    if field.classes:
+        return replace(field, dtype="int64")
+    if field.flattened:
+        return field
+    first, image = as_array(field.pick(observation), field), _channels(field, options.least_side)
+    dtype = held_dtype(field.dtype, str(first.dtype))
+    if (
+        image
+        and field.dtype == "uint8"
+        and dtype == "int64"
+        and 0 <= first.min() <= first.max() < 256
+    ):
+        dtype = "uint8"
+    # What is not bounded as a picture is may be a table, whose columns have their own units.
+    is_picture = field.dtype == "bool" or (field.largest or math.inf) <= _BRIGHTEST
+    is_picture |= field.dtype == "uint8"
+    field = replace(field, dtype=dtype, image=image, per_element=bool(image) and not is_picture)
+    if options.normalize and not (field.discrete or image):
+        return _measured_from(first, field)
+    return field
 
 
 def _channels(field: ObservationField, least_side: int | None) -> str:
@@ -123,10 +154,7 @@ def _channels(field: ObservationField, least_side: int | None) -> str:
 
 
 def _chosen(
-    env: Any,
-    usual: list[ObservationField],
-    options: ObservationOptions,
-    mask: ObservationField | None,
+    env: Any, usual: list[ObservationField], options: ObservationOptions, mask: Path | None
 ) -> list[ObservationField]:
     """The fields that a network reads. A name stands for everything below it."""
     known = in_order([field for field in reader_of(env).observations(env)[0] if field.size])
@@ -141,12 +169,28 @@ def _chosen(
             paths |= below
         return paths
 
+    masking = {x.path for x in usual if mask is not None and x.path[: len(mask)] == mask}
+    actor_names, critic_names = options.actor, options.critic
+    if actor_names is None and (group := _actors_group(usual)):
+        actor_names, critic_names = [group], critic_names or [_CRITIC_GROUP]
     actor = {field.path for field in usual}
-    if options.actor is not None:
-        actor = named(options.actor, "env.observations") | ({mask.path} if mask else set())
-    critic = actor if options.critic is None else named(options.critic, "env.critic_observations")
+    if actor_names is not None:
+        actor = named(actor_names, "env.observations") | masking
+    critic = actor if critic_names is None else named(critic_names, "env.critic_observations")
+    unread = [repr(field.name) for field in usual if field.path not in actor | critic]
+    if unread and options.actor is None and options.critic is None:
+        _log.warning(
+            f"The actor and the critic read their own groups, and neither reads {', '.join(unread)}"
+            ". To choose for yourself, set env.observations and env.critic_observations."
+        )
     read = [field for field in known if field.path in actor | critic]
     return [replace(x, actor=x.path in actor, critic=x.path in critic) for x in read]
+
+
+def _actors_group(fields: list[ObservationField]) -> str | None:
+    """The name of the actor's own group, if the critic has one too."""
+    groups = {field.path[0] for field in fields if field.path}
+    return next((x for x in _ACTOR_GROUPS if x in groups and _CRITIC_GROUP in groups), None)
 
 
 def held_dtype(*names: str) -> str:
@@ -182,18 +226,11 @@ def _readable(env: Any, warn: bool) -> list[ObservationField]:
     return in_order(fields)
 
 
-def _find_mask(env: Any, fields: list[ObservationField], action: Action) -> ObservationField | None:
-    path = None if isinstance(env, gym.Env) else torchrl_specs.mask_path(env)
-    masks = [x for x in fields if (x.path == path if path else x.path[-1:] == ("action_mask",))]
-    if not (masks and action.counts):
-        return None
-    mask = min(masks, key=lambda field: len(field.path))
-    if math.prod(mask.shape) != sum(action.counts):
-        raise RunError(
-            f"The mask {mask.name!r} has shape {list(mask.shape)}, and the action is {action}. "
-            f"It needs {sum(action.counts)} flags, one for each class of each choice."
-        )
-    return mask
+def _mask_root(env: Any, fields: list[ObservationField]) -> Path | None:
+    """The path at or below which the observation holds a mask."""
+    declared = None if isinstance(env, gym.Env) else torchrl_specs.mask_path(env)
+    is_read = declared and any(field.path[: len(declared)] == declared for field in fields)
+    return declared if is_read else masks.root_in(fields)
 
 
 def _measured_from(first: np.ndarray, field: ObservationField) -> ObservationField:

@@ -1,17 +1,19 @@
 """Where the TensorDicts of a batched environment hold what the trainer reads and writes."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from tensordict import TensorDict, TensorDictBase, unravel_key
 from torch import Tensor
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, VmasWrapper
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import torchrl_specs
 from torchrl_wpo.envs.serial import SerialEnvs
 from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.envs.vector import IDLE, VectorEnvs
 
 HOST = torch.device("cpu")
 
@@ -28,16 +30,18 @@ class EnvLayout:
 
     Attributes:
         device: the device of the tensors that it gives.
+        has_idle_steps: whether a copy spends a step on each restart. See :class:`VectorEnvs`.
     """
 
     def __init__(self, env: EnvBase, spaces: Spaces, *, on_device: bool = False) -> None:
         self.spaces, self._outcome = spaces, torchrl_specs.OutcomeReader(env)
-        if isinstance(env, SerialEnvs):
+        if isinstance(env, SerialEnvs | VectorEnvs):
             self._observation_keys, self._action_keys = spaces.keys, spaces.action_keys
         else:
             self._observation_keys = [unravel_key(field.path) for field in spaces.fields]
             self._action_keys = torchrl_specs.action_keys(spaces.action, env)
         self._env_device = env.device or env.full_action_spec[self._action_keys[0]].device or HOST
+        self.has_idle_steps = isinstance(env, VectorEnvs) and env.has_idle_steps
         self.device = self._env_device if on_device else HOST
 
     def observations(self, tensordict: TensorDictBase, *, copy: bool = True) -> list[Tensor]:
@@ -46,11 +50,7 @@ class EnvLayout:
         for key, field in zip(self._observation_keys, self.spaces.fields, strict=True):
             if (array := tensordict.get(key, None)) is None:
                 raise RunError(f"The observation has no {field.name!r}, which its space has.")
-            dtype = getattr(torch, field.dtype)
-            if array.dtype != dtype or array.device != self.device:
-                array = array.to(self.device, dtype)
-            elif copy:
-                array = array.clone()
+            array = field.held(array).to(self.device, copy=copy)
             is_flat = array.shape[1:] == field.shape
             arrays.append(array if is_flat else array.reshape(-1, *field.shape))
         return arrays
@@ -66,19 +66,33 @@ class EnvLayout:
             tensordict.set(key, array)
         return tensordict
 
-    def trimming_steps(self, env: EnvBase, *kept: str) -> AbstractContextManager[None]:
+    @contextmanager
+    def stepping(self, env: EnvBase, *kept: str) -> Iterator[None]:
         """Within it, ``step_and_maybe_reset`` gives only ``kept`` and a copy of what we read.
 
         The copy is made before any reset, since a simulator may return its own buffers and then
         overwrite them. Dropping the rest spares a collector from stacking it.
+
+        It also mends two of TorchRL's wrappers. That of vmas calls a time limit a termination.
+        Those of simulators that restart their own copies reset them again, if all end at once.
         """
-        keys = {*self._observation_keys, *self._outcome.keys}
+        keys, core = {*self._observation_keys, *self._outcome.keys}, torchrl_specs.innermost(env)
+        if self.has_idle_steps:
+            keys.add(IDLE)
 
         def trim(step: TensorDictBase) -> None:
             after = step.get("next").select(*keys, strict=False).apply(torch.clone)
+            if isinstance(core, VmasWrapper) and core.max_steps:
+                is_cut = (core.steps >= core.max_steps) & ~core.scenario.done()
+                after.set("terminated", after.get("terminated") & ~is_cut.unsqueeze(-1))
             step.select(*kept, inplace=True, strict=False).set("next", after)
 
-        return _private.after_each_step(env, trim)
+        resets_twice = torchrl_specs.wraps_self_resetting_simulator(env)
+        with (
+            _private.after_each_step(env, trim),
+            _private.without_resets(core) if resets_twice else nullcontext(),
+        ):
+            yield
 
 
 def with_batch_of(tensordict: TensorDictBase, rows: Tensor) -> Tensor:

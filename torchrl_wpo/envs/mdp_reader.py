@@ -13,6 +13,7 @@ from scipy.special import bdtrc
 
 from torchrl_wpo.envs import gym_spaces
 from torchrl_wpo.envs.finite_mdp import FiniteMDP, FiniteMDPEnv
+from torchrl_wpo.envs.spaces import Mask
 
 # These change no observation, action or reward. Values are defined without a time limit.
 _HARMLESS = (
@@ -37,10 +38,21 @@ class UntrustedTable(NoTable):
     """It has a table, which may not be its task's."""
 
 
-def read_mdp(env: Any, gamma: float, max_entries: float = math.inf) -> FiniteMDP:
+def masks_by_state(env: Any) -> tuple[list[bool], ...]:
+    """Each state's mask, from a method ``action_mask(state)`` such as Taxi's, if there is one."""
+    space, mask_of = env.observation_space, getattr(env.unwrapped, "action_mask", None)
+    is_plain = all(type(wrapper) in _HARMLESS for wrapper in gym_spaces.wrappers(env))
+    if not (is_plain and hasattr(env.unwrapped, "P") and isinstance(space, gym.spaces.Discrete)):
+        return ()
+    return tuple(np.array(mask_of(x), bool).tolist() for x in range(space.n)) if mask_of else ()
+
+
+def read_mdp(
+    env: Any, gamma: float, max_entries: float = math.inf, mask: Mask | None = None
+) -> FiniteMDP:
     """The MDP of a :class:`FiniteMDPEnv`, or of an environment like Gymnasium's toy-text ones.
 
-    It takes some random steps in ``env``, to test the table.
+    It takes some random steps in ``env``, to test the table. ``mask`` is the policy's.
     """
     core = env.unwrapped if isinstance(env, gym.Env) else None
     own = isinstance(core, FiniteMDPEnv)
@@ -56,6 +68,9 @@ def read_mdp(env: Any, gamma: float, max_entries: float = math.inf) -> FiniteMDP
     states, actions = (int(space.n) for space in spaces)
     if states * actions * states > max_entries:
         raise NoTable("its table is too large")
+    if mask is not None and not mask.by_state:
+        raise NoTable("it does not give the mask of every state")
+    masks = None if mask is None else torch.tensor(mask.by_state)
     outcomes, start = _arrays(core) if own else _toy_text(core, states, actions)
     _check_against_steps(env, outcomes, start)
     transition, reward = np.zeros((states, actions, states)), np.zeros((states, actions))
@@ -67,7 +82,9 @@ def read_mdp(env: Any, gamma: float, max_entries: float = math.inf) -> FiniteMDP
                 reward[pair] += probability * gain
                 if not terminated:
                     transition[pair][after] += probability
-    return FiniteMDP(torch.tensor(transition), torch.tensor(reward), torch.tensor(start), gamma)
+    return FiniteMDP(
+        torch.tensor(transition), torch.tensor(reward), torch.tensor(start), gamma, masks
+    )
 
 
 def _arrays(env: Any) -> tuple[Callable[..., Outcomes], np.ndarray]:

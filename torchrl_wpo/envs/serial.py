@@ -16,6 +16,25 @@ from torchrl_wpo.envs import adapters
 from torchrl_wpo.envs.spaces import Spaces
 
 
+def declare_specs(env: EnvBase, spaces: Spaces, *flags: str) -> None:
+    """Give a batched environment the specs of our own keys. ``flags`` are further observations."""
+
+    def spec(shape: tuple[int, ...], dtype: str) -> Any:
+        if dtype == "bool":
+            return Categorical(2, (*env.batch_size, *shape), dtype=torch.bool)
+        return Unbounded((*env.batch_size, *shape), dtype=getattr(torch, dtype))
+
+    def composite(keys: Sequence[str], arrays: Sequence[Any], *flags: str) -> Composite:
+        specs = {key: spec(x.shape, x.dtype) for key, x in zip(keys, arrays, strict=True)}
+        specs |= {key: spec((1,), "bool") for key in flags}
+        return Composite(specs, shape=env.batch_size)
+
+    env.observation_spec = composite(spaces.keys, spaces.fields, *flags)
+    env.full_action_spec = composite(spaces.action_keys, spaces.action.arrays)
+    env.reward_spec = spec((1,), "float64")
+    env.done_spec = composite([], [], "done", "terminated")
+
+
 class SerialEnvs(EnvBase):
     """Steps its copies in turn, and takes each action ``repeat`` times.
 
@@ -29,21 +48,7 @@ class SerialEnvs(EnvBase):
         self.envs, self.spaces, self._repeat = list(envs), spaces, repeat
         self._adapters = [adapters.make_adapter(env) for env in envs]
         self._arrays = [np.zeros((count, *field.shape), field.dtype) for field in spaces.fields]
-
-        def spec(shape: tuple[int, ...], dtype: str) -> Any:
-            if dtype == "bool":
-                return Categorical(2, (count, *shape), dtype=torch.bool)
-            return Unbounded((count, *shape), dtype=getattr(torch, dtype))
-
-        def composite(keys: list[str], arrays: Sequence[Any]) -> Composite:
-            specs = {key: spec(x.shape, x.dtype) for key, x in zip(keys, arrays, strict=True)}
-            return Composite(specs, shape=[count])
-
-        self.observation_spec = composite(spaces.keys, spaces.fields)
-        self.full_action_spec = composite(spaces.action_keys, spaces.action.arrays)
-        self.reward_spec = spec((1,), "float64")
-        flag = spec((1,), "bool")
-        self.done_spec = Composite(done=flag, terminated=flag.clone(), shape=[count])
+        declare_specs(self, spaces)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed every copy, and return the seed with which further copies would go on."""
@@ -61,14 +66,19 @@ class SerialEnvs(EnvBase):
 
     def _keep(self, index: int, observation: Any) -> None:
         for array, field in zip(self._arrays, self.spaces.fields, strict=True):
-            array[index] = self._adapters[index].array(observation, field)
+            array[index] = adapters.exactly(self._adapters[index].array(observation, field), field)
 
     def _forbids_more(self, index: int, observation: Any) -> bool:
         """Whether a choice has become forbidden, so that an action may not be repeated."""
         if self._repeat == 1 or (mask := self.spaces.mask) is None:
             return False
-        now = self._adapters[index].array(observation, self.spaces.fields[mask])
-        return bool((self._arrays[mask][index] & (now == 0)).any())
+        before = [self._arrays[i][index] for i in mask.fields]
+        now = [self._adapters[index].array(observation, self.spaces.fields[i]) for i in mask.fields]
+        was_forbidden, is_forbidden = (
+            np.concatenate(arrays, axis=None).take(mask.elements) == mask.forbidding
+            for arrays in (before, now)
+        )
+        return bool((is_forbidden & ~was_forbidden).any())
 
     def _output(self, **outcome: np.ndarray) -> TensorDict:
         arrays = dict(zip(self.spaces.keys, map(np.copy, self._arrays), strict=True)) | outcome

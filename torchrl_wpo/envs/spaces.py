@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.actions import Action
 
 Path = tuple[str | int, ...]
+MASK = "action_mask"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class ObservationField:
         stack: how many of its latest values the networks see.
         actor: whether the actor reads it.
         critic: whether the critic reads it.
+        largest: the largest size of a value, if its space has bounds.
+        per_element: for an image, whether each element is standardised, and not each channel.
+        source: for a mask that is no part of the observation, ``"info"`` or ``"method"``.
     """
 
     path: Path
@@ -49,6 +54,9 @@ class ObservationField:
     stack: int = 1
     actor: bool = True
     critic: bool = True
+    largest: float | None = None
+    per_element: bool = False
+    source: str = ""
 
     def __str__(self) -> str:
         text = f"{self.name!r} {list(self.shape)}"
@@ -83,17 +91,58 @@ class ObservationField:
         height, width = self.shape[-3:-1] if self.image == "last" else self.shape[-2:]
         return self.size // (height * width), height, width
 
-    def pick(self, observation: Any) -> Any:
+    def pick(self, observation: Any, path: Path | None = None) -> Any:
+        """Its array in an observation, or whatever lies at a part of its ``path``."""
         try:
-            for part in self.path:
+            for part in self.path if path is None else path:
                 observation = observation[part]
         except (LookupError, TypeError):
+            if self.source:
+                raise RunError(f"The policy needs the mask {self.name!r}, and got none.") from None
             raise RunError(f"The observation has no {self.name!r}, which its space has.") from None
         return observation
+
+    def held(self, array: Tensor) -> Tensor:
+        """``array`` in its type. One of whole numbers must hold it with no loss."""
+        held = array.to(getattr(torch, self.dtype))
+        is_whole = "int" in self.dtype and held.dtype != array.dtype
+        if is_whole and (held != array).any():
+            raise self.changed()
+        return held
+
+    def changed(self) -> RunError:
+        """The error for values that its type cannot hold."""
+        return RunError(
+            f"The observation {self.name!r} was {self.dtype}, and now has values that are not. "
+            "If it holds real numbers, give its space a floating-point type."
+        )
+
+
+def largest_of(*bounds: Any) -> float | None:
+    """The largest size of any element of these NumPy arrays, or ``None`` if it is infinite."""
+    largest = max(float(abs(side.astype(float)).max(initial=0)) for side in bounds)
+    return largest if math.isfinite(largest) else None
 
 
 def name_of(path: Path) -> str:
     return ".".join(map(str, path)) or "observation"
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Where the observation says which classes of the action's choices are allowed.
+
+    Attributes:
+        fields: the positions of its arrays among the spaces' fields. They are read in this order.
+        elements: for each class of each choice, the element of those arrays that decides on it.
+        forbidding: for each class, the value of that element which forbids it.
+        by_state: the mask in each state, if a finite MDP publishes that.
+    """
+
+    fields: tuple[int, ...]
+    elements: tuple[int, ...]
+    forbidding: tuple[int, ...]
+    by_state: tuple[Sequence[bool], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -103,7 +152,7 @@ class Spaces:
     Attributes:
         fields: the arrays that the actor or the critic reads, in order.
         action: what it gives.
-        mask: the position among ``fields`` of the one that allows and forbids choices.
+        mask: which of those arrays allow and forbid choices, if any do.
         variance_floor: what the normaliser adds to each variance.
         features: a finite MDP's ``[states, actions, d]``. Only the shape is saved here, since
             the policy that uses them saves their values.
@@ -112,7 +161,7 @@ class Spaces:
 
     fields: tuple[ObservationField, ...]
     action: Action
-    mask: int | None = None
+    mask: Mask | None = None
     variance_floor: float = 1e-70
     features: Tensor | None = dataclasses.field(default=None, compare=False)
     gymnasium: bool = False
@@ -143,6 +192,7 @@ class Spaces:
         made: dict[str, Any] = {
             "fields": tuple(ObservationField(**_tuples(field)) for field in values.pop("leaves")),
             "action": _action(values["action"]),
+            "mask": values["mask"] and Mask(**_tuples(values["mask"])),
             "features": shape and torch.zeros(shape, dtype=torch.float64),
         }
         return cls(**values | made)
@@ -151,7 +201,7 @@ class Spaces:
         """Refuse an environment that has changed since these spaces were saved."""
         shapes = {field.path: field.shape for field in fields}
         for field in self.fields:
-            if (shape := shapes.get(field.path)) != field.shape:
+            if not field.source and (shape := shapes.get(field.path)) != field.shape:
                 now = "lacks it" if shape is None else f"gives shape {list(shape)}"
                 raise RunError(
                     f"The run reads the observation {field.name!r} with shape {list(field.shape)}, "

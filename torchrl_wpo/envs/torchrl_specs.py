@@ -7,13 +7,15 @@ from typing import Any
 from tensordict import TensorDictBase, unravel_key
 from torch import Tensor
 from torchrl import envs
-from torchrl.data import Binary, Categorical, NonTensor, OneHot
+from torchrl.data import Binary, Bounded, Categorical, NonTensor, OneHot
 from torchrl.envs import EnvBase
+from torchrl.envs.libs.isaac_lab import IsaacLabWrapper
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.actions import Action, joined
-from torchrl_wpo.envs.spaces import ObservationField, Path
+from torchrl_wpo.envs.simulator import declared_limit
+from torchrl_wpo.envs.spaces import ObservationField, Path, largest_of
 from torchrl_wpo.objectives.keys import as_path
 from torchrl_wpo.objectives.temperature import class_counts
 
@@ -37,7 +39,11 @@ def observations(env: EnvBase) -> tuple[list[ObservationField], list[Path]]:
         if isinstance(spec, Categorical) and not isinstance(spec, Binary):
             classes = class_counts(spec)
         discrete, starts = isinstance(spec, Categorical | OneHot), (0,) * len(classes)
-        fields.append(ObservationField(path, path, shape, _dtype(spec), classes, starts, discrete))
+        field = ObservationField(path, path, shape, _dtype(spec), classes, starts, discrete)
+        if isinstance(spec, Bounded):
+            bounds = (side.double().numpy(force=True) for side in (spec.space.low, spec.space.high))
+            field = replace(field, largest=largest_of(*bounds))
+        fields.append(field)
     return fields, others
 
 
@@ -132,14 +138,27 @@ def mask_path(env: EnvBase) -> Path | None:
     return next((as_path(mask.in_keys[1]) for mask in masks), None)
 
 
-def resets_itself(env: EnvBase) -> bool:
-    """Whether TorchRL knows that the environment restarts a copy within the step that ends it."""
-    kinds = envs.AutoResetTransform | envs.VecGymEnvTransform
-    return _private.has_native_autoreset(env) or any(isinstance(x, kinds) for x in _transforms(env))
+def wraps_self_resetting_simulator(env: EnvBase) -> bool:
+    """Whether the simulator restarts its own copies, and TorchRL still calls ``reset`` for them."""
+    wraps = isinstance(innermost(env), IsaacLabWrapper) or _has(env, envs.VecGymEnvTransform)
+    return wraps and not _private.has_native_autoreset(env)
 
 
-def has_time_limit(env: EnvBase) -> bool:
-    counters = (each for each in _transforms(env) if isinstance(each, envs.StepCounter))
-    wrapped = getattr(innermost(env), "spec", None)  # Gymnasium's, if it wraps one of those
-    limits = [getattr(wrapped, "max_episode_steps", None), *(c.max_steps for c in counters)]
-    return any(limits)
+def loses_last_observation(env: EnvBase) -> bool:
+    """Whether an episode's last observation is only a filler, or the next episode's first."""
+    is_isaac_lab = isinstance(innermost(env), IsaacLabWrapper)
+    return is_isaac_lab or _private.has_native_autoreset(env) or _has(env, envs.AutoResetTransform)
+
+
+def _has(env: EnvBase, kind: type) -> bool:
+    return any(isinstance(transform, kind) for transform in _transforms(env))
+
+
+def time_limit(env: EnvBase) -> int | None:
+    core = innermost(env)
+    limits = [each.max_steps for each in _transforms(env) if isinstance(each, envs.StepCounter)]
+    if isinstance(core, envs.VmasWrapper):
+        limits.append(core.max_steps)
+    elif not isinstance(core, envs.SerialEnv | envs.ParallelEnv):  # they answer for any attribute
+        limits.append(declared_limit(core))
+    return min(filter(None, limits), default=None)

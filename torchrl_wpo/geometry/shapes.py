@@ -24,6 +24,11 @@ def sum_to(x: Tensor, ndim: int) -> Tensor:
     return x.flatten(ndim).sum(-1) if x.ndim > ndim else x
 
 
+def where_rows(which: Tensor, these: Tensor, others: Tensor) -> Tensor:
+    """Return the rows of ``these`` that the flags ``which`` choose, and the rest of ``others``."""
+    return torch.where(align(which, these), these, others)
+
+
 def total(terms: Sequence[Tensor]) -> Tensor:
     """Return the sum of some tensors. Unlike ``sum``, it spends no operation on a single one."""
     return sum(terms[1:], terms[0])

@@ -10,20 +10,27 @@ from torch import Tensor, nn
 
 from torchrl_wpo._checks import check_positive
 from torchrl_wpo._torch import ranks
+from torchrl_wpo.modules.stored_limits import StoresLimits
 
 LEAST_SCALE = 1e-8
+_LINEAR_UP_TO = 10.0
+_LARGEST_EXCESS = 1e37  # a score may overflow
 
 
-class Normalizer(nn.Module):
+class Normalizer(StoresLimits):
     """Standardises features by the moments of all that :meth:`update` has been given.
 
-    Store raw observations, and standardise them as they are drawn from the replay.
+    Store raw observations, and standardise them as they are drawn from the replay. A feature that
+    has not varied is 0, whatever its value. Beyond 10 standard deviations, the result grows only
+    as a logarithm, so that a feature which has hardly moved does not swamp the others when it does.
 
     Args:
         size: the number of features, in the last dimension.
 
     Keyword Args:
         epsilon: added to each variance. A feature whose own is far smaller is lost.
+        clips: hold the result at ±10, in place of that logarithm. It is part of the state dict, and
+            one that lacks it, as those of version 0.3 do, means ``True`` unless you give it.
 
     Examples:
         >>> normalizer = Normalizer(1)
@@ -35,14 +42,16 @@ class Normalizer(nn.Module):
     count: Tensor
     mean: Tensor
     variance: Tensor
+    stored_clips: Tensor
 
-    def __init__(self, size: int, *, epsilon: float = 1e-8) -> None:
+    def __init__(self, size: int, *, epsilon: float = 1e-8, clips: bool | None = None) -> None:
         super().__init__()
         check_positive(epsilon=epsilon)
         self.epsilon = epsilon
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(size, dtype=torch.float64))
+        self._store_limits([] if clips is None else ["clips"], clips=bool(clips))
 
     @property
     def scale(self) -> Tensor:
@@ -50,8 +59,9 @@ class Normalizer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         mean = self.mean.to(torch.promote_types(x.dtype, torch.float32))
-        # A feature that has hardly moved so far must not swamp the others when it does.
-        return ((x - mean) / self.scale).clamp(-10, 10)
+        scores = torch.where(self.variance > 0, (x - mean) / self.scale, 0.0)
+        excess = (scores.abs() / _LINEAR_UP_TO).clamp(1.0, _LARGEST_EXCESS).log()
+        return scores.clamp(-_LINEAR_UP_TO, _LINEAR_UP_TO) * (1 + (1 - self.stored_clips) * excess)
 
     @torch.no_grad()
     def update(self, x: Tensor) -> None:
@@ -109,25 +119,32 @@ class RewardScaler(nn.Module):
         return reward / self.scale
 
     @torch.no_grad()
-    def update(self, reward: Tensor, terminated: Tensor) -> None:
+    def update(self, reward: Tensor, terminated: Tensor, mask: Tensor | None = None) -> None:
         """Take a collector's next batch. Both are ``[*environments, time, 1]``.
 
-        Do not pass ``done``: Q goes on through a time limit, so the return must too.
+        Do not pass ``done``: Q goes on through a time limit, so the return must too. Steps at which
+        ``mask``, ``[*environments, time]``, is false are passed over.
         """
         if reward.ndim < 2 or reward.shape[-1] != 1 or reward.shape != terminated.shape:
             raise ValueError(
                 "reward and terminated must both have shape [*environments, time, 1], got "
                 f"{list(reward.shape)} and {list(terminated.shape)}."
             )
-        reward = self._counted(reward)
+        reward = self._counted(reward, mask)
         shape = (*reward.shape[:-2], 1)
         if reward.numel() and self._running.shape != shape:  # other environments than before
             self._running = reward.new_zeros(shape)
         reach, returns = torch.zeros_like(self.scale), []
         if reward.numel():  # with no rows, it still takes part in the ranks' exchange
-            for earned, ended in zip(reward.unbind(-2), terminated.unbind(-2), strict=True):
-                returns.append(self.gamma * self._running + earned)
-                self._running = returns[-1].masked_fill(ended, 0)
+            steps = zip(reward.unbind(-2), terminated.unbind(-2), strict=True)
+            for time, (earned, ended) in enumerate(steps):
+                latest = self.gamma * self._running + earned
+                running = latest.masked_fill(ended, 0)
+                if mask is not None:
+                    latest = latest.where(mask[..., time, None], self.origin())
+                    running = running.where(mask[..., time, None], self._running)
+                returns.append(latest)
+                self._running = running
             reach = (torch.stack(returns) - self.origin()).abs().max().to(self.scale)
         with ranks.together():
             self.scale.clamp_(min=ranks.largest(reach))
@@ -136,7 +153,7 @@ class RewardScaler(nn.Module):
         """The return from which ``scale`` is measured."""
         return 0.0
 
-    def _counted(self, reward: Tensor) -> Tensor:
+    def _counted(self, reward: Tensor, mask: Tensor | None) -> Tensor:
         return reward
 
 
@@ -167,9 +184,11 @@ class ReturnRange(RewardScaler):
     def origin(self) -> Tensor:
         return self.center
 
-    def _counted(self, reward: Tensor) -> Tensor:
+    def _counted(self, reward: Tensor, mask: Tensor | None) -> Tensor:
         with ranks.together():
-            seen = ranks.gathered(reward.flatten()).to(self.extremes)
+            seen = ranks.gathered((reward if mask is None else reward[mask]).flatten()).to(
+                self.extremes
+            )
         candidates = torch.cat([self.extremes, torch.stack([-seen, seen])], 1)
         second = self.extremes.copy_(candidates.topk(2).values)[:, 1]
         low, high = torch.where(second.sum() >= 0, second, 0.0)  # else fewer than three are known

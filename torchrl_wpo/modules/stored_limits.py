@@ -1,4 +1,4 @@
-"""The limits of a head, stored beside the weights whose meaning they decide.
+"""The limits of a head or a normaliser, stored beside the weights whose meaning they decide.
 
 TorchRL's losses and collectors copy a network's tensors, and never ask the network itself to save
 or to load. So each limit is a buffer. A loss that holds one gets a hook, which supplies the limits
@@ -17,7 +17,11 @@ from torchrl_wpo._checks import check_ratio
 from torchrl_wpo._torch.autodiff import may_read
 
 LIMITS = ("entries", "spectrum")
-_BEFORE_THEY_WERE_STORED: dict[str, Any] = {"limit": "entries", "max_condition": 100.0}
+_BEFORE_THEY_WERE_STORED: dict[str, Any] = {
+    "limit": "entries",
+    "max_condition": 100.0,
+    "clips": True,
+}
 
 
 def _encode(name: str, value: Any) -> float:
@@ -29,12 +33,14 @@ def _decode(name: str, stored: Tensor) -> Any:
     number = float(f"{float(stored.flatten()[0]):.6g}")
     if name == "limit":
         return LIMITS[round(number)]
+    if name == "clips":
+        return bool(round(number))
     check_ratio(stored_max_condition=number)
     return number
 
 
 class StoresLimits(nn.Module):
-    """A head that keeps its limits in its state dict, and takes them from one that it loads."""
+    """A module that keeps its limits in its state dict, and takes them from one that it loads."""
 
     _if_absent: dict[str, Any]
 
@@ -67,8 +73,10 @@ class StoresLimits(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_if_absent" not in state:  # pickled before the limits were stored
-            limits = {"max_condition": state["max_condition"]}
-            if "rank" not in state:
+            limits = {"max_condition": state.get("max_condition")}
+            if "epsilon" in state:
+                limits = {"clips": True}
+            elif "rank" not in state:
                 limits["limit"] = state.get("limit", "entries")
             self._store_limits(limits, **limits)
 
@@ -115,7 +123,9 @@ def load_into_loss(loss: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
 def _hook_loss(owner: nn.Module, name: str, child: nn.Module | None) -> None:
     if not isinstance(child, TensorDictParams) or "_loads_limits" in vars(owner):
         return
-    if any(key.endswith(".stored_max_condition") for key, _ in child.named_buffers()):
+    if any(
+        key.endswith((".stored_max_condition", ".stored_clips")) for key, _ in child.named_buffers()
+    ):
         vars(owner)["_loads_limits"] = True
         owner.register_load_state_dict_pre_hook(load_into_loss)
 

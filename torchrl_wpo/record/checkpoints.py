@@ -24,7 +24,7 @@ from torchrl.checkpoint import (
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.spaces import Spaces
 
-FORMAT_VERSION = 3  # migrations.py says what each format changed
+FORMAT_VERSION = 4  # migrations.py says what each format changed
 _log = logging.getLogger(__name__)
 
 
@@ -127,15 +127,15 @@ class Checkpoints:
             raise RunError(f"The best checkpoint, {self.best}, {why}. Use the last one.")
         _load(self.best, components)
 
-    def spaces(self) -> Spaces | None:
-        """The spaces that the run saved, or ``None`` if it saved none."""
+    def spaces(self) -> dict[str, Any] | None:
+        """The plain values of the spaces that the run saved, or ``None`` if it saved none."""
         for path in self.paths():
             try:
                 metadata = Checkpoint.manifest(path).get("metadata", {})
             except Exception:  # it is damaged, which loading will report
                 continue
             _check_format(path, metadata)
-            return Spaces.from_plain(metadata["spaces"]) if "spaces" in metadata else None
+            return metadata.get("spaces")
         raise RunError(f"{self.folder} holds no whole checkpoint.")
 
     def load(self, components: Mapping[str, Any]) -> list[Path]:

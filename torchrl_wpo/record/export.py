@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError, require_extra
 from torchrl_wpo.agent.agent import MEMORY, Agent
+from torchrl_wpo.agent.inputs import as_held, requirements
 from torchrl_wpo.modules import Normalizer
 
 SUFFIXES = (".pt2", ".onnx")
@@ -29,18 +30,37 @@ def _unused(name: str, taken: Any) -> str:
 
 
 class _Rows(nn.Module):
-    """Gives each array of the action. An agent with memory takes that last, and gives it last."""
+    """Gives each array of the action. An agent with memory takes that last, and gives it last.
 
-    def __init__(self, agent: Agent) -> None:
+    Args:
+        agent: the policy.
+        asserts: refuse bad values by assertions. ONNX has none, so there they fail a lookup.
+    """
+
+    def __init__(self, agent: Agent, asserts: bool = True) -> None:
         super().__init__()
-        self.agent = agent
+        self.agent, self._asserts = agent, asserts
 
     def forward(self, *inputs: Tensor) -> tuple[Any, ...]:
-        unpacked = self.agent.actions.action.unpacked
-        if not self.agent.memory_size:
-            return tuple(unpacked(self.agent(*inputs)))
-        action, memory = self.agent.act(inputs[:-1], inputs[-1])
-        return (*unpacked(action), memory)
+        agent, read = self.agent, self.agent.observations
+        arrays, required = [], []
+        for array, field in zip(inputs, read.fields, strict=False):
+            arrays.append(as_held(array, field))
+            required += requirements(array, arrays[-1], field)
+        required += read.requirements(read(*arrays))
+        memory = None
+        if agent.memory_size:
+            memory = inputs[-1].to(torch.float32, copy=True)
+            required.append((memory.isfinite(), "The memory is not finite."))
+        if self._asserts:
+            for holds, message in required:
+                _private.assert_in_graph(holds.all(), message)
+        action, memory = agent.act(arrays, memory)
+        if not self._asserts:
+            faults = torch.stack([(~holds).long().sum() for holds, _ in required]).sum()
+            action = action.unsqueeze(0).index_select(0, faults.reshape(1)).squeeze(0)
+        arrays = agent.actions.action.unpacked(action)
+        return (*arrays, memory) if agent.memory_size else tuple(arrays)
 
 
 def _as_returned(agent: Agent, outputs: Sequence[Tensor]) -> Any:
@@ -58,11 +78,14 @@ class _AnyBatch(nn.Module):
         self.rows, self._inputs = _Rows(agent), list(signature(agent).values())
 
     def forward(self, *inputs: Tensor) -> Any:
-        pairs, agent = zip(inputs, self._inputs, strict=True), self.rows.agent
-        out = self.rows(*(x.reshape(-1, *shape).to(kind, copy=True) for x, (shape, kind) in pairs))
-        batch = inputs[0]
-        for _ in self._inputs[0][0]:
-            batch = batch.select(-1, 0)
+        agent, rows, batches = self.rows.agent, [], []
+        for array, (shape, _) in zip(inputs, self._inputs, strict=True):
+            rows.append(array.reshape(-1, *shape))
+            for size in reversed(shape):
+                array = array.split([size], -1)[0].select(-1, 0)  # which refuses any other size
+            batches.append(array.to(torch.float32, copy=True))
+        batch = torch.stack(batches).sum(0)  # which refuses batches that differ
+        out = self.rows(*rows)
         likes = []
         for array in agent.actions.action.arrays:
             like = batch
@@ -75,8 +98,18 @@ class _AnyBatch(nn.Module):
 
 
 def example_inputs(agent: Agent, *batch: int) -> tuple[Tensor, ...]:
-    inputs = signature(agent).values()
-    return tuple(torch.ones((*batch, *shape), dtype=dtype) for shape, dtype in inputs)
+    """Inputs that a policy accepts: each index is its space's first, and each mask allows all."""
+    spaces, examples = agent.observations.spaces, []
+    masks = [spaces.fields[index] for index in spaces.mask.fields] if spaces.mask else []
+    fields = [*agent.observations.fields, None]
+    for (shape, dtype), field in zip(signature(agent).values(), fields, strict=False):
+        value = torch.ones((), dtype=dtype)
+        if field is not None and field.classes:
+            value = torch.tensor(field.start).reshape(field.shape)
+        elif field in masks and dtype != torch.bool:
+            value = 2 * value
+        examples.append(value.expand((*batch, *shape)).clone())
+    return tuple(examples)
 
 
 def check_destination(path: Path) -> None:
@@ -100,10 +133,10 @@ def export_policy(agent: Agent, path: Path) -> None:
 def _write_onnx(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path: Path) -> None:
     import onnxruntime
 
-    names, rows = list(signature(agent)), _Rows(copy.deepcopy(agent)).eval()
+    names, rows = list(signature(agent)), _Rows(copy.deepcopy(agent), asserts=False).eval()
     for part in rows.modules():
         if isinstance(part, Normalizer):  # the exporter would round so small a number to zero
-            part.variance, part.epsilon = part.variance + part.epsilon, 0
+            part.epsilon = torch.tensor(part.epsilon, dtype=torch.float64)  # type: ignore[assignment]
     outputs = [f"action.{part.name}" for part in agent.actions.action.parts] or ["action"]
     if agent.memory_size:
         outputs.append("next_memory")
@@ -122,11 +155,15 @@ def _write_onnx(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path: Pa
     path.write_bytes(model)
 
 
+def _drop_type_checks(graph: Any) -> None:
+    for node in list(graph.nodes):
+        if "assert_tensor_metadata" in str(node.target):
+            graph.erase_node(node)
+
+
 def _drop_the_unused(program: Any) -> None:
     """The action needs no covariance, and ONNX has no operator for its factorisation."""
-    for node in list(program.graph.nodes):
-        if "assert_tensor_metadata" in str(node.target):
-            program.graph.erase_node(node)
+    _drop_type_checks(program.graph)
     program.graph.eliminate_dead_code()
     program.graph_module.recompile()
 
@@ -154,10 +191,8 @@ def _forget_the_examples(program: Any) -> None:
             if first is not rows:
                 first.prepend(rows)
             size.replace_input_with(node, rows)
-        for check in list(rows.users):
-            if "assert_tensor_metadata" in str(check.target):
-                graph.erase_node(check)
         node.meta["val"] = node.meta["val"].new_empty(())  # a scalar has no size to check
+    _drop_type_checks(graph)
     program.example_inputs = (tuple(torch.zeros(()) for _ in inputs), {})
     _private.drop_shape_guards(program)
     program.graph_module.recompile()

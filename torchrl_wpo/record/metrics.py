@@ -20,9 +20,9 @@ class Metrics:
         for name, value in values.items():
             self._values[f"train/{name}"].append(float(value))
 
-    def add_episodes(self, batch: TensorDictBase) -> None:
-        """Take the return of each episode that ends in a collected batch."""
-        if returns := batch["next", "episode_reward"][batch["next", "done"]].tolist():
+    def add_episodes(self, after: TensorDictBase) -> None:
+        """Take the return of each episode that ends in a collected batch's ``"next"``."""
+        if returns := after["episode_reward"][after["done"]].tolist():
             self._values["train/return"] += returns
 
     def take(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The environments of one run: built no more often than needed, and closed together."""
 
 import logging
+import math
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,21 +17,22 @@ from torchrl_wpo.builders.environments import as_batch, core_of, is_lent, make_a
 from torchrl_wpo.collectors.evaluation import Episodes, episode_returns
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs import adapters
-from torchrl_wpo.envs.inference import fitting, reader_of
+from torchrl_wpo.envs.inference import fitting, time_limit
 from torchrl_wpo.envs.layout import EnvLayout
+from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
-from torchrl_wpo.migrations import upgrade_spaces
+from torchrl_wpo.migrations import read_spaces, upgrade_spaces
 from torchrl_wpo.record.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
 MAX_EVAL_ENVS = 10
-_STEPS_WITH_NO_LIMIT = 10_000
+STEPS_WITH_NO_LIMIT = 10_000
 _IN_TRAINING: set[int] = set()  # the ids of the environments that runs in this process are using
 FindSpaces = Callable[[Any], Spaces]
 
 
 def saved_spaces(cfg: Config, folder: RunFolder) -> FindSpaces:
-    stored = folder.checkpoints.spaces()
+    stored = read_spaces(folder.checkpoints.spaces())
     return lambda env: fitting(upgrade_spaces(stored, env, cfg.env.action_repeat), env)
 
 
@@ -118,13 +120,28 @@ class RunEnvs:
     def episodes(self) -> Episodes:
         """What an evaluation plays."""
         count, steps, seed = self._cfg.eval.episodes, self._cfg.eval.max_steps, self._cfg.eval.seed
+        if adapters.has_own_batch(self.first):  # it steps every copy, so every copy counts
+            copies = self.evaluation.batch_size.numel()
+            count = math.ceil(count / copies) * copies
         if steps != "auto":
             return Episodes(count, steps, seed)
-        limited = reader_of(self.first).has_time_limit(self.first)
-        return Episodes(count, None if limited else _STEPS_WITH_NO_LIMIT, seed, warn=True)
+        return Episodes(count, None if self.time_limit else STEPS_WITH_NO_LIMIT, seed, warn=True)
 
-    def evaluate(self, agent: Agent) -> Tensor:
-        return episode_returns(agent, self.evaluation, self.layout, self.episodes())
+    @cached_property
+    def time_limit(self) -> int | None:
+        return time_limit(self.first)
+
+    def evaluate(self, agent: Agent, next_seed: int | None = None) -> Tensor:
+        """The returns of an evaluation.
+
+        The copies then get ``next_seed``. They may train, or share a generator with those that do,
+        and training must not repeat itself.
+        """
+        returns = episode_returns(agent, self.evaluation, self.layout, self.episodes())
+        if next_seed is not None:
+            with own_randomness(0):
+                self.evaluation.set_seed(next_seed)
+        return returns
 
     def check_step(self, agent: Agent) -> None:
         """Take one step, since an environment may accept a keyword that it then cannot use."""

@@ -20,11 +20,13 @@ from torchrl_wpo.builders.loggers import make_destination
 from torchrl_wpo.config.parsing import parse_config, resolve_sizes
 from torchrl_wpo.config.resume import resumed_config
 from torchrl_wpo.config.schema import Config
+from torchrl_wpo.config.sizes import training_per_evaluation
+from torchrl_wpo.envs.adapters import has_own_batch
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.envs.mdp_reader import NoTable, UntrustedTable, read_mdp
 from torchrl_wpo.envs.randomness import own_randomness, seed_everything
 from torchrl_wpo.runs.devices import current, find_device
-from torchrl_wpo.runs.environments import FindSpaces, RunEnvs, saved_spaces
+from torchrl_wpo.runs.environments import STEPS_WITH_NO_LIMIT, FindSpaces, RunEnvs, saved_spaces
 from torchrl_wpo.runs.requeue import Job
 from torchrl_wpo.runs.saved_run import SavedRun
 from torchrl_wpo.runs.summary import choices, summary
@@ -32,11 +34,34 @@ from torchrl_wpo.runs.user_objects import ROLES, UserObjects, name_of
 from torchrl_wpo.runs.warm_start import WarmStart
 from torchrl_wpo.trainers.loop import Loop
 from torchrl_wpo.trainers.reporter import RunPlan, Watch
+from torchrl_wpo.trainers.schedule import Schedule
 from torchrl_wpo.trainers.signals import Stopped
 
 _log = logging.getLogger(__name__)
 # A larger table is too slow to solve for every row of metrics.
 _MAX_TABLE_ENTRIES = 10**8
+
+
+def _resolve_sizes(cfg: Config, envs: RunEnvs) -> Schedule:
+    """Give the config its sizes for these environments, and plan the run's evaluations."""
+    count, is_default = count_envs(cfg, envs), cfg.per_env.get("total_frames") == "auto"
+    resolve_sizes(cfg, count)
+    if cfg.eval.interval != "auto":
+        return Schedule(cfg.total_frames, cfg.eval.interval)
+    if not (is_default or has_own_batch(envs.first)):  # a few separate copies play the episodes
+        return Schedule(cfg.total_frames, None)
+    plan, repeat = envs.episodes(), cfg.env.action_repeat
+    limit = envs.time_limit or 0
+    schedule = Schedule(
+        cfg.total_frames,
+        None,
+        price=training_per_evaluation(count) * plan.episodes * repeat,
+        time_limit=limit // repeat if limit <= STEPS_WITH_NO_LIMIT else 0,  # else it is seldom met
+        max_steps=plan.max_steps,
+        may_grow=is_default,
+    )
+    cfg.total_frames = schedule.total
+    return schedule
 
 
 class Run(Loop):
@@ -71,17 +96,22 @@ class Run(Loop):
             self.envs = on_failure.enter_context(
                 RunEnvs(cfg, spaces, training=True, on_device=on_device)
             )
-            resolve_sizes(cfg, count_envs(cfg, self.envs))
+            schedule = _resolve_sizes(cfg, self.envs)
             if cfg.device == "auto" and self.envs.layout.device.type == "cuda":
                 device = self.envs.layout.device
             if cfg.env.from_python and not resumes:
                 cfg.env.name = name_of(self.envs.first)
             with current(device):
-                self._build(cfg, folder, device, start)
+                self._build(cfg, folder, device, start, schedule)
             on_failure.pop_all()
 
     def _build(
-        self, cfg: Config, folder: SavedRun, device: torch.device, start: WarmStart | None
+        self,
+        cfg: Config,
+        folder: SavedRun,
+        device: torch.device,
+        start: WarmStart | None,
+        schedule: Schedule,
     ) -> None:
         destination = make_destination(cfg)
         algorithm, envs = ALGORITHMS[cfg.algo.name], self.envs
@@ -102,22 +132,21 @@ class Run(Loop):
         mdp = self._read_mdp(bool(acting.memory_size), needed=algorithm.needs_table(cfg))
         self._own_collector = algorithm.make_collector(cfg, acting, envs, mdp)
         # By default, an evaluation does not keep the training episodes from ever ending.
-        waits = envs.shared and cfg.eval.interval is None and self._own_collector is None
+        waits = envs.shared and cfg.eval.interval in (None, "auto") and self._own_collector is None
         plan = RunPlan(
             task=cfg.env.title,
             algorithm=cfg.algo.name,
             unit=self._own_collector.unit if self._own_collector else "frame",
-            total=cfg.total_frames,
+            schedule=schedule,
             seed=cfg.seed,
             action_repeat=cfg.env.action_repeat,
             settings=cfg.model_dump(exclude_unset=True),
             save_interval=cfg.checkpoint.interval,
             keep=cfg.checkpoint.keep,
             log_interval=cfg.log_interval,
-            eval_interval=cfg.eval.interval or max(cfg.total_frames // 10, 1),
             show_progress=cfg.progress,
             destination=destination,
-            evaluate=envs.evaluate,
+            evaluate=lambda agent: envs.evaluate(agent, next_seed=self.training_seed()),
             shares_env=envs.shared,
             awaits_episodes=waits,
             mdp=mdp,
@@ -137,7 +166,7 @@ class Run(Loop):
                 raise NoTable("the policy depends on the past as well as on the state")
             with own_randomness(0):
                 limit = float("inf") if needed else _MAX_TABLE_ENTRIES
-                return read_mdp(self.envs.first, cfg.algo.gamma, limit)
+                return read_mdp(self.envs.first, cfg.algo.gamma, limit, self.envs.spaces.mask)
         except NoTable as reason:
             problem = f"needs a table of transitions, and that of {cfg.env.title} cannot be used"
             if needed:

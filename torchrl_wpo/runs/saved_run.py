@@ -15,7 +15,7 @@ from torchrl_wpo.config.schema import PYTHON, Config, EvalConfig
 from torchrl_wpo.envs.inference import fitting_the_actor
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
-from torchrl_wpo.migrations import upgrade_pickle
+from torchrl_wpo.migrations import read_spaces, upgrade_pickle
 from torchrl_wpo.record.checkpoints import Progress
 from torchrl_wpo.record.run_folder import RunFolder, write_whole
 from torchrl_wpo.runs.environments import RunEnvs, saved_spaces
@@ -72,7 +72,7 @@ def restored(
 
 def load_agent(folder: SavedRun, cfg: Config, checkpoint: str, trust: bool) -> Agent:
     """A saved run's agent. Its environment is made only if the run saved no spaces."""
-    spaces = folder.checkpoints.spaces()
+    spaces = read_spaces(folder.checkpoints.spaces())
     imports = cfg.imports().items()
     needed = {key: path for key, path in imports if spaces is None or not key.startswith("env.")}
     check_trust(needed, trust, "trust=True")
@@ -106,4 +106,4 @@ def evaluate_agent(
         own_randomness(0),
         RunEnvs(cfg, lambda made: fitting_the_actor(spaces, made), training=False) as envs,
     ):
-        return envs.evaluate(agent)
+        return envs.evaluate(agent)[: options["episodes"]]

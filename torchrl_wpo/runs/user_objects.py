@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium as gym
 from torchrl.envs import EnvBase
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.config.schema import PYTHON, Config, EnvConfig
+from torchrl_wpo.envs.kinds import is_environment, what_to_pass
 
 _log = logging.getLogger(__name__)
 ROLES = ("encoder", "critic")
@@ -26,15 +26,10 @@ class UserObjects:
     critic: Any = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.env, gym.vector.VectorEnv):
-            raise RunError(
-                "A Gymnasium vector environment cannot be used. Pass a function that makes one "
-                "copy, and set env.num_envs."
-            )
         if not (self.env is None or self.env_name or self.is_env or callable(self.env)):
             raise RunError(
-                "env must be a name, a gymnasium.Env, a TorchRL EnvBase, or a callable that makes "
-                f"one: got {self.env!r}."
+                "env must be a name, an environment, or a callable that makes one. "
+                + what_to_pass(self.env)
             )
 
     @property
@@ -43,7 +38,7 @@ class UserObjects:
 
     @property
     def is_env(self) -> bool:
-        return isinstance(self.env, gym.Env | EnvBase)
+        return is_environment(self.env)
 
     def modules(self) -> dict[str, Any]:
         return {role: getattr(self, role) for role in ROLES if getattr(self, role) is not None}

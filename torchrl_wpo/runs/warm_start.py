@@ -12,14 +12,17 @@ from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.config.schema import Config
+from torchrl_wpo.envs import masks
+from torchrl_wpo.envs.actions import joined
 from torchrl_wpo.envs.spaces import ObservationField, Spaces
-from torchrl_wpo.migrations import upgrade_policy_state, upgrade_warm_start
+from torchrl_wpo.migrations import read_spaces, upgrade_policy_state, upgrade_warm_start
 from torchrl_wpo.runs.saved_run import SavedRun
 from torchrl_wpo.trainers.learners.base import Learner
 
 _log = logging.getLogger(__name__)
 _CRITICS = ("qvalue_network_params.", "critic_network_params.", "critic_objective.")
 _WITH_THE_CRITIC = ("critic_encoder", "rewards", "returns")
+_MEANING_OF_OUTPUTS = ("robust_range", "center_values", "squash_unbounded")
 # Settings that may explain a difference between two networks' weights.
 _POLICY_KEYS = (
     "algo.actor_hidden algo.normalize_observations network.channels network.image_features "
@@ -49,8 +52,9 @@ class WarmStart:
         self._folder.require_checkpoint("init_from")
         self._old = self._folder.read_config()
         self._check_meaning()
-        if hasattr(cfg.algo, "robust_range"):  # the critic's bins stand for that run's values
-            cfg.algo.robust_range = self._old.algo.model_dump()["robust_range"]
+        for key in _MEANING_OF_OUTPUTS:
+            if hasattr(cfg.algo, key):
+                setattr(cfg.algo, key, getattr(self._old.algo, key))
         self._agent, self._learner = _State(), _State()
         self._folder.checkpoints.load({"agent": self._agent, "learner": self._learner})
         self._same_views = True
@@ -81,8 +85,9 @@ class WarmStart:
         """The new run's spaces, with observations measured as the old run measured them."""
         asked, repeat = self._cfg.env, self._old.env.action_repeat
         is_plain = asked.frame_stack == 1 and not (asked.observations or asked.critic_observations)
-        stored = self._folder.checkpoints.spaces()
+        stored = read_spaces(self._folder.checkpoints.spaces())
         old, new = upgrade_warm_start(stored, new, env, repeat, is_plain=is_plain)
+        new = self._in_the_order_of(old, new)
         before, now = ([field for field in spaces.fields if field.actor] for spaces in (old, new))
         if [x.layout for x in before] != [x.layout for x in now]:
             told = (", ".join(map(str, fields)) for fields in (before, now))
@@ -99,6 +104,23 @@ class WarmStart:
             taken = dict(zip(new.fields, old.fields, strict=True))
         fields = tuple(_measured_like(field, taken.get(field, field)) for field in new.fields)
         return replace(new, fields=fields, variance_floor=old.variance_floor)
+
+    def _in_the_order_of(self, old: Spaces, new: Spaces) -> Spaces:
+        """The new spaces, with an action whose named parts come in the old policy's order."""
+        parts = {part.path: part for part in new.action.parts}
+        order = [part.path for part in old.action.parts]
+        if set(order) != set(parts) or order == list(parts):
+            return new
+        action = joined([parts[path] for path in order])
+        if new.mask is None:
+            return replace(new, action=action)
+        own = [new.fields[index] for index in new.mask.fields]
+        root = masks.root_in(own)
+        if root is None or not masks.is_named(own, root):
+            raise self._misfit(
+                "the action's keys, and so the flags of its mask, have another order"
+            )
+        return replace(new, action=action, mask=masks.describe(new.fields, root, action))
 
     def load_policy(self, agent: Agent) -> None:
         """The action's bounds stay those of the new environment."""
@@ -148,7 +170,9 @@ class WarmStart:
 
 def _measured_like(field: ObservationField, old: ObservationField) -> ObservationField:
     dtype = old.dtype if old.origin and field.dtype != "float64" else field.dtype
-    return replace(field, origin=old.origin, unit=old.unit, dtype=dtype)
+    return replace(
+        field, origin=old.origin, unit=old.unit, dtype=dtype, per_element=old.per_element
+    )
 
 
 def _action_of(spaces: Spaces) -> str:

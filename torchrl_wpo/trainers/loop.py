@@ -14,7 +14,8 @@ from torchrl.trainers import Trainer
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import MEMORY, Agent
-from torchrl_wpo.collectors.collector import worker_failure
+from torchrl_wpo.collectors.collector import transitions_in
+from torchrl_wpo.collectors.prefetch import Prefetching
 from torchrl_wpo.data import finite
 from torchrl_wpo.record.checkpoints import Progress, RandomState
 from torchrl_wpo.record.metrics import covariance_metrics
@@ -66,6 +67,8 @@ class Loop:
             # The evaluate command loads "agent".
             self._state |= {"agent": self.evaluated, "latest_agent": self.agent}
         self._learning, self._has_covariance = False, True  # until a batch shows that it has none
+        # Off-policy updates on a GPU run while the host collects.
+        self._overlaps = learner.is_off_policy and acting.device != learner.device
         self._saved_frames: int | None = None
         self._completed = torch.tensor(False)  # which copies have, since the last evaluation
 
@@ -77,7 +80,7 @@ class Loop:
 
     def train(self, *, resume: bool) -> dict[str, Any]:
         """Train to the end, and return what ``result.json`` holds."""
-        total, folder, progress = self._plan.total, self.folder, self.progress
+        schedule, folder, progress = self._plan.schedule, self.folder, self.progress
         folder.path.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             try:
@@ -89,25 +92,25 @@ class Loop:
             folder.worker_error.unlink(missing_ok=True)
             self._trainer = self._make_trainer()
             stack.callback(self._trainer.shutdown)
+            stack.callback(self.learner.close)
             stop = stack.enter_context(self._trainer.stop_on_signal())
             warnings = stack.enter_context(hearing_warnings(self._trainer.request_stop))
             self._reporter = Reporter(self._plan, folder, progress, self.evaluated)
             stack.callback(self._reporter.close)
+            if self._reporter.best.has_played and self._plan.shares_env:
+                self._trainer.collector.restart()
             folder.write_values(self._plan.settings)
             self._reporter.record_choices()
             self._save(needed=True)
             try:
-                if progress.frames < total:
+                if progress.frames < schedule.total:
                     self._trainer.train()
             except Exception as error:
                 if isinstance(error, finite.NotFinite) and error.frame is None:
                     error.frame = self._trainer.collected_frames
                 # A signal to the whole job may end the collector's workers. The learner is whole.
                 if not (stop.requested or warnings) or self._learning:
-                    failure = worker_failure(self._trainer.collector, folder.worker_error)
-                    self._save_after(failure or error)
-                    if failure:
-                        raise failure from None
+                    self._save_after(error)
                     raise
             except (KeyboardInterrupt, SystemExit) as error:  # from the user's code, or a signal
                 if not stop.requested:  # a second signal asks for no more waiting
@@ -115,7 +118,7 @@ class Loop:
                 raise
             self._save(needed=True)
             self._reporter.record_choices()  # compiling or capturing may have been given up
-            if progress.frames < total and not self._reporter.ended:
+            if progress.frames < schedule.total and not self._reporter.ended:
                 raise Stopped(warnings[0] if warnings else stop.signal_name, folder.path)
             return self._reporter.finish()
 
@@ -128,15 +131,17 @@ class Loop:
             f"The run is saved at frame {self._saved_frames}. Go on with resume={self.folder.path}"
         )
 
-    def _make_trainer(self) -> Trainer:
-        # Episodes are not saved, so a resumed run starts new ones, from another seed.
+    def training_seed(self) -> int:
+        """The seed of the episodes that start now, on resuming or after an evaluation."""
         entropy = np.random.SeedSequence([self._plan.seed, self.progress.frames])
-        seed = int(entropy.generate_state(1)[0] >> 1)
+        return int(entropy.generate_state(1)[0] >> 1)
+
+    def _make_trainer(self) -> Trainer:
         with torch.random.fork_rng(devices=[]):
-            collector = self._collect(seed)
+            collector = self._collect(self.training_seed())
         trainer = Trainer(
-            collector=collector,
-            total_frames=self._plan.total,
+            collector=Prefetching(collector) if self._overlaps else collector,
+            total_frames=self._plan.schedule.total,
             frame_skip=self._plan.action_repeat,
             optim_steps_per_batch=1,
             loss_module=self.learner.loss,
@@ -152,8 +157,6 @@ class Loop:
         return trainer
 
     def _on_batch(self, batch: TensorDictBase) -> TensorDictBase:
-        if failure := worker_failure(None, self.folder.worker_error):
-            raise failure
         if "rows" in batch:  # from a RegressionCollector
             finite.check_values(batch["rows", "observation"], "An observation")
             finite.check_values(batch["rows", "value_target"], "A reward")
@@ -164,13 +167,22 @@ class Loop:
             finite.check_batch(
                 batch, view.observations.by_name, self.progress.frames, self._plan.action_repeat
             )
-        self._reporter.metrics.add_episodes(batch)
+        self._reporter.metrics.add_episodes(transitions_in(batch, batch.get("next")))
+        self._follow_episodes(int(batch["next", "episode_length"].max()))
         if self._plan.awaits_episodes:
             self._completed = self._completed | batch["next", "done"].any(1)
         if self._has_covariance:
             self._describe_covariance(batch[:_DESCRIBED_STATES, -1])
         self._learning = True
         return batch
+
+    def _follow_episodes(self, longest: int) -> None:
+        """Episodes that turn out long may lengthen the run, whose config then says so."""
+        plan = self._plan
+        plan.schedule.note_episode(longest)
+        if self._trainer.total_frames != plan.schedule.total:
+            self._trainer.total_frames = plan.settings["total_frames"] = plan.schedule.total
+            self.folder.write_values(plan.settings)
 
     @torch.no_grad()
     def _describe_covariance(self, rows: TensorDictBase) -> None:
@@ -183,6 +195,8 @@ class Loop:
         self._has_covariance = bool(values)
 
     def _on_losses(self, count: int, losses: TensorDictBase) -> None:
+        if self._overlaps and self._trainer.collected_frames < self._trainer.total_frames:
+            self._trainer.collector.prefetch()  # before anything waits for the updates
         values = dict(sorted(losses.items(), key=lambda item: not item[0].startswith("loss")))
         finite.check_values(values)
         self._reporter.metrics.add(values)

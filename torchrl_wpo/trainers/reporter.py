@@ -19,6 +19,7 @@ from torchrl_wpo.record.export import export_policy
 from torchrl_wpo.record.loggers import Destination, Loggers
 from torchrl_wpo.record.metrics import Metrics
 from torchrl_wpo.record.run_folder import RunFolder
+from torchrl_wpo.trainers.schedule import Schedule
 
 _log = logging.getLogger(__name__)
 Watch = Callable[[int, dict[str, float], Agent], bool]
@@ -34,6 +35,9 @@ class Best:
         evaluate: gives an agent's returns.
         episodes: plain values that say which episodes those are. If a resumed run plays others,
             the saved policy plays them too, so that the two returns can be compared.
+
+    Attributes:
+        has_played: whether it did.
     """
 
     def __init__(
@@ -49,7 +53,8 @@ class Best:
         self._parts = {"agent": agent, "progress": progress}
         notes = checkpoints.best_notes()
         self._highest = notes["eval_return"] if notes else -math.inf
-        if notes and notes["episodes"] != episodes:
+        self.has_played = bool(notes) and notes["episodes"] != episodes
+        if self.has_played:
             checkpoints.load_best({"agent": (saved := copy.deepcopy(agent))})
             self._highest = float(evaluate(saved).mean())
 
@@ -72,14 +77,13 @@ class RunPlan:
         task: the environment's name.
         algorithm: the algorithm's name.
         unit: ``"frame"``, or ``"iteration"`` for an exact run.
-        total: the run's length, in that unit.
+        schedule: the run's length, in that unit, and when it evaluates.
         seed: the run's seed.
         action_repeat: the frames in a step.
         settings: the plain values to save as the run's config.
         save_interval: the frames between two checkpoints.
         keep: the number of checkpoints to keep.
         log_interval: the frames between two rows of metrics.
-        eval_interval: the frames between two evaluations.
         show_progress: whether to draw the progress bar.
         destination: where the metrics go.
         evaluate: gives an agent's returns.
@@ -96,14 +100,13 @@ class RunPlan:
     task: str
     algorithm: str
     unit: str
-    total: int
+    schedule: Schedule
     seed: int
     action_repeat: int
     settings: dict[str, Any]
     save_interval: int
     keep: int
     log_interval: int
-    eval_interval: int
     show_progress: bool
     destination: Destination
     evaluate: Callable[[Agent], Tensor]
@@ -120,17 +123,18 @@ class Reporter:
     """Evaluates ``agent`` and logs its metrics as a run goes.
 
     Attributes:
+        best: keeps the best policy.
         ended: whether the run has reached its goal, or a watcher has ended it.
     """
 
     def __init__(self, plan: RunPlan, folder: RunFolder, progress: Progress, agent: Agent) -> None:
         self.metrics, self.ended = Metrics(), False
-        self._best = Best(folder.checkpoints, agent, progress, plan.evaluate, plan.episodes)
+        self.best = Best(folder.checkpoints, agent, progress, plan.evaluate, plan.episodes)
         self._plan, self._folder, self._progress = plan, folder, progress
         self._agent, self._mdp = agent, plan.mdp
         self._loggers = Loggers(plan.destination, folder, progress.run_id, progress.frames)
         self._bar = tqdm(
-            total=plan.total,
+            total=plan.schedule.total,
             initial=progress.frames,
             unit=plan.unit,
             disable=not plan.show_progress,
@@ -138,10 +142,10 @@ class Reporter:
         self._last_row = (progress.frames, progress.tick())
         self._evaluation: dict[str, float] = {}
         self._result: dict[str, Any] | None = None
-        self._due = False
+        plan.schedule.note_evaluation(progress.frames)
         gap = "eval/optimality_gap"
         if self._mdp is not None and not progress.frames and not folder.read_metric(gap):
-            self._loggers.log({gap: self._mdp.gap(policy_table(agent))}, 0)
+            self._loggers.log({gap: self._mdp.gap(policy_table(agent, self._mdp))}, 0)
 
     def advance(self, before: int, may_evaluate: bool) -> bool:
         """Report on a batch that began at frame ``before``, and say whether it evaluated.
@@ -149,16 +153,17 @@ class Reporter:
         Without ``may_evaluate``, an evaluation that is due waits, unless it is the run's last.
         """
         plan, progress = self._plan, self._progress
+        self._bar.total = plan.schedule.total
         self._bar.update(progress.frames - before)
-        self._due |= progress.crossed(plan.eval_interval, before)
-        evaluate = progress.frames >= plan.total or (self._due and may_evaluate)
+        is_due = plan.schedule.is_due(before, progress.frames)
+        evaluate = progress.frames >= plan.schedule.total or (is_due and may_evaluate)
         if not (evaluate or progress.crossed(plan.log_interval, before)):
             return False
         row = self.metrics.take()
         if evaluate:
             row |= self._evaluate()
         if self._mdp is not None:
-            row["eval/optimality_gap"] = self._mdp.gap(policy_table(self._agent))
+            row["eval/optimality_gap"] = self._mdp.gap(policy_table(self._agent, self._mdp))
         frames, seconds = self._last_row
         self._last_row = (progress.frames, progress.tick())
         row["time/frames_per_second"] = (progress.frames - frames) / (progress.seconds - seconds)
@@ -174,13 +179,14 @@ class Reporter:
         return evaluate
 
     def _evaluate(self) -> dict[str, float]:
-        returns, self._due = self._plan.evaluate(self._agent), False
+        returns = self._plan.evaluate(self._agent)
+        self._plan.schedule.note_evaluation(self._progress.frames)
         mean, goal = float(returns.mean()), self._plan.goal
         self._evaluation = {
             "eval/return": mean,
             "eval/return_std": float(returns.std(correction=0)),
         }
-        self._best.offer(mean)
+        self.best.offer(mean)
         self.ended |= goal is not None and mean >= goal
         return self._evaluation
 
@@ -199,7 +205,7 @@ class Reporter:
             "seconds": self._progress.tick(),
         }
         if self._mdp is not None:
-            self._result["optimality_gap"] = self._mdp.gap(policy_table(self._agent))
+            self._result["optimality_gap"] = self._mdp.gap(policy_table(self._agent, self._mdp))
         ylabel, names = "return", {"training": "train/return", "evaluation": "eval/return"}
         if self._plan.unit == "iteration":
             ylabel, names = "optimality gap", {self._plan.algorithm: "eval/optimality_gap"}

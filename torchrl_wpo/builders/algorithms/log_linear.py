@@ -16,6 +16,7 @@ from torchrl_wpo.builders.networks import make_encoder
 from torchrl_wpo.collectors.regression import ExactCollector, RegressionCollector, UnbiasedCollector
 from torchrl_wpo.config.algorithms import FeaturesConfig, LogLinearConfig
 from torchrl_wpo.config.schema import Config
+from torchrl_wpo.envs.adapters import has_own_batch
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.modules import FourierFeatures, LogLinearPolicy
 from torchrl_wpo.modules.log_linear import TableFeatures
@@ -89,6 +90,7 @@ def make_collector(
     if algo.exact:
         assert mdp is not None
         return ExactCollector(mdp, agent)
-    if not isinstance(envs.first, gym.Env):  # it steps on past a time limit
-        raise RunError("algo.sampler=paper needs a Gymnasium environment.")
+    if has_own_batch(envs.first) or not isinstance(envs.first, gym.Env):
+        # It steps on past a time limit, and its copies wait for one another.
+        raise RunError("algo.sampler=paper needs a Gymnasium environment with no batch of its own.")
     return UnbiasedCollector(envs.training, agent, algo.gamma, advantage=algo.name != "q_npg")

@@ -104,7 +104,7 @@ class _OffPolicyBuilder:
         self.has_targets = algo.tau != "auto" or self.normalization != "batch" or line_search
         self.tau = _AUTO_TAU if algo.tau == "auto" else algo.tau
 
-        steps = (cfg.total_frames - int(algo.warmup_frames)) / cfg.env.action_repeat
+        steps = (cfg.total_frames - algo.warmup_frames) / cfg.env.action_repeat
         capturable = FAMILIES[cfg.policy.name].capturable and not has_custom_critic(cfg)
         auto = {
             "compile": capturable and compiling_pays(agent.device, steps * algo.updates_per_step),
@@ -133,7 +133,7 @@ class _OffPolicyBuilder:
             n_steps=algo.n_steps,
             batch_size=algo.batch_size,
             updates_per_step=algo.updates_per_step,
-            warmup_frames=int(algo.warmup_frames),
+            warmup_frames=algo.warmup_frames,
             actor_interval=1 if self.line_search else algo.actor_interval,
             action_repeat=cfg.env.action_repeat,
             averaging_steps=algo.averaging_steps,

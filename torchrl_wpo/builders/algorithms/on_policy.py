@@ -10,6 +10,7 @@ from torchrl.objectives import ClipPPOLoss
 
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.critics import make_value_network
+from torchrl_wpo.builders.custom_networks import has_custom_critic
 from torchrl_wpo.config.algorithms import NaturalStepConfig, NPGConfig, PPOConfig
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.config.values import Schema
@@ -29,6 +30,8 @@ def gae_learner(
 ) -> OnPolicyLearner:
     options |= cfg.algo.model_dump(include={"gamma", "gae_lambda"})
     length = cfg.network.sequence_length
+    if getattr(cfg.algo, "center_values", False) and not has_custom_critic(cfg):
+        options["value_head"] = getattr(critic.module, "network", critic.module).output
     return OnPolicyLearner(agent, update, critic, sequence_length=length, **options)
 
 
@@ -61,7 +64,9 @@ def make_npg(cfg: Config, agent: Agent) -> OnPolicyLearner:
     if options["max_kl"] == "auto":
         options["max_kl"] = min(_KL_PER_ENTRY * agent.actions.entries, _MOST_KL)
     search["backtrack"] = algo.line_search.enabled
-    update = natural_stepper(algo, agent, critic, options, **search)
+    update = natural_stepper(
+        algo, agent, critic, options, critic_batch_size=algo.critic_batch_size, **search
+    )
     learner = gae_learner(cfg, agent, update, critic)
     learner.chosen = {"loss": {"max_kl": options["max_kl"]}}
     return learner

@@ -9,6 +9,7 @@ from torchrl.trainers import OptimizationStepper
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.collectors.explorer import CHOICE
 from torchrl_wpo.collectors.search import SparseRewardSearch
+from torchrl_wpo.trainers.steppers.update import UpdateStepper
 
 
 class Learner(OptimizationStepper):
@@ -22,6 +23,7 @@ class Learner(OptimizationStepper):
         parts: whatever else has a state, by its name in a checkpoint. The agent is saved apart.
 
     Attributes:
+        is_off_policy: whether it learns as well from the actions of an older policy.
         n_steps: the steps of one environment that a batch must hold for its returns.
         averaging_steps: the policy that users get is an average over about this many steps.
         reads_log_prob: whether it needs each action's log-probability under the policy that acted.
@@ -29,6 +31,7 @@ class Learner(OptimizationStepper):
         chosen: plain values of the settings that its builder worked out.
     """
 
+    is_off_policy = False
     n_steps = 1
     averaging_steps = 0
     reads_log_prob = False
@@ -68,6 +71,11 @@ class Learner(OptimizationStepper):
         for side in (rows, rows.get("next")):
             side.update(self.agent.inputs(side))
         return rows
+
+    def close(self) -> None:
+        """Free what only training needs."""
+        if isinstance(self.update, UpdateStepper):
+            self.update.release()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self.parts.items()}

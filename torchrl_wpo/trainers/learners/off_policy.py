@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torchrl.data import MultiStep
 from torchrl.trainers import Trainer
 
+from torchrl_wpo.agent.actions import squash_slope
 from torchrl_wpo.agent.agent import Agent
+from torchrl_wpo.collectors.collector import transitions_in
 from torchrl_wpo.collectors.explorer import CHOICE
 from torchrl_wpo.collectors.search import SparseRewardSearch
 from torchrl_wpo.data.images import ReplayImages
@@ -85,6 +87,8 @@ class OffPolicyLearner(Learner):
         critic_encoder: the encoder that only the critics have, if there is one.
     """
 
+    is_off_policy = True
+
     def __init__(
         self,
         agent: Agent,
@@ -118,6 +122,7 @@ class OffPolicyLearner(Learner):
         self._n_step = MultiStep(reward_scaler.gamma, n_steps)
         self._n_step.done_keys = ("done",)  # or "terminated" would stay that of the first step
         self.loss.multi_step_rows.marked = True
+        self._target_entropy = self.loss.target_entropy.view(-1)[0].clone()
         self._temperature = None
         if rescale_alpha:
             discrete = bool(agent.actions.classes)
@@ -130,15 +135,26 @@ class OffPolicyLearner(Learner):
 
     def store(self, batch: TensorDictBase) -> None:
         rows = self.transitions(batch)
-        self.observe(rows)
+        mask = batch.get(("collector", "mask"), None)
+        mask = None if mask is None else mask.to(self.device)
+        self.observe(transitions_in(batch, rows))
         with self._temperature.following_the_returns() if self._temperature else nullcontext():
-            self.reward_scaler.update(rows["next", "reward"], rows["next", "terminated"])
+            self.reward_scaler.update(rows["next", "reward"], rows["next", "terminated"], mask)
         if self.images is not None:
             self.images.pack(rows)
         if self._sequences is not None:
-            self._sequences.link(rows, batch["collector", "traj_ids"])
+            self._sequences.link(rows, batch["collector", "traj_ids"], mask)
         keys = [*rows.keys(True, True), "steps_to_next_obs"]
-        self.replay.extend(self._n_step(rows).select(*keys).reshape(-1))
+        self.replay.extend(transitions_in(batch, self._n_step(rows).select(*keys)))
+
+    def _follow_stretch(self, stretched: Tensor, actions: Tensor) -> None:
+        """Let an unbounded element's target entropy hold before its tanh, and not after.
+
+        A large action lies near the tanh's edge, where a fixed target would leave it no room.
+        """
+        vector = self.agent.actions.split(actions.to(self.device))[0]
+        log_slope = (squash_slope(vector).log() * stretched).sum(-1).mean()
+        self.loss.target_entropy.view(-1)[0] = self._target_entropy + log_slope
 
     def batches(self, count: int) -> Iterable[TensorDictBase]:
         """Standardised rows, or sequences of them, for ``count`` updates."""
@@ -163,11 +179,14 @@ class OffPolicyLearner(Learner):
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
         self.store(sub_batch)
+        rows = transitions_in(sub_batch, sub_batch)
+        if (stretched := self.agent.actions.stretched) is not None:
+            self._follow_stretch(stretched, rows.get(CHOICE))
         if self.search is not None:
-            self._follow_search(self.search, sub_batch, trainer.collected_frames)
+            self._follow_search(self.search, rows, trainer.collected_frames)
         steps = (trainer.collected_frames - self._warmup_frames) / self._repeat
         before, after = (
-            int(max(n, 0) * self._updates_per_step) for n in (steps - sub_batch.numel(), steps)
+            int(max(n, 0) * self._updates_per_step) for n in (steps - len(rows), steps)
         )
         with self._temperature.amplifying_discrete_steps() if self._temperature else nullcontext():
             return self._learn(range(before, after))

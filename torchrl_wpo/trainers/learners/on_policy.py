@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.objectives.value import GAE
 from torchrl.trainers import Trainer
 
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
+from torchrl_wpo.collectors.collector import transitions_in
 from torchrl_wpo.data.sequences import episode_numbers, windows
 from torchrl_wpo.modules import Normalizer
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
@@ -28,6 +29,9 @@ class OnPolicyLearner(Learner):
     Keyword Args:
         gamma: the discount.
         gae_lambda: GAE's λ.
+        value_head: the critic's last layer, if its values are measured from the returns' mean. It
+            is adjusted as that mean and the unit change, so that the values stay (PopArt, van
+            Hasselt et al.). A critic that must itself reach a far mean saturates on its way there.
         epochs: the passes over each batch, if it is split.
         batch_size: the rows of each update. With ``None``, one update takes the whole batch.
         sequence_length: the most steps through which a gradient flows, if there is memory.
@@ -43,6 +47,7 @@ class OnPolicyLearner(Learner):
         *,
         gamma: float,
         gae_lambda: float,
+        value_head: nn.Linear | None = None,
         epochs: int = 1,
         batch_size: int | None = None,
         sequence_length: int = 1,
@@ -51,9 +56,10 @@ class OnPolicyLearner(Learner):
         super().__init__(agent, update, returns=self._returns)
         self._returns.to(self.device)
         self._value, self._epochs, self._batch_size = critic.module, epochs, batch_size
-        self._sequence_length = sequence_length
+        self._sequence_length, self._value_head = sequence_length, value_head
         # The unfinished episodes, and their memories.
         self._carried: tuple[Tensor, Tensor] | None = None
+        self._gamma = gamma
         self._gae = GAE(
             gamma=gamma, lmbda=gae_lambda, value_network=None, vectorized=False, device=self.device
         )
@@ -65,16 +71,32 @@ class OnPolicyLearner(Learner):
         if self.agent.log_prob_keys[0] not in rows:  # then the policy has not moved since it acted
             distributions, _ = self.agent.distributions(flat, images, rows.get(MEMORY, None))
             rows.update(self.agent.log_probs(distributions, rows.get("action")))
-        scale = self._returns.scale
-        rows["next", "reward"] = rows["next", "reward"] / scale
+        origin, unit = self._origin_and_unit()
+        # With these rewards, every value is lower by the origin, and every advantage is the same.
+        kept = self._gamma * ~rows["next", "terminated"]
+        rows["next", "reward"] = (rows["next", "reward"] - (1 - kept) * origin) / unit
         if self.agent.memory_size:
             self._recall_values(rows)
         else:
             for side in (rows, rows.get("next")):
                 side.set("state_value", self._value(*self.agent.critic_view.pick(side)))
         self._gae(rows)
-        self._returns.update(rows.get("value_target") * scale)
         return rows
+
+    def _origin_and_unit(self) -> tuple[Tensor, Tensor]:
+        mean = self._returns.mean.float()
+        return torch.zeros_like(mean) if self._value_head is None else mean, self._returns.scale
+
+    @torch.no_grad()
+    def _follow_returns(self, targets: Tensor) -> None:
+        """Add value targets to the returns' moments, once the critic has been fitted to them."""
+        (old_origin, old_unit), is_first = self._origin_and_unit(), self._returns.count == 0
+        self._returns.update(old_origin + old_unit * targets)
+        if (head := self._value_head) is not None:
+            origin, unit = self._origin_and_unit()
+            # The first values had no meaningful unit, so they start again from the mean.
+            head.weight.mul_(old_unit / unit).masked_fill_(is_first, 0)
+            head.bias.mul_(old_unit).add_(old_origin - origin).div_(unit).masked_fill_(is_first, 0)
 
     def _recall_values(self, rows: TensorDictBase) -> None:
         """Run a critic that has memory along each environment, from where it left that episode."""
@@ -102,7 +124,12 @@ class OnPolicyLearner(Learner):
         if self.agent.memory_size:
             raw.set("episode", episode_numbers(sub_batch["collector", "traj_ids"]).to(self.device))
         rows = self.estimate(raw).exclude("next")
-        rows = windows(rows, self._sequence_length) if self.agent.memory_size else rows.reshape(-1)
+        targets = transitions_in(sub_batch, rows.get("value_target"))
+        if self.agent.memory_size:
+            rows.update(sub_batch.select(("collector", "mask"), strict=False).to(self.device))
+            rows = windows(rows, self._sequence_length)
+        else:
+            rows = transitions_in(sub_batch, rows)
         if self._batch_size is not None:
             size = min(max(self._batch_size // rows[0].numel(), 1), len(rows))
             outputs = []
@@ -112,7 +139,8 @@ class OnPolicyLearner(Learner):
             out = mean_of(outputs)
         else:
             out = self.update(rows)
-        self.observe(raw)  # only now, so that the batch was on-policy
+        self._follow_returns(targets)
+        self.observe(transitions_in(sub_batch, raw))  # only now, so that the batch was on-policy
         return out
 
 

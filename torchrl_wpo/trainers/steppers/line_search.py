@@ -18,6 +18,7 @@ from torchrl_wpo._torch.autodiff import Graph, gradient_of, gradients_set_aside
 from torchrl_wpo._torch.contexts import exclusive, without_autocast
 from torchrl_wpo.geometry.shapes import dot
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
+from torchrl_wpo.objectives.adapters.chunks import is_one_sequence
 from torchrl_wpo.trainers.steppers.optimizers import GrowingOptimizer, target_actor_waiting
 
 # By this size a step is policy iteration, and a larger one would only overflow.
@@ -43,6 +44,8 @@ class LineSearchStepper(OptimizationStepper):
         optimizer: makes the optimiser of the weights that the actor does not use, from a list
             of them. A trunk that the critic shares moves only by the natural step.
         critic_steps: steps of that optimiser in each call.
+        critic_batch_size: after the first, each of those steps is on about this many random rows.
+            The batch is drawn from along its first dimension.
         step_size: multiplies the loss's step. It is an attribute, which a schedule may set.
         growth: multiplies ``step_size`` after each call, up to 1e10. ``1/γ`` gives log-linear
             policies their linear convergence.
@@ -63,6 +66,7 @@ class LineSearchStepper(OptimizationStepper):
             torch.optim.Adam, lr=1e-3
         ),
         critic_steps: int = 1,
+        critic_batch_size: int | None = None,
         step_size: float = 1.0,
         growth: float = 1.0,
         backtrack: bool = True,
@@ -71,12 +75,13 @@ class LineSearchStepper(OptimizationStepper):
         target_updater: TargetNetUpdater | None = None,
         chunk_size: int | None = None,
     ) -> None:
-        optional(check_count)(chunk_size=chunk_size)
+        optional(check_count)(chunk_size=chunk_size, critic_batch_size=critic_batch_size)
         check_count(critic_steps=critic_steps, trials=trials)
         check_positive(step_size=step_size, growth=growth)
         if not 0 < shrink < 1:
             raise ValueError(f"shrink must lie between 0 and 1, got {shrink!r}.")
         self.loss, self.critic_steps = loss, critic_steps
+        self.critic_batch_size = critic_batch_size
         self.step_size, self.growth = step_size, growth
         self.backtrack, self.shrink, self.trials = backtrack, shrink, trials
         self.target_updater, self.chunk_size = target_updater, chunk_size
@@ -148,7 +153,7 @@ class LineSearchStepper(OptimizationStepper):
             assert self.optimizer is not None
             self.optimizer.step()
             for _ in range(self.critic_steps - 1):
-                if self._backward(self._inner.critic_loss(batch), batch):
+                if self._backward(self._inner.critic_loss(self._critic_rows(batch)), batch):
                     self.optimizer.step()
         if self.target_updater is not None:
             with nullcontext() if weights else target_actor_waiting(self._inner):
@@ -156,6 +161,15 @@ class LineSearchStepper(OptimizationStepper):
         rejected = 1.0 if weights and not fraction else 0.0
         out = out.exclude("composite_entropy").detach()
         return out.update({"step_size": fraction * self.step_size, "rejected": rejected})
+
+    def _critic_rows(self, batch: TensorDictBase) -> TensorDictBase:
+        size = self.critic_batch_size
+        if size is None or batch.numel() <= size:
+            return batch
+        networks = (getattr(self._inner, f"{name}_network", None) for name in ("critic", "qvalue"))
+        if any(is_one_sequence(batch, x) for x in networks if isinstance(x, nn.Module)):
+            return batch
+        return batch[torch.randint(len(batch), (max(size * len(batch) // batch.numel(), 1),))]
 
     def _actor_step(self, loss: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Return the weights that the actor's loss moves, and the step of each."""

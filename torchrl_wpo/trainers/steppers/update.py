@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import CudaGraphModule
 from torch import nn
 from torchrl.objectives import LossModule
 
 from torchrl_wpo import _private
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.trainers.steppers.capture import Captured, WaitsForTheGpu
 from torchrl_wpo.trainers.steppers.optimizers import (
     GrowingOptimizer,
     plain_adam_step,
@@ -22,9 +23,9 @@ from torchrl_wpo.trainers.steppers.optimizers import (
 from torchrl_wpo.trainers.steppers.tracing import Traced
 
 _log = logging.getLogger(__name__)
-_WARM_UP_CALLS = 5
-# Compiling takes about a minute on a CPU, which this many updates win back.
-_UPDATES_WORTH_COMPILING = 10_000
+# Compiling takes about a minute, which this many updates win back. A captured update on a
+# GPU takes so little time that compiling saves about a tenth as much of it.
+_UPDATES_WORTH_COMPILING = {"cpu": 10_000, "cuda": 100_000}
 
 
 class UpdateStepper:
@@ -118,11 +119,7 @@ class UpdateStepper:
             self.optimizer.step()  # only the encoder has a gradient
             return out
 
-        if self.captures:
-            return CudaGraphModule(
-                update, warmup=_WARM_UP_CALLS, in_keys=[], out_keys=[], device=self._device
-            )
-        return update
+        return Captured(update, self._device) if self.captures else update
 
     def _run(self, batch: TensorDictBase, whole: bool) -> TensorDictBase:
         if whole not in self._updates:
@@ -130,23 +127,29 @@ class UpdateStepper:
         self._calls[whole] += 1
         try:
             return self._updates[whole](batch)
-        except (RuntimeError, OSError) as error:  # how the compiler and CUDA report a failure
-            if not self._give_up(self._calls[whole], error):
+        except WaitsForTheGpu as error:
+            if "cuda_graph" not in self._optional:
+                raise RunError(
+                    "update.cuda_graph=true cannot hold an update that reads a value on the host: "
+                    "use update.cuda_graph=auto."
+                ) from error
+            self.captures = False
+            self._go_without("captured as a CUDA graph", error)
+        except (RuntimeError, OSError) as error:  # how the compiler reports a failure
+            if not (self._calls[whole] == 2 and self.compiles and "compile" in self._optional):
                 raise
+            self.compiles = False
+            self._go_without("compiled", error)
         return self._run(batch, whole)
 
-    def _give_up(self, call: int, error: Exception) -> bool:
-        """Turn off the optional switch that first acts in this call, if there is one."""
-        if call == 2 and self.compiles and "compile" in self._optional:
-            self.compiles, what = False, "compiled"
-        elif call == _WARM_UP_CALLS and self.captures and "cuda_graph" in self._optional:
-            self.captures, what = False, "captured as a CUDA graph"
-        else:
-            return False
+    def _go_without(self, what: str, error: Exception) -> None:
         cause = str(error).strip().partition("\n")[0]
         _log.warning(f"The update cannot be {what}, so it runs more slowly without that: {cause}")
+        self.release()
+
+    def release(self) -> None:
+        """Free the compiled and captured updates. The next call prepares them again."""
         self._updates.clear()
-        return True
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         return self._run(batch, whole=True)
@@ -162,7 +165,7 @@ class UpdateStepper:
         for group in state_dict["optimizer"]["param_groups"]:  # the device may have changed
             group["capturable"] = self.captures
         self._adam.load_state_dict(state_dict)
-        self._updates.clear()  # they hold the memory of the old moments
+        self.release()  # they hold the memory of the old moments
 
 
 @contextmanager
@@ -177,7 +180,7 @@ def _without_subnormals() -> Iterator[None]:
 
 def compiling_pays(device: torch.device, updates: float) -> bool:
     compiler = "gcc" if device.type == "cuda" else "g++"
-    return updates >= _UPDATES_WORTH_COMPILING and shutil.which(compiler) is not None
+    return updates >= _UPDATES_WORTH_COMPILING[device.type] and shutil.which(compiler) is not None
 
 
 def bfloat16_pays(device: torch.device) -> bool:

@@ -1,0 +1,69 @@
+"""The sizes that follow the number of copies that share a batch, where a config says ``auto``.
+
+Each keeps the value that suits a few copies until another rule passes it, so none has a jump.
+"""
+
+import math
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.config.algorithms import OffPolicyConfig
+from torchrl_wpo.config.schema import Config
+
+_FEW, _MANY = 8, 1024
+_LEAST_WARM_UP, _MOST_WARM_UP = 1000, 5000
+# With a few copies, each on-policy algorithm's frames in all, and its steps in a batch.
+_ON_POLICY = {
+    "trpo": (100_000, 2000),
+    "npg": (100_000, 2000),
+    "ppo": (100_000, 1000),
+    "log_linear_npg": (1_000_000, 4000),
+    "q_npg": (500_000, 5000),  # a pair that a batch lacks is fitted as Q = 0
+}
+_LEAST_HORIZON = 32  # steps of each copy, over which advantages are summed
+_FISHER_ROWS = 4000
+
+
+def _between(few: float, many: float, envs: int) -> float:
+    """A power of ``envs``, which is ``few`` up to 8 copies and ``many`` from 1,024."""
+    return few * (many / few) ** math.log(min(max(envs, _FEW), _MANY) / _FEW, _MANY / _FEW)
+
+
+def training_per_evaluation(envs: int) -> float:
+    """The frames of training that pay for each frame of evaluation.
+
+    With a few copies there are so many updates for each frame that an evaluation costs little.
+    """
+    return 10 * min(max(envs / _FEW - 1, 0), 1)
+
+
+def automatic_size(key: str, cfg: Config, envs: int) -> float:
+    """The value of ``key``. The keys before it in ``parsing.SIZES`` have theirs already."""
+    algo = cfg.algo
+    sizes: dict[str, float] = {
+        "log_interval": max(1000, 32 * envs),
+        "checkpoint.interval": max(50_000, 500 * envs),
+    }
+    if isinstance(algo, OffPolicyConfig):
+        # Many copies fill the replay quickly, so there are fewer updates, on larger batches.
+        # A reward must then travel further in each.
+        warm_up = min(max(cfg.total_frames // 10, _LEAST_WARM_UP), _MOST_WARM_UP)
+        sizes |= {
+            "total_frames": max(5000, round(_between(625, 1200, envs) * envs)),
+            "algo.frames_per_batch": max(100, 8 * envs),
+            "algo.warmup_frames": max(warm_up, 16 * envs * cfg.env.action_repeat),
+            "algo.search_frames": max(20_000, 250 * envs),
+            "algo.updates_per_step": min(1, _between(_FEW, 2, envs) / envs),
+            "algo.batch_size": 16 * round(_between(128, 2048, envs) / 16),
+            "algo.n_steps": round(_between(1, 3, envs)),
+        }
+    else:
+        total, batch = _ON_POLICY[algo.name]
+        sizes |= {
+            "total_frames": max(total, 100 * _LEAST_HORIZON * envs),
+            "algo.frames_per_batch": max(batch, _LEAST_HORIZON * envs),
+            "algo.batch_size": max(100, _LEAST_HORIZON * envs // 10),
+            "algo.loss.fisher_fraction": min(1, _FISHER_ROWS / (_LEAST_HORIZON * envs)),
+        }
+    if key not in sizes:
+        raise RunError(f"{key}=auto is not valid: it should be a number.")
+    return sizes[key]

@@ -1,0 +1,212 @@
+"""A simulator that steps many copies at once through Gymnasium's two calls, whoever made it."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from torch import Tensor
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.envs import gym_spaces, masks
+from torchrl_wpo.envs.spaces import ObservationField
+
+# Gymnasium's and envpool's name for a time limit, and then Isaac Lab's and mjlab's.
+_LIMITS = ("max_episode_steps", "max_episode_length")
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    """The environment and all that it wraps, from the outside in."""
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        yield env
+        env = env.env
+    yield env
+    yield getattr(env, "unwrapped", env)
+
+
+def _attribute(env: Any, name: str) -> Any:
+    values = (getattr(layer, name, None) for layer in _layers(env))
+    return next((value for value in values if value is not None), None)
+
+
+def declared_limit(env: Any) -> int | None:
+    """The time limit that a simulator, or a TorchRL wrapper of one, gives as an attribute."""
+    config = _attribute(env, "config")
+    limits = [_attribute(env, name) for name in _LIMITS]
+    limits.append(config.get(_LIMITS[0]) if isinstance(config, Mapping) else None)
+    limits.append(getattr(_attribute(env, "spec"), _LIMITS[0], None))
+    return next((int(limit) for limit in limits if isinstance(limit, Integral) and limit > 0), None)
+
+
+def is_simulator(env: Any) -> bool:
+    if isinstance(env, VectorEnv):
+        return True
+    count = _attribute(env, "num_envs") if isinstance(env, gym.Env) else None
+    if not isinstance(count, Integral):
+        return False
+    boxes = [x for _, x in gym_spaces.walk(env.observation_space) if isinstance(x, spaces.Box)]
+    if boxes and all(len(box.shape) > 1 and box.shape[0] == count for box in boxes):
+        return True
+    marks = ("is_vector_env", "single_action_space", "device")
+    return int(count) > 1 and any(_attribute(env, name) is not None for name in marks)
+
+
+def _single_space(env: Any, kind: str, count: int) -> gym.Space:
+    """One copy's space. A wrapper may have changed the batch's space and not the copy's."""
+    for layer in _layers(env):
+        if getattr(layer, f"{kind}_space") != getattr(env, f"{kind}_space"):
+            break
+        if (single := getattr(layer, f"single_{kind}_space", None)) is not None:
+            return single
+    return _unbatched(getattr(env, f"{kind}_space"), count)
+
+
+def _unbatched(space: Any, count: int) -> gym.Space:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _unbatched(inner, count)) for key, inner in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(_unbatched(inner, count) for inner in space)
+    if isinstance(space, spaces.Box) and len(space.shape) > 1 and space.shape[0] == count:
+        return spaces.Box(space.low[0], space.high[0], dtype=space.dtype.type)
+    if isinstance(space, spaces.MultiDiscrete) and space.shape[0] == count:
+        return space[0]
+    return space
+
+
+def _holds_objects(value: Any) -> bool:
+    """Whether it is Gymnasium's array with one object, or ``None``, for each copy."""
+    return isinstance(value, np.ndarray) and value.dtype == object
+
+
+def gathered(value: Any, field: ObservationField) -> Any:
+    """The field in every copy. At any depth, an array of objects may hold each copy's value."""
+    path = field.path
+    while path and not _holds_objects(value):
+        value, path = field.pick(value, path[:1]), path[1:]
+    if not _holds_objects(value):
+        return value
+    filler = next(own for own in value if own is not None)  # for the copies that gave none
+    return np.stack([field.pick(filler if own is None else own, path) for own in value])
+
+
+def one_copy(value: Any) -> Any:
+    """The first copy's part of a batch of observations or masks."""
+    if isinstance(value, Mapping):
+        # Beside each key of an info, Gymnasium flags the copies that gave it.
+        own = [key for key in value if not (str(key)[:1] == "_" and str(key)[1:] in value)]
+        return {key: one_copy(value[key]) for key in own}
+    if isinstance(value, tuple):
+        return tuple(map(one_copy, value))
+    return value[0] if isinstance(value, np.ndarray | Tensor | list) and len(value) else value
+
+
+class Simulator(gym.Env):
+    """A Gymnasium vector environment, envpool, or a ``gymnasium.Env`` that steps a batch.
+
+    Its spaces are those of one copy, so a policy for it also plays in a single environment.
+
+    Attributes:
+        env: the simulator, as the user made it.
+        num_envs: the number of its copies.
+        mode: when it restarts a copy whose episode has ended.
+        is_guess: whether it does not say, so that ``mode`` is Isaac Lab's.
+        device: where its arrays are. It is ``None`` before the first reset.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.num_envs = env, int(_attribute(env, "num_envs"))
+        if _attribute(env, "is_async") and _attribute(env, "all_env_ids") is not None:
+            raise RunError(
+                "This envpool steps only some of its copies at a time: leave out its batch_size."
+            )
+        self.observation_space = _single_space(env, "observation", self.num_envs)
+        self.action_space = _single_space(env, "action", self.num_envs)
+        self.device: torch.device | None = None
+        self._counts_steps = _attribute(env, "elapsed_steps") is not None  # as ManiSkill does
+        declared = _attribute(env, "autoreset_mode") or env.metadata.get("autoreset_mode")
+        self.is_guess = not (declared or self._counts_steps or isinstance(env, VectorEnv))
+        usual = AutoresetMode.NEXT_STEP
+        if self.is_guess or self._counts_steps:
+            usual = AutoresetMode.SAME_STEP
+        self.mode = AutoresetMode(declared or usual)
+
+    @property
+    def unwrapped(self) -> Any:
+        return self.env.unwrapped
+
+    @property
+    def time_limit(self) -> int | None:
+        if isinstance(core := self.unwrapped, SyncVectorEnv):
+            return gym_spaces.time_limit(core.envs[0])
+        if isinstance(core, AsyncVectorEnv):
+            return getattr(core.get_attr("spec")[0], _LIMITS[0], None)
+        return declared_limit(self.env)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        if seed is not None:
+            copies = self.unwrapped.envs if isinstance(self.unwrapped, SyncVectorEnv) else ()
+            for index, env in enumerate(copies or [self.env]):
+                gym_spaces.seed_spaces(env, seed + index)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
+            result = self.env.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise RunError("The environment's reset() must return (observation, info).")
+        first = result[0]
+        while isinstance(first, Mapping | tuple):
+            first = next(iter(first.values() if isinstance(first, Mapping) else first))
+        self._takes_tensors = isinstance(first, Tensor)
+        self.device = first.device if self._takes_tensors else torch.device("cpu")
+        return result
+
+    def as_action(self, array: Tensor) -> Any:
+        """A copy of the array, as a tensor or in NumPy, like the observations."""
+        return array.clone() if self._takes_tensors else array.numpy().copy()
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        if len(result) != 5:
+            raise RunError(
+                "The environment's step() must return (observation, reward, terminated, "
+                "truncated, info)."
+            )
+        return result
+
+    def awaiting_reset(self, done: Tensor) -> Tensor | None:
+        """Those of the ``done`` copies that it will not restart itself, if there are any."""
+        if self._counts_steps and self.mode is AutoresetMode.SAME_STEP:
+            done = done & (
+                torch.as_tensor(_attribute(self.env, "elapsed_steps")).to(done.device) > 0
+            )
+        elif self.mode is not AutoresetMode.DISABLED:
+            return None
+        return done if done.any() else None
+
+    def reset_some(self, which: Tensor) -> tuple[Any, Any]:
+        if self._counts_steps:
+            return self.env.reset(options={"env_idx": which.nonzero().flatten()})
+        return self.env.reset(options={"reset_mask": self.as_action(which)})
+
+    def given_mask(self, source: str, info: Any) -> Any:
+        """Every copy's mask, from ``"info"`` or from the ``"method"``, or ``None``."""
+        if source == "info":
+            return masks.in_info(info)
+        if (method := _attribute(self.env, masks.METHOD)) is not None:
+            return method() if callable(method) else method
+        core = self.unwrapped
+        has_copies = isinstance(core, SyncVectorEnv | AsyncVectorEnv)
+        if has_copies and core.call("has_wrapper_attr", masks.METHOD)[0]:
+            return np.fromiter(core.call(masks.METHOD), object)
+        return None
+
+    def render(self) -> Any:
+        frames = self.env.render()
+        return frames.numpy(force=True) if isinstance(frames, Tensor) else frames
+
+    def close(self) -> None:
+        self.env.close()

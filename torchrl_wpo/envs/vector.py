@@ -1,0 +1,159 @@
+"""A Gymnasium simulator as a batched TorchRL environment, in which only our own keys appear."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.envs.adapters import exactly
+from torchrl_wpo.envs.serial import declare_specs
+from torchrl_wpo.envs.simulator import Simulator, gathered
+from torchrl_wpo.envs.spaces import MASK, ObservationField, Spaces
+from torchrl_wpo.geometry.shapes import where_rows
+
+IDLE = "idle"
+"""The key that marks a copy which only restarted in a step, and so made no transition."""
+_LAST_OBSERVATION = ("final_obs", "final_observation")  # Gymnasium's name, and ManiSkill's
+_STUCK_STEPS = 50
+
+
+class VectorEnvs(EnvBase):
+    """Resets each copy once for each episode, and gives each episode's own last observation.
+
+    Where the simulator has overwritten that observation, the one before takes its place. One that
+    restarts a copy in the *next* step cannot be asked to do so sooner, since some then reset every
+    copy. That step is marked ``IDLE``, and is an episode of its own, with no reward.
+
+    It never waits for a GPU, unless the simulator has to be told which copies to reset.
+    """
+
+    def __init__(self, simulator: Simulator, spaces: Spaces) -> None:
+        if simulator.device is None:
+            simulator.reset()
+        super().__init__(batch_size=[simulator.num_envs], device=simulator.device)
+        self.simulator, self.spaces = simulator, spaces
+        self.has_idle_steps = simulator.mode is AutoresetMode.NEXT_STEP
+        declare_specs(self, spaces, *([IDLE] if self.has_idle_steps else []))
+        self._next_seed: int | None = None
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed the next reset, and return the seed with which further copies would go on."""
+        self._next_seed = seed
+        return seed + self.simulator.num_envs
+
+    _set_seed = set_seed
+
+    def render(self) -> Any:
+        return self.simulator.render()
+
+    def _reset(self, tensordict: TensorDictBase | None, **options: Any) -> TensorDict:
+        """Restart every copy."""
+        seed, self._next_seed = self._next_seed, None
+        self._shown = self._arrays(*self.simulator.reset(seed=seed))
+        self._idle = torch.zeros(self.batch_size, dtype=torch.bool, device=self.device)
+        self._steps, self._always_cut = 0, ~self._idle
+        self._has_lasted = self._idle
+        return self._output(self._shown, **({IDLE: self._idle} if self.has_idle_steps else {}))
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDict:
+        simulator, spaces, before = self.simulator, self.spaces, self._shown
+        arrays = [simulator.as_action(tensordict.get(key)) for key in spaces.action_keys]
+        observation, *outcome, info = simulator.step(spaces.action.nested(arrays))
+        reward, terminated, truncated = map(self._for_each_copy, outcome)
+        reward, terminated = reward.double(), terminated.bool()
+        done = terminated | truncated.bool()
+        last = now = self._arrays(observation, info, done)
+        flags = {}
+        if self.has_idle_steps:
+            idle, self._idle = self._idle, done & ~self._idle
+            last, now = _choose(idle, before, now), _choose(self._idle, before, now)
+            reward, terminated, done = reward.masked_fill(idle, 0), terminated & ~idle, done | idle
+            flags[IDLE] = idle
+        else:
+            awaiting = simulator.awaiting_reset(done)
+            if simulator.mode is AutoresetMode.SAME_STEP:
+                restarted = done if awaiting is None else done & ~awaiting
+                last = _choose(restarted, self._last_arrays(info) or before, now)
+            if awaiting is not None:
+                now = _choose(awaiting, self._arrays(*simulator.reset_some(awaiting)), now)
+        if simulator.is_guess:
+            self._check_restarts(done, truncated.bool())
+        self._shown = now
+        return self._output(last, reward=reward, done=done, terminated=terminated, **flags)
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The step has already restarted the copies, so this only shows their observations."""
+        running = torch.zeros_like(self._idle)
+        return tensordict.update(self._output(self._shown, done=running, terminated=running))
+
+    def _output(self, arrays: Sequence[Tensor], **columns: Tensor) -> TensorDict:
+        values = dict(zip(self.spaces.keys, arrays, strict=True))
+        values |= {key: column.unsqueeze(-1) for key, column in columns.items()}
+        return TensorDict(values, self.batch_size, self.device)
+
+    def _for_each_copy(self, value: Any) -> Tensor:
+        value = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        if value.numel() != self.simulator.num_envs:
+            raise RunError(
+                f"The reward and each flag must be one number for each of the "
+                f"{self.simulator.num_envs} copies, and one has shape {list(value.shape)}."
+            )
+        return value.to(self.device, copy=True).reshape(-1)
+
+    def _arrays(self, observation: Any, info: Any, done: Tensor | None = None) -> list[Tensor]:
+        """A copy of each field, since the simulator may overwrite its own."""
+        sources = {field.source for field in self.spaces.fields} - {""}
+        mask = self.simulator.given_mask(*sources, info) if sources else None
+        if sources and mask is None and done is not None and done.all():
+            pairs = zip(self.spaces.fields, self._shown, strict=True)
+            return [old if x.source else self._array(observation, x) for x, old in pairs]
+        given = {} if mask is None else {MASK: mask}
+        return [self._array(given if x.source else observation, x) for x in self.spaces.fields]
+
+    def _last_arrays(self, info: Any) -> list[Tensor] | None:
+        """The last observations of the episodes that have just ended, if ``info`` has them."""
+        names = _LAST_OBSERVATION if isinstance(info, Mapping) else ()
+        last = next((info[name] for name in names if name in info), None)
+        sources = {field.source for field in self.spaces.fields} - {""}
+        if last is None or "method" in sources:
+            return None
+        if sources and self.simulator.given_mask("info", info.get("final_info")) is None:
+            return None
+        return self._arrays(last, info.get("final_info"))
+
+    def _array(self, whole: Any, field: ObservationField) -> Tensor:
+        value = gathered(whole, field)
+        if not isinstance(value, Tensor):
+            value = torch.from_numpy(np.array(exactly(np.asarray(value), field)))
+        else:
+            value = field.held(value.detach().clone())
+        if value.numel() != self.simulator.num_envs * int(np.prod(field.shape)):
+            raise RunError(
+                f"The observation {field.name!r} has shape {list(value.shape)}, and not its "
+                f"space's {list(field.shape)} for each of the {self.simulator.num_envs} copies."
+            )
+        return value.to(self.device).reshape(-1, *field.shape)
+
+    def _check_restarts(self, done: Tensor, truncated: Tensor) -> None:
+        """A copy that is never restarted goes on reporting its time limit at every step."""
+        self._has_lasted, self._always_cut = self._has_lasted | ~done, self._always_cut & truncated
+        self._steps += 1
+        if self._steps % _STUCK_STEPS:
+            return
+        if (self._has_lasted & self._always_cut).any():
+            raise RunError(
+                "The simulator does not restart a copy whose episode has ended. Set its "
+                'metadata["autoreset_mode"] to gymnasium.vector.AutoresetMode.DISABLED, and let '
+                'reset() restart the copies in options["reset_mask"].'
+            )
+        self._always_cut = torch.ones_like(done)
+
+
+def _choose(which: Tensor, these: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    return [where_rows(which, one, other) for one, other in zip(these, others, strict=True)]

@@ -1,0 +1,51 @@
+"""When a run evaluates, and when it ends."""
+
+import math
+
+
+class Schedule:
+    """Spaces evaluations so that training pays for each of them, the last one included.
+
+    An evaluation is never cut short. So one that is due waits until it has been paid for, and is
+    left out if the last one then could not be.
+
+    Args:
+        total: the run's frames.
+        interval: the frames between two evaluations, or ``None`` for a tenth of the run.
+
+    Keyword Args:
+        price: the frames of training that pay for each step of an evaluation's longest episode.
+        time_limit: the steps of that episode, as far as they are known.
+        max_steps: the most steps that it can have.
+        may_grow: whether the run goes on past ``total``, until it has paid for its last evaluation.
+    """
+
+    def __init__(
+        self,
+        total: int,
+        interval: int | None,
+        *,
+        price: float = 0,
+        time_limit: int = 0,
+        max_steps: int | None = None,
+        may_grow: bool = False,
+    ) -> None:
+        self.total, self._interval, self._may_grow = total, interval, may_grow
+        self._price, self._max_steps = price, max_steps or math.inf
+        self._cost, self._evaluated_at, self._due = 0, 0, False
+        self.note_episode(time_limit)
+
+    def note_episode(self, steps: int) -> None:
+        """Take the length of a training episode, which may still be going on."""
+        self._cost = max(self._cost, math.ceil(self._price * min(steps, self._max_steps)))
+        if self._may_grow:
+            self.total = max(self.total, self._evaluated_at + self._cost)
+
+    def is_due(self, before: int, frames: int) -> bool:
+        """Whether to evaluate after the batch from frame ``before``, if it is not the last."""
+        interval = self._interval or max(self.total // 10, 1)
+        self._due |= frames // interval > before // interval
+        return self._due and self._cost <= min(frames - self._evaluated_at, self.total - frames)
+
+    def note_evaluation(self, frames: int) -> None:
+        self._evaluated_at, self._due = frames, False
