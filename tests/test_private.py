@@ -2,20 +2,25 @@
 
 import ast
 import sys
+from functools import partial
 from pathlib import Path
 
+import counting
+import gymnasium as gym
 import pytest
 import torch
 from hydra.plugins.config_source import ConfigSource
 from pipelines import family_actor, mlp_critic, transitions
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torchrl.checkpoint import Checkpoint
-from torchrl.collectors import Collector
-from torchrl.envs import EnvBase, PendulumEnv, StepCounter, TransformedEnv
+from torchrl.collectors import Collector, MultiAsyncCollector
+from torchrl.envs import EnvBase, GymEnv, PendulumEnv, StepCounter, TransformedEnv
 from torchrl.modules import MaskedCategorical, PercentileValueNorm, ValueOperator
 from torchrl.objectives import PPOLoss, SACLoss, SoftUpdate
+from torchrl.weight_update import SharedMemWeightSyncScheme
 
 import torchrl_wpo
 from torchrl_wpo import _private
@@ -30,6 +35,8 @@ OVERRIDDEN = {
     "_reset": EnvBase,
     "_set_seed": EnvBase,
     "_publish_path": Checkpoint,
+    "_queue_len": MultiAsyncCollector,
+    "_wait_for_unacknowledged_workers": SharedMemWeightSyncScheme,
 }
 
 
@@ -262,6 +269,40 @@ def test_a_collector_continues_from_a_state_and_is_forgotten():
     assert env.collector is collector
     _private.forget_collector(env)
     assert env.collector is None
+
+
+def test_a_wrapped_simulator_is_left_alone_and_its_last_step_forgotten():
+    env = counting.wrapped_vector(gym.vector.AutoresetMode.SAME_STEP, together=False)
+    state, counter = env.reset(), env.unwrapped.envs[1].counter
+    with _private.without_resets(env.base_env):
+        env.step(env.rand_action(state))
+        assert env.base_env.reset()["observation"][1, 2] == counter.seen[0, 2] == 1
+    _private.forget_last_step(env.transform)
+    assert not env.reset()["observation"][:, 2].any()
+
+
+def test_time_limit_of():
+    assert _private.time_limit_of(gym.wrappers.TimeLimit(counting.Single(False), 7)) == 7
+
+
+def test_a_weight_schemes_queues_and_the_answers_that_it_awaits(quick_workers):
+    scheme = SharedMemWeightSyncScheme(sync=False, atomic=True)
+    policy = TensorDictModule(nn.Linear(3, 1), ["observation"], ["action"])
+    options = {"frames_per_batch": 1, "weight_sync_schemes": {"policy": scheme}}
+    collector = MultiAsyncCollector([partial(GymEnv, "Pendulum-v1")], policy, **options)
+    assert len(_private.queues_to_workers(scheme)) == 2
+    assert not _private.awaits_a_worker(scheme)
+    collector.procs[0].kill()
+    collector.procs[0].join()
+    collector.update_policy_weights_()
+    assert _private.awaits_a_worker(scheme)
+    collector.shutdown()
+
+
+def test_assert_in_graph():
+    _private.assert_in_graph(torch.tensor(True), "It holds.")
+    with pytest.raises(RuntimeError, match="It fails"):
+        _private.assert_in_graph(torch.tensor(False), "It fails.")
 
 
 def test_is_in_transform():

@@ -137,6 +137,11 @@ def without_resets(env: Any) -> Iterator[None]:
         yield
 
 
+def forget_last_step(transform: Any) -> None:
+    """Make a ``VecGymEnvTransform`` forget which copies its latest step ended."""
+    transform._memo.clear()
+
+
 # TorchRL's distributions
 
 

@@ -1,11 +1,15 @@
 """Sizes that no machine holds, and sizes that follow the number of environments."""
 
 import re
+from itertools import pairwise
 
 import pytest
+from batched_envs import Drift
 from commands import QUICK, TINY, refusal, run
-from folders import config
+from folders import config, metric
 from manual import PAGES, text_of
+
+from torchrl_wpo import fit
 
 MANY = ["env.factory=batched_envs.Drift", "+env.kwargs.count=256", *QUICK[:2]]
 # The option of a group that a key belongs to, where the default does not have the key.
@@ -44,14 +48,83 @@ def test_a_layer_with_too_many_weights_is_refused_by_its_key(tmp_path):
     assert "limit" in message
 
 
-@pytest.mark.parametrize("algo", ["wpo", "trpo"])
-def test_settings_for_a_few_environments_get_a_warning_that_names_the_preset(algo, tmp_path, capfd):
-    one_batch = [f"algo={algo}", *MANY, "total_frames=1"]
-    run(tmp_path / "plain", *one_batch, "++env.kwargs.count=1024")
-    assert "preset=many_envs" in capfd.readouterr().err
-    run(tmp_path / "preset", *one_batch, "preset=many_envs")
+def sizes_for(count, folder, *overrides):
+    """The numbers that a run saves. It stops after its first batch."""
+    fit(
+        Drift(count, length=1),
+        *QUICK,
+        "log_interval=1",
+        *overrides,
+        folder=folder,
+        callbacks=lambda _: True,
+    )
+    values = config(folder)
+    numbers = values | values["algo"] | values["algo"]["loss"]
+    return {key: x for key, x in numbers.items() if type(x) in (int, float) and x > 0}
+
+
+@pytest.mark.parametrize(
+    ("algo", "few", "usual"),
+    [
+        ("wpo", 8, {"total_frames": 5000, "frames_per_batch": 100, "updates_per_step": 1}),
+        ("sac", 1, {"batch_size": 128, "n_steps": 1, "warmup_frames": 1000}),
+        ("trpo", 8, {"total_frames": 100_000, "frames_per_batch": 2000, "fisher_fraction": 1}),
+        ("ppo", 20, {"total_frames": 100_000, "frames_per_batch": 1000, "batch_size": 100}),
+    ],
+)
+def test_a_few_copies_keep_the_usual_sizes(algo, few, usual, tmp_path):
+    assert sizes_for(few, tmp_path, f"algo={algo}").items() >= usual.items()
+
+
+def test_sizes_follow_the_copies_with_no_jump_and_no_warning(tmp_path, capfd):
+    counts = [6, 12, 24, 48, 768, 1536, 10_000]
+    sizes = [sizes_for(n, tmp_path / str(n), "algo.actor_hidden=[8]") for n in counts]
     assert not capfd.readouterr().err
-    assert config(tmp_path / "preset")["algo"]["frames_per_batch"] % 256 == 0
+    for (fewer, before), (more, after) in pairwise(zip(counts, sizes, strict=True)):
+        assert all(
+            fewer / more / 1.1 <= after[key] / before[key] <= 1.1 * more / fewer for key in before
+        )
+        assert 2 <= round(after["updates_per_step"] * more, 6) <= 8
+        assert after["frames_per_batch"] >= 2 * more * after["n_steps"]
+
+
+def test_a_horizon_that_is_too_short_gets_a_warning(tmp_path, capfd):
+    run(tmp_path, "algo=trpo", *MANY, "total_frames=1", "algo.frames_per_batch=2000")
+    assert "only 8 of each environment's steps" in capfd.readouterr().err
+
+
+class Counted(Drift):
+    """It counts its steps. Its episodes' length is known only if it is declared."""
+
+    def __init__(self, length, declared):
+        super().__init__(16, length=length)
+        self.steps = 0
+        if declared:
+            self.max_episode_length = length
+
+    def _step(self, state):
+        self.steps += 1
+        return super()._step(state)
+
+
+IDLE = ["progress=false", "algo.warmup_frames=1e6", "algo.actor_hidden=[]", "algo.replay_size=999"]
+
+
+@pytest.mark.parametrize(("length", "declared"), [(100, True), (100, False), (20, False)])
+def test_evaluation_takes_a_tenth_of_a_default_run_at_most(length, declared, tmp_path):
+    env = Counted(length, declared)
+    result = fit(env, *IDLE, folder=tmp_path)
+    training, evaluations = result.frames // 16, len(metric(tmp_path, "eval/return"))
+    assert env.steps - training == evaluations * length <= training / 10
+    assert evaluations == {100: 1, 20: 3}[length]
+    assert 0 <= result.frames - config(tmp_path)["total_frames"] < 128
+
+
+def test_a_length_or_an_interval_that_the_user_gives_is_kept(tmp_path):
+    assert fit(Counted(20, True), *IDLE, total_frames=1280, folder=tmp_path / "a").frames == 1280
+    assert len(metric(tmp_path / "a", "eval/return")) == 1
+    fit(Counted(20, True), *IDLE, "eval.interval=640", total_frames=1280, folder=tmp_path / "b")
+    assert len(metric(tmp_path / "b", "eval/return")) == 2
 
 
 def test_values_that_follow_the_environments_are_saved_as_numbers(tmp_path):

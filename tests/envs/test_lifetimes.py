@@ -1,7 +1,11 @@
 """When environments are built, seeded, interrupted and closed, and what a crash in one costs."""
 
+import multiprocessing
 import os
 import random
+import re
+import subprocess
+import sys
 import traceback
 from collections import Counter
 from typing import ClassVar
@@ -15,6 +19,8 @@ from commands import CLOCK, TINY, TINY_TRPO, refusal, run
 from cue import TRPO
 from folders import metric, newest, replay, saved
 from toy_envs import Clock
+
+from torchrl_wpo import WPOLoss
 
 EVENTS, CUES, SHARED = Counter(), [], {}
 
@@ -206,12 +212,74 @@ class Dies(Crashes):
         os._exit(7)
 
 
+class Exits(Crashes):
+    def fail(self):
+        sys.exit(0)
+
+
 @pytest.mark.parametrize(
     ("collector", "env", "shown"),
-    [("async", "Crashes", "(?s)in fail.*simulator is gone"), ("sync", "Dies", "exit code 7")],
+    [
+        ("async", "Crashes", "(?s)in fail.*simulator is gone"),
+        ("async", "Exits", r"(?s)in fail.*sys.exit\(0\)"),
+        ("sync", "Dies", "exit code 7"),
+    ],
 )
 def test_a_failure_in_a_worker_saves_and_is_shown(collector, env, shown, quick_workers, tmp_path):
     workers = [f"collector={collector}", "collector.workers=1", "eval.interval=1e6"]
     with pytest.raises(RuntimeError, match=shown):
         run(tmp_path, *TINY, made_by(env), *workers)
     assert newest(tmp_path) == saved(tmp_path)["progress"]["frames"] == 200
+
+
+def test_a_worker_that_is_killed_in_an_update_is_not_waited_for(
+    before_each_call, quick_workers, monkeypatch, tmp_path
+):
+    def kill(*_):
+        for worker in multiprocessing.active_children()[:1]:
+            worker.kill()
+            worker.join()
+        monkeypatch.undo()
+
+    before_each_call(WPOLoss, "forward", kill)
+    with pytest.raises(RuntimeError, match="died, with exit code -9") as failure:
+        run(tmp_path, *TINY, "collector=async")
+    assert "update_policy_weights_" in "".join(traceback.format_exception(failure.value))
+    assert newest(tmp_path) == 200
+    assert not multiprocessing.active_children()
+
+
+SCRIPT = """
+import multiprocessing
+import gymnasium as gym
+from commands import TINY
+from toy_envs import Clock
+
+from torchrl_wpo import WPOLoss
+from torchrl_wpo import fit
+
+class Licensed(Clock):
+    def __init__(self, fails):
+        if fails and multiprocessing.parent_process():
+            raise OSError("No licence is left.")
+        super().__init__()
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_forkserver_preload(["torchrl_wpo.train"])
+    for fails in (False, True):
+        gym.register(f"Licensed{fails}-v0", "__main__:Licensed", kwargs={"fails": fails})
+        print("frames", fit(f"Licensed{fails}-v0", *TINY, "collector=sync").frames)
+"""
+
+
+def test_workers_know_a_scripts_ids_and_one_that_cannot_start_ends_the_script(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "script.py"]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=200
+    )
+    assert "frames 312" in done.stdout
+    assert done.returncode == 1
+    assert re.search(r"(?s)WorkerFailed.*script.py.*in __init__.*No licence is left", done.stderr)

@@ -60,7 +60,9 @@ def test_each_step_is_stored_once_and_each_episode_is_reset_once(route, together
         assert lengths == [length_of(copy, episode, together) for episode in range(len(lengths))]
 
 
-@pytest.mark.parametrize("route", ["next step", "same step", "Isaac Lab", "IsaacLabWrapper"])
+@pytest.mark.parametrize(
+    "route", ["next step", "Isaac Lab", "IsaacLabWrapper", "GymWrapper, same step", "auto_reset"]
+)
 def test_an_evaluation_in_the_same_simulator_scores_every_copy_and_joins_no_episodes(
     route, tmp_path
 ):
@@ -140,8 +142,9 @@ def pool(**options):
 
 def torchrls_pool():
     pytest.importorskip("envpool")
+    pytest.importorskip("treevalue")
     # TorchRL looks for the spaces of the older gym.
-    register_gym_spec_conversion(gym.spaces.Box, convert_box_spec)
+    register_gym_spec_conversion(gym.spaces.Box)(convert_box_spec)
     return MultiThreadedEnv(4, "Pendulum-v1", create_env_kwargs={"max_episode_steps": 7})
 
 

@@ -45,14 +45,21 @@ def test_workers_get_the_new_weights_and_normaliser(kind, quick_workers, tmp_pat
     assert returns[-1][1] > -0.13
 
 
-def test_an_async_run_follows_each_workers_episodes(quick_workers, tmp_path):
+def test_a_slow_learner_loses_no_batch_of_an_async_worker(quick_workers, tmp_path):
     def pause(report):
-        """It makes a worker drop batches."""
-        if report.frames in (200, 300):
+        if report.frames in (100, 200):
             time.sleep(1.3)
 
-    overrides = [*TINY, CLOCK, "+env.kwargs.length=7", "collector=async", "total_frames=800"]
+    overrides = [*NO_UPDATES, NUMBERED, "collector=async", "total_frames=800", "env.num_envs=1"]
     assert fit(*overrides, folder=tmp_path, callbacks=pause).frames == 800
+    steps = replay(tmp_path)["observation"][:, 1].long()
+    # Each worker numbers its steps, so a number occurs no more often than the one before.
+    assert ((steps - steps.min()).bincount().diff() <= 0).all()
+
+
+def test_an_async_run_follows_each_workers_episodes(quick_workers, tmp_path):
+    overrides = [*TINY, CLOCK, "+env.kwargs.length=7", "collector=async", "total_frames=800"]
+    assert fit(*overrides, folder=tmp_path).frames == 800
     assert {value for _, value in metric(tmp_path, "train/return")} == {7}
 
 

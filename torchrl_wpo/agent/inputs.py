@@ -21,7 +21,9 @@ def as_held(array: Tensor, field: ObservationField) -> Tensor:
     if field.dtype != "float64" or not field.origin:
         return held
     origin = torch.tensor(field.origin, dtype=held.dtype, device=held.device).reshape(field.shape)
-    rounded = origin.type_as(array).type_as(held)
+    rounded = (
+        torch.zeros_like(array).copy_(origin).to(held.dtype, copy=True)
+    )  # an export keeps this
     is_near = (rounded - origin).abs() <= _FLOAT32_ROUNDING * origin.abs()
     return torch.where(is_near & (held == rounded), origin, held)
 

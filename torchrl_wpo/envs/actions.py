@@ -86,6 +86,13 @@ class Action:
         )
         return replace(self, low=low, high=high)
 
+    def in_the_order_of(self, other: "Action") -> "Action":
+        """This action with its parts in ``other``'s order, if the two have the same keys."""
+        parts, order = {part.path: part for part in self.parts}, [part.path for part in other.parts]
+        return (
+            joined([parts[path] for path in order]) if parts and set(order) == set(parts) else self
+        )
+
     def unpacked(self, action: Tensor) -> list[Tensor]:
         """Each of the ``arrays``, in its own shape and type, from ``[*batch, *shape]``."""
         if not self.parts:

@@ -59,6 +59,8 @@ def in_order(fields: list[ObservationField]) -> list[ObservationField]:
 def fitting(spaces: Spaces, env: Any) -> Spaces:
     """Saved spaces, once it is checked that the environment still has them."""
     action = reader_of(env).action(env).with_real_bounds()
+    if not masks.goes_by_order(spaces):
+        action = action.in_the_order_of(spaces.action)
     try:
         spaces.check_fits(reader_of(env).observations(env)[0], action)
     except RunError as error:

@@ -6,11 +6,11 @@ from contextlib import contextmanager, nullcontext
 import torch
 from tensordict import TensorDict, TensorDictBase, unravel_key
 from torch import Tensor
-from torchrl.envs import EnvBase, VmasWrapper
+from torchrl.envs import EnvBase
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.envs import torchrl_specs
+from torchrl_wpo.envs import torchrl_fixes, torchrl_specs
 from torchrl_wpo.envs.serial import SerialEnvs
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.envs.vector import IDLE, VectorEnvs
@@ -72,27 +72,20 @@ class EnvLayout:
 
         The copy is made before any reset, since a simulator may return its own buffers and then
         overwrite them. Dropping the rest spares a collector from stacking it.
-
-        It also mends two of TorchRL's wrappers. That of vmas calls a time limit a termination.
-        Those of simulators that restart their own copies reset them again, if all end at once.
         """
-        keys, core = {*self._observation_keys, *self._outcome.keys}, torchrl_specs.innermost(env)
+        keys = {*self._observation_keys, *self._outcome.keys}
         if self.has_idle_steps:
             keys.add(IDLE)
 
         def trim(step: TensorDictBase) -> None:
             after = step.get("next").select(*keys, strict=False).apply(torch.clone)
-            if isinstance(core, VmasWrapper) and core.max_steps:
-                is_cut = (core.steps >= core.max_steps) & ~core.scenario.done()
-                after.set("terminated", after.get("terminated") & ~is_cut.unsqueeze(-1))
+            torchrl_fixes.mend_time_limit(env, after)
             step.select(*kept, inplace=True, strict=False).set("next", after)
 
-        resets_twice = torchrl_specs.wraps_self_resetting_simulator(env)
-        with (
-            _private.after_each_step(env, trim),
-            _private.without_resets(core) if resets_twice else nullcontext(),
-        ):
-            yield
+        with _private.after_each_step(env, trim), torchrl_fixes.resetting_once(env):
+            waits = self._env_device != HOST and not isinstance(env, VectorEnvs)
+            with torchrl_fixes.reading_flags_once(env) if waits else nullcontext():
+                yield
 
 
 def with_batch_of(tensordict: TensorDictBase, rows: Tensor) -> Tensor:

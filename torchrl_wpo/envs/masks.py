@@ -9,7 +9,7 @@ import torch
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.actions import Action
-from torchrl_wpo.envs.spaces import MASK, Mask, ObservationField, Path, name_of
+from torchrl_wpo.envs.spaces import MASK, Mask, ObservationField, Path, Spaces, name_of
 
 NAMES = (MASK, "action_masks")
 METHOD = "action_masks"
@@ -51,9 +51,17 @@ def root_in(fields: Sequence[ObservationField]) -> Path | None:
     return min(roots, key=len, default=None)
 
 
-def is_named(fields: Iterable[ObservationField], root: Path) -> bool:
+def _is_named(fields: Iterable[ObservationField], root: Path) -> bool:
     """Whether a mask's arrays go by keys, and not only by their order."""
     return any(isinstance(part, str) for field in fields for part in field.path[len(root) :])
+
+
+def goes_by_order(spaces: Spaces) -> bool:
+    """Whether there is a mask whose flags would change their meaning with the action's order."""
+    if spaces.mask is None:
+        return False
+    own = [spaces.fields[index] for index in spaces.mask.fields]
+    return (root := root_in(own)) is None or not _is_named(own, root)
 
 
 def describe(fields: Sequence[ObservationField], root: Path, action: Action) -> Mask:
@@ -65,7 +73,7 @@ def describe(fields: Sequence[ObservationField], root: Path, action: Action) -> 
     own = {i: x for i, x in enumerate(fields) if x.path[: len(root)] == root}
     paths = {index: field.path[len(root) :] for index, field in own.items()}
     flags = _Flags(own)
-    is_whole = not is_named(own.values(), root) and flags.size(list(own)) == sum(action.counts)
+    is_whole = not _is_named(own.values(), root) and flags.size(list(own)) == sum(action.counts)
     if is_whole or not action.parts or not all(paths.values()):
         flags.add(list(own), action, root)
         return flags.mask()

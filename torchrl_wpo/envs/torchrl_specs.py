@@ -102,13 +102,13 @@ def innermost(env: EnvBase) -> EnvBase:
     return innermost(env.base_env) if isinstance(env, envs.TransformedEnv) else env
 
 
-def _transforms(holder: Any) -> Iterator[Any]:
+def transforms_in(holder: Any) -> Iterator[Any]:
     if isinstance(holder, envs.TransformedEnv):
-        yield from _transforms(holder.base_env)
-        yield from _transforms(holder.transform)
+        yield from transforms_in(holder.base_env)
+        yield from transforms_in(holder.transform)
     elif isinstance(holder, envs.Compose):
         for transform in holder:
-            yield from _transforms(transform)
+            yield from transforms_in(transform)
     elif not isinstance(holder, EnvBase):
         yield holder
 
@@ -116,7 +116,7 @@ def _transforms(holder: Any) -> Iterator[Any]:
 def bookkeeping(env: EnvBase) -> set[Path]:
     """The paths at or below which TorchRL lists, as observations, what are only records."""
     keys, base = ["info"], innermost(env)
-    for transform in _transforms(env):
+    for transform in transforms_in(env):
         if isinstance(transform, envs.StepCounter):
             keys += transform.step_count_keys
         elif isinstance(transform, envs.InitTracker):
@@ -134,29 +134,22 @@ def bookkeeping(env: EnvBase) -> set[Path]:
 
 def mask_path(env: EnvBase) -> Path | None:
     """The key that an ``ActionMask`` transform reads."""
-    masks = (transform for transform in _transforms(env) if isinstance(transform, envs.ActionMask))
+    masks = (
+        transform for transform in transforms_in(env) if isinstance(transform, envs.ActionMask)
+    )
     return next((as_path(mask.in_keys[1]) for mask in masks), None)
-
-
-def wraps_self_resetting_simulator(env: EnvBase) -> bool:
-    """Whether the simulator restarts its own copies, and TorchRL still calls ``reset`` for them."""
-    wraps = isinstance(innermost(env), IsaacLabWrapper) or _has(env, envs.VecGymEnvTransform)
-    return wraps and not _private.has_native_autoreset(env)
 
 
 def loses_last_observation(env: EnvBase) -> bool:
     """Whether an episode's last observation is only a filler, or the next episode's first."""
-    is_isaac_lab = isinstance(innermost(env), IsaacLabWrapper)
-    return is_isaac_lab or _private.has_native_autoreset(env) or _has(env, envs.AutoResetTransform)
-
-
-def _has(env: EnvBase, kind: type) -> bool:
-    return any(isinstance(transform, kind) for transform in _transforms(env))
+    if isinstance(innermost(env), IsaacLabWrapper) or _private.has_native_autoreset(env):
+        return True
+    return any(isinstance(each, envs.AutoResetTransform) for each in transforms_in(env))
 
 
 def time_limit(env: EnvBase) -> int | None:
     core = innermost(env)
-    limits = [each.max_steps for each in _transforms(env) if isinstance(each, envs.StepCounter)]
+    limits = [each.max_steps for each in transforms_in(env) if isinstance(each, envs.StepCounter)]
     if isinstance(core, envs.VmasWrapper):
         limits.append(core.max_steps)
     elif not isinstance(core, envs.SerialEnv | envs.ParallelEnv):  # they answer for any attribute

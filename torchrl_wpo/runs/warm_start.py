@@ -13,7 +13,6 @@ from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs import masks
-from torchrl_wpo.envs.actions import joined
 from torchrl_wpo.envs.spaces import ObservationField, Spaces
 from torchrl_wpo.migrations import read_spaces, upgrade_policy_state, upgrade_warm_start
 from torchrl_wpo.runs.saved_run import SavedRun
@@ -107,20 +106,14 @@ class WarmStart:
 
     def _in_the_order_of(self, old: Spaces, new: Spaces) -> Spaces:
         """The new spaces, with an action whose named parts come in the old policy's order."""
-        parts = {part.path: part for part in new.action.parts}
-        order = [part.path for part in old.action.parts]
-        if set(order) != set(parts) or order == list(parts):
+        action = new.action.in_the_order_of(old.action)
+        if action == new.action:
             return new
-        action = joined([parts[path] for path in order])
-        if new.mask is None:
-            return replace(new, action=action)
-        own = [new.fields[index] for index in new.mask.fields]
-        root = masks.root_in(own)
-        if root is None or not masks.is_named(own, root):
-            raise self._misfit(
-                "the action's keys, and so the flags of its mask, have another order"
-            )
-        return replace(new, action=action, mask=masks.describe(new.fields, root, action))
+        if masks.goes_by_order(new):
+            raise self._misfit("the action's keys, and so its mask's flags, have another order")
+        root = new.mask and masks.root_in([new.fields[index] for index in new.mask.fields])
+        mask = masks.describe(new.fields, root, action) if root else None
+        return replace(new, action=action, mask=mask)
 
     def load_policy(self, agent: Agent) -> None:
         """The action's bounds stay those of the new environment."""

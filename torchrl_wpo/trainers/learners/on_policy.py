@@ -16,6 +16,7 @@ from torchrl_wpo.modules import Normalizer
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
 
 CRITIC_MEMORY = "critic_memory"
+_REMEMBERED_BATCHES = 3  # the returns move as the policy learns, and their moments must keep up
 
 
 class OnPolicyLearner(Learner):
@@ -88,15 +89,21 @@ class OnPolicyLearner(Learner):
         return torch.zeros_like(mean) if self._value_head is None else mean, self._returns.scale
 
     @torch.no_grad()
-    def _follow_returns(self, targets: Tensor) -> None:
-        """Add value targets to the returns' moments, once the critic has been fitted to them."""
+    def _follow_returns(self, rows: TensorDictBase, targets: Tensor) -> None:
+        """Add ``targets`` to the returns' moments, and centre the critic and the rows on those."""
         (old_origin, old_unit), is_first = self._origin_and_unit(), self._returns.count == 0
+        if (head := self._value_head) is None:
+            self._returns.update(old_unit * targets)
+            return
+        self._returns.count.clamp_(max=_REMEMBERED_BATCHES * len(targets))
         self._returns.update(old_origin + old_unit * targets)
-        if (head := self._value_head) is not None:
-            origin, unit = self._origin_and_unit()
-            # The first values had no meaningful unit, so they start again from the mean.
-            head.weight.mul_(old_unit / unit).masked_fill_(is_first, 0)
-            head.bias.mul_(old_unit).add_(old_origin - origin).div_(unit).masked_fill_(is_first, 0)
+        origin, unit = self._origin_and_unit()
+        gain, shift = old_unit / unit, (old_origin - origin) / unit
+        rows.set("value_target", gain * rows.get("value_target") + shift)
+        rows.set("advantage", gain * rows.get("advantage"))
+        # The first values had no meaningful unit, so they start again from the mean.
+        head.weight.mul_(gain).masked_fill_(is_first, 0)
+        head.bias.mul_(gain).add_(shift).masked_fill_(is_first, 0)
 
     def _recall_values(self, rows: TensorDictBase) -> None:
         """Run a critic that has memory along each environment, from where it left that episode."""
@@ -124,7 +131,7 @@ class OnPolicyLearner(Learner):
         if self.agent.memory_size:
             raw.set("episode", episode_numbers(sub_batch["collector", "traj_ids"]).to(self.device))
         rows = self.estimate(raw).exclude("next")
-        targets = transitions_in(sub_batch, rows.get("value_target"))
+        self._follow_returns(rows, transitions_in(sub_batch, rows.get("value_target")))
         if self.agent.memory_size:
             rows.update(sub_batch.select(("collector", "mask"), strict=False).to(self.device))
             rows = windows(rows, self._sequence_length)
@@ -139,7 +146,6 @@ class OnPolicyLearner(Learner):
             out = mean_of(outputs)
         else:
             out = self.update(rows)
-        self._follow_returns(targets)
         self.observe(transitions_in(sub_batch, raw))  # only now, so that the batch was on-policy
         return out
 
