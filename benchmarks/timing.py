@@ -1,6 +1,7 @@
 """Timing rivals side by side."""
 
 import json
+import os
 import platform
 import statistics
 import time
@@ -67,9 +68,10 @@ def machine_kind(device: str) -> str:
 
 
 def report(name: str, results: dict[str, Any], device: str = "cpu") -> None:
-    """Print the results, and keep them in benchmarks/results."""
+    """Print the results, and keep them in benchmarks/results or in $BENCHMARK_RESULTS."""
     machine = torch.cuda.get_device_name() if device == "cuda" else platform.machine()
     record = {"machine": machine, "threads": torch.get_num_threads(), "torch": torch.__version__}
     text = json.dumps({**record, **results}, indent=1)
-    (Path(__file__).parent / "results" / f"{name}.json").write_text(text + "\n")
+    folder = Path(os.environ.get("BENCHMARK_RESULTS", Path(__file__).parent / "results"))
+    (folder / f"{name}.json").write_text(text + "\n")
     print(text)

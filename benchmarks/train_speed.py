@@ -29,7 +29,7 @@ def ours(settings: str, env: str, device: str, go_on: GoOn) -> None:
 
     endless = "total_frames=1e7 eval.episodes=1 eval.max_steps=1 algo.replay_size=1e5"
     endless += " algo.warmup_frames=1000"
-    quiet = f"log_interval={5 * ROUND} progress=false summary=false update.compile=true"
+    quiet = f"log_interval={5 * ROUND} progress=false summary=false"
     with tempfile.TemporaryDirectory() as folder:
         overrides = f"{settings} {endless} {quiet} device={device}".split()
         fit(env, *overrides, folder=folder, callbacks=[lambda row: not go_on(row.frames)])
@@ -78,6 +78,9 @@ def together(rivals: dict[str, Any], device: str, seconds: float) -> dict[str, i
     for name, train in rivals.items():
         rates[name] = context.Value("d", 0)
         arguments = train, device, seconds, ready, rates[name]
+        if len(rivals) == 1:
+            _rival(*arguments)
+            break
         processes.append(context.Process(target=_rival, args=arguments))
         processes[-1].start()
     for process in processes:
@@ -91,16 +94,20 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--alone", action="store_true", help="time only the default config")
     parser.add_argument("--seconds", type=float, default=90)
+    parser.add_argument("--eager", action="store_true", help="compile nothing")
     args = parser.parse_args()
+    compiles = f"update.compile={not args.eager}"
     os.environ["OMP_NUM_THREADS"] = "1"
     rivals = {
         "SBX": partial(peer, "sbx"),
         "Stable-Baselines3": partial(peer, "stable_baselines3"),
-        "equal settings, float32": partial(ours, f"{LIKE_THE_PEER} update.bfloat16=false"),
+        "equal settings, float32": partial(
+            ours, f"{LIKE_THE_PEER} {compiles} update.bfloat16=false"
+        ),
     }
     if machine_kind(args.device) == "cpu":
-        rivals["equal settings, bfloat16"] = partial(ours, LIKE_THE_PEER)
-    rivals = ({} if args.alone else rivals) | {"defaults": partial(ours, "")}
+        rivals["equal settings, bfloat16"] = partial(ours, f"{LIKE_THE_PEER} {compiles}")
+    rivals = ({} if args.alone else rivals) | {"defaults": partial(ours, compiles)}
     results: dict[str, dict[str, int]] = {}
     for env in ("HalfCheetah-v4", "Humanoid-v4"):
         bound = {name: partial(train, env) for name, train in rivals.items()}
@@ -108,7 +115,7 @@ def main() -> None:
         results[env] = {}
         for group in groups:
             results[env] |= together(group, args.device, args.seconds)
-    report(f"train_speed_{machine_kind(args.device)}", results, args.device)
+        report(f"train_speed_{machine_kind(args.device)}", results, args.device)
 
 
 if __name__ == "__main__":

@@ -100,9 +100,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("against", choices=TASKS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--eager", action="store_true", help="compile nothing")
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     tuned = {
-        "compile": True,
+        "compile": not args.eager,
         "cuda_graph": args.device == "cuda",
         "bfloat16": bfloat16_pays(torch.device(args.device)),
     }
@@ -114,17 +116,15 @@ def main() -> None:
         rivals = {kind.__name__: partial(make_discrete_update, kind) for kind in kinds}
     else:
         rivals[f"WPOLoss, {args.against}"] = partial(make_update, WPOLoss, family=args.against)
-    results = {}
+    results: dict[str, Any] = {"tuned": [name for name, on in tuned.items() if on]}
     for task in TASKS[args.against]:
         calls = {
             f"{name}, {mode}": make(task, args.device, **switches)
             for mode, switches in {"eager": {}, "tuned": tuned}.items()
             for name, make in rivals.items()
         }
-        results[task] = race(calls, rounds=15, repeats=10)
-    switches = [name for name, on in tuned.items() if on]
-    name = f"update_{args.against}_{machine_kind(args.device)}"
-    report(name, {"tuned": switches, **results}, args.device)
+        results[task] = race(calls, rounds=args.rounds, repeats=10)
+        report(f"update_{args.against}_{machine_kind(args.device)}", results, args.device)
 
 
 if __name__ == "__main__":
