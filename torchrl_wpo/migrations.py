@@ -61,7 +61,7 @@ _BY_NAME: list[tuple[str, tuple[str, ...], dict[str, Any]]] = [
     ("algo", ("wpo", "sac"), _OFF_POLICY),
     ("algo", ("wpo",), {"loss": _WPO_LOSS}),
     ("algo", ("trpo", "npg", "ppo"), {"center_values": False}),
-    ("algo", ("trpo", "npg"), {"critic_batch_size": None}),
+    ("algo", ("trpo", "npg"), {"critic_batch_size": None, "recent_share": 0}),
     ("algo", ("log_linear_npg", "q_npg"), {"backtrack": False}),
     ("policy", ("cholesky",), {"limit": "entries"}),
     ("policy", ("mixture", "custom"), {"block_fisher": False}),

@@ -11,6 +11,7 @@ algo:
   critic_steps: 20 # of Adam, in each update
   critic_batch_size: 4096 # the most rows in each of them but the first; null is the whole batch
   center_values: true # the critic measures values from the returns' mean
+  recent_share: 0.5 # states of earlier batches on which the KL is measured too, for each new one
   step_size: 1 # multiplies the loss's step
   schedule: constant # or geometric: the step size grows by 1/gamma in each update
   line_search:

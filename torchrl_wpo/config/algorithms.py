@@ -161,6 +161,7 @@ class NPGLossConfig(Schema):
 class NPGConfig(NaturalStepConfig):
     loss: NPGLossConfig
     center_values: bool
+    recent_share: Share
     critic_batch_size: BatchSize | None
     actor_hidden: list[Size]
     line_search: LineSearchConfig

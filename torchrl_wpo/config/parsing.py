@@ -94,11 +94,14 @@ def parse_config(values: Any) -> Config:
     return cfg
 
 
-def resolve_sizes(cfg: Config, envs: int) -> None:
-    """Work out the sizes for ``envs`` environments. A run saves the numbers."""
+def resolve_sizes(cfg: Config, envs: int, is_simulator: bool) -> None:
+    """Work out the sizes for ``envs`` copies, separate or in a simulator. A run saves the numbers."""
     for key, text in cfg.per_env.items():
         *parents, name = key.split(".")
-        value = automatic_size(key, cfg, envs) if text == "auto" else _value_for(key, text, envs)
+        if text == "auto":
+            value = automatic_size(key, cfg, envs, is_simulator)
+        else:
+            value = _value_for(key, text, envs)
         setattr(reduce(getattr, parents, cfg), name, value)
     cfg.per_env.clear()
     parse(Config, cfg.model_dump())  # the numbers must keep their limits

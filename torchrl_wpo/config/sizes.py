@@ -11,15 +11,15 @@ from torchrl_wpo.config.schema import Config
 
 _FEW, _MANY = 8, 1024
 _LEAST_WARM_UP, _MOST_WARM_UP = 1000, 5000
-# With a few copies, each on-policy algorithm's frames in all, and its steps in a batch.
+# Each on-policy algorithm's frames and batch with a few copies, and its horizon with many.
 _ON_POLICY = {
-    "trpo": (100_000, 2000),
-    "npg": (100_000, 2000),
-    "ppo": (100_000, 1000),
-    "log_linear_npg": (1_000_000, 4000),
-    "q_npg": (500_000, 5000),  # a pair that a batch lacks is fitted as Q = 0
+    "trpo": (100_000, 2000, 64),
+    "npg": (100_000, 2000, 64),
+    "ppo": (100_000, 1000, 32),
+    "log_linear_npg": (1_000_000, 4000, 32),
+    "q_npg": (500_000, 5000, 32),  # a pair that a batch lacks is fitted as Q = 0
 }
-_LEAST_HORIZON = 32  # steps of each copy, over which advantages are summed
+_ON_POLICY_STEPS = 4800  # of each of many copies
 _FISHER_ROWS = 4000
 
 
@@ -36,7 +36,7 @@ def training_per_evaluation(envs: int) -> float:
     return 10 * min(max(envs / _FEW - 1, 0), 1)
 
 
-def automatic_size(key: str, cfg: Config, envs: int) -> float:
+def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool) -> float:
     """The value of ``key``. The keys before it in ``parsing.SIZES`` have theirs already."""
     algo = cfg.algo
     sizes: dict[str, float] = {
@@ -57,12 +57,14 @@ def automatic_size(key: str, cfg: Config, envs: int) -> float:
             "algo.n_steps": round(_between(1, 3, envs)),
         }
     else:
-        total, batch = _ON_POLICY[algo.name]
+        total, batch, horizon = _ON_POLICY[algo.name]
+        # A simulator's frames are cheap, so its run grows from fewer copies on.
+        steps = _between(total / _FEW, _ON_POLICY_STEPS, envs) if is_simulator else _ON_POLICY_STEPS
         sizes |= {
-            "total_frames": max(total, 100 * _LEAST_HORIZON * envs),
-            "algo.frames_per_batch": max(batch, _LEAST_HORIZON * envs),
-            "algo.batch_size": max(100, _LEAST_HORIZON * envs // 10),
-            "algo.loss.fisher_fraction": min(1, _FISHER_ROWS / (_LEAST_HORIZON * envs)),
+            "total_frames": max(total, round(steps * envs)),
+            "algo.frames_per_batch": max(batch, horizon * envs),
+            "algo.batch_size": max(100, horizon * envs // 10),
+            "algo.loss.fisher_fraction": min(1, _FISHER_ROWS / (horizon * envs)),
         }
     if key not in sizes:
         raise RunError(f"{key}=auto is not valid: it should be a number.")

@@ -45,7 +45,7 @@ _MAX_TABLE_ENTRIES = 10**8
 def _resolve_sizes(cfg: Config, envs: RunEnvs) -> Schedule:
     """Give the config its sizes for these environments, and plan the run's evaluations."""
     count, is_default = count_envs(cfg, envs), cfg.per_env.get("total_frames") == "auto"
-    resolve_sizes(cfg, count)
+    resolve_sizes(cfg, count, has_own_batch(envs.first))
     if cfg.eval.interval != "auto":
         return Schedule(cfg.total_frames, cfg.eval.interval)
     if not (is_default or has_own_batch(envs.first)):  # a few separate copies play the episodes

@@ -67,7 +67,8 @@ def make_npg(cfg: Config, agent: Agent) -> OnPolicyLearner:
     update = natural_stepper(
         algo, agent, critic, options, critic_batch_size=algo.critic_batch_size, **search
     )
-    learner = gae_learner(cfg, agent, update, critic)
+    recent_share = 0 if agent.memory_size else algo.recent_share  # a state alone has no memory
+    learner = gae_learner(cfg, agent, update, critic, recent_share=recent_share)
     learner.chosen = {"loss": {"max_kl": options["max_kl"]}}
     return learner
 

@@ -14,6 +14,7 @@ from torchrl_wpo.collectors.collector import transitions_in
 from torchrl_wpo.data.sequences import episode_numbers, windows
 from torchrl_wpo.modules import Normalizer
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
+from torchrl_wpo.trainers.learners.recent_states import RecentStates
 
 CRITIC_MEMORY = "critic_memory"
 _REMEMBERED_BATCHES = 3  # the returns move as the policy learns, and their moments must keep up
@@ -33,6 +34,8 @@ class OnPolicyLearner(Learner):
         value_head: the critic's last layer, if its values are measured from the returns' mean. It
             is adjusted as that mean and the unit change, so that the values stay (PopArt, van
             Hasselt et al.). A critic that must itself reach a far mean saturates on its way there.
+        recent_share: the loss also gets this many rows of earlier batches for each new one. They
+            have no advantage, and the critic's own values. See :class:`RecentStates`.
         epochs: the passes over each batch, if it is split.
         batch_size: the rows of each update. With ``None``, one update takes the whole batch.
         sequence_length: the most steps through which a gradient flows, if there is memory.
@@ -49,6 +52,7 @@ class OnPolicyLearner(Learner):
         gamma: float,
         gae_lambda: float,
         value_head: nn.Linear | None = None,
+        recent_share: float = 0,
         epochs: int = 1,
         batch_size: int | None = None,
         sequence_length: int = 1,
@@ -60,7 +64,9 @@ class OnPolicyLearner(Learner):
         self._sequence_length, self._value_head = sequence_length, value_head
         # The unfinished episodes, and their memories.
         self._carried: tuple[Tensor, Tensor] | None = None
-        self._gamma = gamma
+        self._gamma, self._recent = gamma, None
+        if recent_share:
+            self._recent = self.parts["recent_states"] = RecentStates(recent_share)
         self._gae = GAE(
             gamma=gamma, lmbda=gae_lambda, value_network=None, vectorized=False, device=self.device
         )
@@ -105,6 +111,24 @@ class OnPolicyLearner(Learner):
         head.weight.mul_(gain).masked_fill_(is_first, 0)
         head.bias.mul_(gain).add_(shift).masked_fill_(is_first, 0)
 
+    @torch.no_grad()
+    def _with_earlier(self, rows: TensorDictBase, earlier: TensorDictBase | None) -> TensorDictBase:
+        """``rows``, and raw rows that only hold the policy and the critic near where they are."""
+        if earlier is None:
+            return rows
+        earlier = earlier.to(self.device).copy()
+        flat, *images = self.agent.pick(earlier)
+        distributions, _ = self.agent.distributions(flat, images)
+        earlier.set("action", self.agent.sample(distributions))
+        earlier.update(self.agent.log_probs(distributions, earlier.get("action")))
+        earlier.update(self.agent.inputs(earlier))
+        value = self._value(*self.agent.critic_view.pick(earlier))
+        advantage = torch.zeros_like(value)
+        if self.loss.normalize_advantage:
+            advantage += rows.get("advantage").mean()
+        earlier.update({"value_target": value, "advantage": advantage})
+        return torch.cat([rows.select(*earlier.keys()), earlier])  # type: ignore[list-item]
+
     def _recall_values(self, rows: TensorDictBase) -> None:
         """Run a critic that has memory along each environment, from where it left that episode."""
         encoder, network = self._value.encoder, self._value.network
@@ -137,6 +161,11 @@ class OnPolicyLearner(Learner):
             rows = windows(rows, self._sequence_length)
         else:
             rows = transitions_in(sub_batch, rows)
+        new = transitions_in(sub_batch, raw)
+        if self._recent is not None:
+            rows = self._with_earlier(rows, self._recent.rows)
+            keys = [key for view in self.agent.views for key in view.keys]
+            self._recent.add(new.select("action", *keys), sub_batch.shape[-1])
         if self._batch_size is not None:
             size = min(max(self._batch_size // rows[0].numel(), 1), len(rows))
             outputs = []
@@ -146,7 +175,7 @@ class OnPolicyLearner(Learner):
             out = mean_of(outputs)
         else:
             out = self.update(rows)
-        self.observe(transitions_in(sub_batch, raw))  # only now, so that the batch was on-policy
+        self.observe(new)  # only now, so that the batch was on-policy
         return out
 
 
