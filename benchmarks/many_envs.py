@@ -1,4 +1,4 @@
-"""TorchRL's batched Pendulum with 1,024 copies: learning, the rate of collection, and growth.
+"""TorchRL's batched Pendulum with default settings: learning, the rate of collection, and growth.
 
 python benchmarks/many_envs.py learning   # resumable; adds to results/many_envs.jsonl
 python benchmarks/many_envs.py collection
@@ -26,10 +26,9 @@ from torchrl_wpo.runs.run import open_run
 RESULTS = HERE / "results" / "many_envs.jsonl"
 ENV = ["env.factory=environments.pendulums", "env.observations=[circle,thdot]"]
 ARMS = {
-    "TRPO, 1,024 copies": "algo=trpo preset=many_envs +env.kwargs.count=1024",
-    "TRPO, 20 copies": "algo=trpo total_frames=300000 +env.kwargs.count=20",
-    "WPO, 1,024 copies": "preset=many_envs +env.kwargs.count=1024",
-    "WPO, 4 copies": "total_frames=8000 +env.kwargs.count=4",
+    f"{algo.upper()}, {count:,} copies": f"algo={algo} +env.kwargs.count={count}"
+    for algo in ("trpo", "wpo")
+    for count in (16, 1024)
 }
 
 
@@ -57,7 +56,7 @@ def learning(device: str, seeds: list[int]) -> None:
 def _run(algo: str, count: int, device: str, *overrides: str) -> Any:
     sizes = [f"+env.kwargs.count={count}", f"+env.kwargs.device={device}", "update.compile=false"]
     sizes += overrides
-    return open_run(*compose_run([f"algo={algo}", "preset=many_envs", *ENV, *sizes], {}, "unused"))
+    return open_run(*compose_run([f"algo={algo}", *ENV, *sizes], {}, "unused"))
 
 
 def collection(device: str) -> None:

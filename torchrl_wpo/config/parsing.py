@@ -95,7 +95,7 @@ def parse_config(values: Any) -> Config:
 
 
 def resolve_sizes(cfg: Config, envs: int, is_simulator: bool) -> None:
-    """Work out the sizes for ``envs`` copies, separate or in a simulator. A run saves the numbers."""
+    """Work out the sizes for ``envs`` copies, separate or in a simulator. A run saves them."""
     for key, text in cfg.per_env.items():
         *parents, name = key.split(".")
         if text == "auto":
