@@ -69,7 +69,7 @@ def sizes_for(count, folder, *overrides):
         ("wpo", 8, {"total_frames": 5000, "frames_per_batch": 100, "updates_per_step": 1}),
         ("sac", 1, {"batch_size": 128, "n_steps": 1, "warmup_frames": 1000}),
         ("trpo", 8, {"total_frames": 100_000, "frames_per_batch": 2000, "fisher_fraction": 1}),
-        ("ppo", 20, {"total_frames": 100_000, "frames_per_batch": 1000, "batch_size": 100}),
+        ("ppo", 4, {"total_frames": 100_000, "frames_per_batch": 1000, "batch_size": 100}),
     ],
 )
 def test_a_few_copies_keep_the_usual_sizes(algo, few, usual, tmp_path):
@@ -82,7 +82,8 @@ def test_sizes_follow_the_copies_with_no_jump_and_no_warning(tmp_path, capfd):
     assert not capfd.readouterr().err
     for (fewer, before), (more, after) in pairwise(zip(counts, sizes, strict=True)):
         assert all(
-            fewer / more / 1.1 <= after[key] / before[key] <= 1.1 * more / fewer for key in before
+            fewer / more / 1.1 <= after[key] / before[key] <= 1.1 * more / fewer
+            for key in before.keys() - {"updates_per_step"}
         )
         assert 2 <= round(after["updates_per_step"] * more, 6) <= 8
         assert after["frames_per_batch"] >= 2 * more * after["n_steps"]

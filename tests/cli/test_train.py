@@ -118,7 +118,15 @@ def test_a_sweep(sweep, tmp_path):
 
 @pytest.mark.parametrize(("envs", "warned"), [(34, False), (50, True)])
 def test_a_batch_too_short_for_its_returns_is_pointed_out(envs, warned, tmp_path, capfd):
-    run(tmp_path, *TINY, CLOCK, "total_frames=1", "algo.n_steps=3", f"env.num_envs={envs}")
+    run(
+        tmp_path,
+        *TINY,
+        CLOCK,
+        "total_frames=1",
+        "algo.n_steps=3",
+        "algo.frames_per_batch=100",
+        f"env.num_envs={envs}",
+    )
     assert ("algo.frames_per_batch to 150" in capfd.readouterr().err) == warned
 
 

@@ -265,7 +265,7 @@ class Licensed(Clock):
         super().__init__()
 
 if __name__ == "__main__":
-    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_start_method("forkserver", force=True)
     multiprocessing.set_forkserver_preload(["torchrl_wpo.train"])
     for fails in (False, True):
         gym.register(f"Licensed{fails}-v0", "__main__:Licensed", kwargs={"fails": fails})

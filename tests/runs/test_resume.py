@@ -246,7 +246,10 @@ def test_runs_of_every_format_still_open(stored, tmp_path, capsys):
     assert resume(folder, "total_frames=600")["frames"] == 600
     assert load(folder, trust=True).in_keys == inputs
     if "spaces" in before:  # format 1 does not describe them
-        assert_contains(metadata(checkpoints(folder)[600])["spaces"], before["spaces"])
+        now = metadata(checkpoints(folder)[600])["spaces"]
+        if isinstance(before["spaces"]["mask"], int):  # it named the mask's one array
+            assert now["mask"]["fields"] == [before["spaces"].pop("mask")]
+        assert_contains(now, before["spaces"])
     assert result(folder)["eval_return"] == evaluated()
 
 
