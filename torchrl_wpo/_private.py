@@ -126,7 +126,8 @@ def after_each_step(env: Any, visit: Callable[[TensorDictBase], None]) -> Iterat
 @contextmanager
 def without_resets(env: Any) -> Iterator[None]:
     """Within it, a reset leaves the environment alone, and shows what its latest step showed."""
-    step, keys, shown = env._step, env.observation_keys, []
+    step, keys = env._step, env.observation_keys
+    shown: list[TensorDictBase] = []
 
     def remember(state: TensorDictBase) -> TensorDictBase:
         after = step(state)

@@ -81,10 +81,8 @@ def test_sizes_follow_the_copies_with_no_jump_and_no_warning(tmp_path, capfd):
     sizes = [sizes_for(n, tmp_path / str(n), "algo.actor_hidden=[8]") for n in counts]
     assert not capfd.readouterr().err
     for (fewer, before), (more, after) in pairwise(zip(counts, sizes, strict=True)):
-        assert all(
-            fewer / more / 1.1 <= after[key] / before[key] <= 1.1 * more / fewer
-            for key in before.keys() - {"updates_per_step"}
-        )
+        for key in before.keys() - {"updates_per_step"}:
+            assert 1 <= after[key] / before[key] <= (more / fewer) ** 1.25, key
         assert 2 <= round(after["updates_per_step"] * more, 6) <= 8
         assert after["frames_per_batch"] >= 2 * more * after["n_steps"]
 

@@ -278,7 +278,7 @@ def test_workers_know_a_scripts_ids_and_one_that_cannot_start_ends_the_script(tm
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "script.py"]
     done = subprocess.run(
-        command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=200
+        command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=120
     )
     assert "frames 312" in done.stdout
     assert done.returncode == 1

@@ -1,13 +1,15 @@
 """The advantages and the trust region of the algorithms that learn from each batch once."""
 
+import counting
+import cue
 import pytest
 import torch
 from commands import CLOCK, TINY_ON_POLICY, TINY_TRPO, run
-from folders import chosen, metric
+from folders import chosen, metric, result, saved
 from torch import nn
 from torchrl.objectives import ClipPPOLoss
 
-from torchrl_wpo import fit
+from torchrl_wpo import NPGLoss, fit
 
 SIGNS = "env.factory=action_envs.Signs"
 
@@ -56,3 +58,44 @@ def test_advantages_stop_at_a_truncation(before_each_call, tmp_path):
 def test_the_logged_kl_of_trpo_is_within_its_limit(tmp_path):
     run(tmp_path, *TINY_TRPO)
     assert all(0.002 < kl <= 0.01 for _, kl in metric(tmp_path, "train/kl"))
+
+
+COUNTED = [*TINY_TRPO, "algo.normalize_observations=false", "algo.frames_per_batch=24"]
+COUNTED += ["total_frames=96", "eval.share_env=false"]
+
+
+def test_centred_targets_stand_for_the_true_returns(before_each_call, tmp_path):
+    """Each batch holds two whole episodes of each copy, and the second terminates."""
+    batches = []
+    before_each_call(NPGLoss, "forward", lambda _, batch: batches.append(batch[:24].clone()))
+    fit(lambda: counting.Native(True), *COUNTED, "algo.gae_lambda=1", folder=tmp_path)
+    moments, rows = saved(tmp_path)["learner"]["returns"], batches[-1]
+    targets = moments["mean"] + moments["variance"].sqrt() * rows["value_target"][:, 0]
+    _, episode, time = rows["observation"].unbind(-1)
+    returns = torch.tensor([1 + 0.99 * 2 + 0.99**2 * 3, 2 + 0.99 * 3, 3])[time.long()]
+    ends = episode % 2 == 1
+    torch.testing.assert_close(targets[ends].float(), returns[ends])
+    assert abs(rows["value_target"].mean()) < 1 < moments["mean"]
+
+
+def test_a_far_mean_does_not_hide_the_differences_between_states(tmp_path):
+    fit(lambda: cue.Paid(shift=1e4), *cue.TRPO, "log_interval=400", folder=tmp_path)
+    assert metric(tmp_path, "train/loss_critic")[-1][1] < 2
+    assert result(tmp_path)["eval_return"] - 1e4 > -0.05
+
+
+def test_earlier_states_join_the_batch_with_no_advantage(before_each_call, tmp_path):
+    batches = []
+    before_each_call(NPGLoss, "forward", lambda _, batch: batches.append(batch.clone()))
+    fit(lambda: counting.Native(True), *COUNTED, folder=tmp_path)
+    new, earlier = batches[-1].split([24, 12])
+    assert earlier["observation"][:, 1].max() < new["observation"][:, 1].min()
+    torch.testing.assert_close(earlier["advantage"], batches[-1]["advantage"].mean().expand(12, 1))
+
+
+def test_the_critic_takes_its_later_steps_on_some_rows(before_each_call, tmp_path):
+    sizes = []
+    before_each_call(NPGLoss, "critic_loss", lambda _, batch: sizes.append(len(batch)))
+    options = ["algo.critic_steps=4", "algo.critic_batch_size=7", "total_frames=100"]
+    fit(*TINY_TRPO, *options, folder=tmp_path)
+    assert sizes[-3:] == [7, 7, 7]

@@ -55,7 +55,7 @@ class WorkerCollector(TransitionCollector):
 
 
 class _WeightSync(SharedMemWeightSyncScheme):
-    """TorchRL's own would wait minutes for a worker that has died, or for ever at exit."""
+    """TorchRL's own would wait minutes for a worker that has died, and for ever to send to one."""
 
     def init_on_sender(self, *arguments: Any, **options: Any) -> None:
         super().init_on_sender(*arguments, **options)
@@ -77,13 +77,13 @@ class _Watched:
     """
 
     procs: Any
-    shutdown: Any
 
     def __init__(self, *arguments: Any, report: Path, **options: Any) -> None:
         self._report, self.procs = report, []
         options |= {"collector_class": partial(WorkerCollector, report=report)}
         # Atomic, so that a worker never acts on half of an update.
-        options |= {"weight_sync_schemes": {"policy": _WeightSync(atomic=True)}}
+        self._weight_sync = _WeightSync(atomic=True)
+        options |= {"weight_sync_schemes": {"policy": self._weight_sync}}
         with self._naming_failures():
             super().__init__(*arguments, use_buffers=False, **options)  # type: ignore[call-arg]
 
@@ -92,6 +92,11 @@ class _Watched:
             for batch in super().iterator():  # type: ignore[misc]
                 self.check_workers()
                 yield batch
+
+    def shutdown(self, timeout: float | None = None, **options: Any) -> None:
+        # Left to its finaliser, this would start a thread as Python exits, and wait for ever.
+        self._weight_sync.shutdown()
+        super().shutdown(timeout, **options)  # type: ignore[misc]
 
     def check_workers(self) -> None:
         if failure := self._failure():

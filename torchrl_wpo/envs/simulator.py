@@ -40,7 +40,9 @@ def declared_limit(env: Any) -> int | None:
     limits = [_attribute(env, name) for name in _LIMITS]
     limits.append(config.get(_LIMITS[0]) if isinstance(config, Mapping) else None)
     limits.append(getattr(_attribute(env, "spec"), _LIMITS[0], None))
-    return next((int(limit) for limit in limits if isinstance(limit, Integral) and limit > 0), None)
+    return next(
+        (int(limit) for limit in limits if isinstance(limit, Integral) and int(limit) > 0), None
+    )
 
 
 def is_simulator(env: Any) -> bool:

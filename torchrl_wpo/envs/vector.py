@@ -41,6 +41,7 @@ class VectorEnvs(EnvBase):
         self.has_idle_steps = simulator.mode is AutoresetMode.NEXT_STEP
         declare_specs(self, spaces, *([IDLE] if self.has_idle_steps else []))
         self._next_seed: int | None = None
+        self._mask_source = next((field.source for field in spaces.fields if field.source), None)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the next reset, and return the seed with which further copies would go on."""
@@ -108,9 +109,8 @@ class VectorEnvs(EnvBase):
 
     def _arrays(self, observation: Any, info: Any, done: Tensor | None = None) -> list[Tensor]:
         """A copy of each field, since the simulator may overwrite its own."""
-        sources = {field.source for field in self.spaces.fields} - {""}
-        mask = self.simulator.given_mask(*sources, info) if sources else None
-        if sources and mask is None and done is not None and done.all():
+        mask = self.simulator.given_mask(self._mask_source, info) if self._mask_source else None
+        if self._mask_source and mask is None and done is not None and done.all():
             pairs = zip(self.spaces.fields, self._shown, strict=True)
             return [old if x.source else self._array(observation, x) for x, old in pairs]
         given = {} if mask is None else {MASK: mask}
@@ -120,10 +120,9 @@ class VectorEnvs(EnvBase):
         """The last observations of the episodes that have just ended, if ``info`` has them."""
         names = _LAST_OBSERVATION if isinstance(info, Mapping) else ()
         last = next((info[name] for name in names if name in info), None)
-        sources = {field.source for field in self.spaces.fields} - {""}
-        if last is None or "method" in sources:
+        if last is None or self._mask_source == "method":
             return None
-        if sources and self.simulator.given_mask("info", info.get("final_info")) is None:
+        if self._mask_source and self.simulator.given_mask("info", info.get("final_info")) is None:
             return None
         return self._arrays(last, info.get("final_info"))
 

@@ -43,7 +43,8 @@ class _Rows(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Any, ...]:
         agent, read = self.agent, self.agent.observations
-        arrays, required = [], []
+        arrays: list[Tensor] = []
+        required: list[tuple[Tensor, str]] = []
         for array, field in zip(inputs, read.fields, strict=False):
             arrays.append(as_held(array, field))
             required += requirements(array, arrays[-1], field)
@@ -87,11 +88,11 @@ class _AnyBatch(nn.Module):
         batch = torch.stack(batches).sum(0)  # which refuses batches that differ
         out = self.rows(*rows)
         likes = []
-        for array in agent.actions.action.arrays:
+        for part in agent.actions.action.arrays:
             like = batch
-            for _ in array.shape:
+            for _ in part.shape:
                 like = like.unsqueeze(-1)
-            likes.append(like * torch.zeros(array.shape))
+            likes.append(like * torch.zeros(part.shape))
         if agent.memory_size:
             likes.append(inputs[-1])
         return _as_returned(agent, [x.reshape_as(like) for x, like in zip(out, likes, strict=True)])
