@@ -1,5 +1,6 @@
 """Collectors in other processes, whose failures end the run at once and name their cause."""
 
+import sys
 import time
 import traceback
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from torchrl.weight_update import SharedMemWeightSyncScheme
 from torchrl_wpo import _private
 from torchrl_wpo.collectors.collector import TransitionCollector
 
+_NO_FILE = "<dynamic-code>"
 _SECONDS_TO_STOP = 3  # for the other workers, once one has failed
 
 
@@ -39,8 +41,11 @@ class WorkerCollector(TransitionCollector):
             raise
 
     def _write_report(self) -> None:
-        if self._report is not None:
-            self._report.write_text(traceback.format_exc(), "utf-8")
+        if self._report is None:
+            return
+        # A script's classes reach a worker through cloudpickle, which drops their file's name.
+        script = getattr(sys.modules["__main__"], "__file__", _NO_FILE)
+        self._report.write_text(traceback.format_exc().replace(_NO_FILE, script), "utf-8")
 
     def iterator(self) -> Iterator[TensorDictBase]:
         try:
