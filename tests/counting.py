@@ -14,6 +14,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
+from gymnasium.wrappers.vector import DictInfoToList
 from tensordict import TensorDict
 from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import EnvBase, GymWrapper
@@ -96,6 +97,17 @@ class NativeVector(gym.vector.VectorEnv):
         return self.counter.seen.numpy(), *(value.numpy() for value in outcome), {}
 
 
+class UndeclaredVector(NativeVector):
+    """It restarts a copy in the same step, and only its ``final_obs`` shows that."""
+
+    def step(self, action):
+        outcome = self.counter.advance()
+        done = outcome[1] | outcome[2]
+        info = {"final_obs": self.counter.seen.numpy().copy()} if done.any() else {}
+        self.counter.restart(done)
+        return self.counter.seen.numpy(), *(value.numpy() for value in outcome), info
+
+
 class IsaacLike(gym.Env):
     """Its step restarts the copies that have ended, and then observes."""
 
@@ -120,6 +132,22 @@ class IsaacLike(gym.Env):
     def end(self, done):
         self.counter.restart(done)
         return {}
+
+
+class BareTensors(gym.Env):
+    """Only ``num_envs`` says that it has a batch, and it returns a TensorDict."""
+
+    num_envs, observation_space, action_space = COPIES, spaces.Dict(policy=SEEN), ACTION
+
+    def __init__(self, together):
+        self.inner = IsaacLike(together)
+
+    def reset(self, seed=None, options=None):
+        return TensorDict(self.inner.reset()[0], COPIES), {}
+
+    def step(self, action):
+        observation, *rest = self.inner.step(action)
+        return TensorDict(observation, COPIES), *rest
 
 
 class ManiSkillLike(IsaacLike):
@@ -221,6 +249,9 @@ ROUTES = {
     "same step": (partial(vector, AutoresetMode.SAME_STEP, copy=False), True),
     "disabled": (partial(vector, AutoresetMode.DISABLED), True),
     "native vector": (NativeVector, True),
+    "same step, undeclared": (UndeclaredVector, True),
+    "infos in a list": (lambda x: DictInfoToList(vector(AutoresetMode.SAME_STEP, x)), True),
+    "bare tensors": (BareTensors, False),
     "Isaac Lab": (IsaacLike, False),
     "Isaac Lab, wrapped by make": (lambda x: gym.wrappers.OrderEnforcing(IsaacLike(x)), False),
     "ManiSkill": (ManiSkillLike, True),

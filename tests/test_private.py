@@ -281,6 +281,12 @@ def test_a_wrapped_simulator_is_left_alone_and_its_last_step_forgotten():
     assert not env.reset()["observation"][:, 2].any()
 
 
+def test_with_wrapper():
+    env = GymEnv("Pendulum-v1")
+    _private.with_wrapper(env, partial(gym.wrappers.TimeLimit, max_episode_steps=2))
+    assert len(env.rollout(5)) == 2
+
+
 def test_time_limit_of():
     assert _private.time_limit_of(gym.wrappers.TimeLimit(counting.Single(False), 7)) == 7
 

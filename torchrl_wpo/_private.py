@@ -125,17 +125,31 @@ def after_each_step(env: Any, visit: Callable[[TensorDictBase], None]) -> Iterat
 
 @contextmanager
 def without_resets(env: Any) -> Iterator[None]:
-    """Within it, a reset leaves the environment alone, and shows what its latest step showed."""
-    step, keys = env._step, env.observation_keys
-    shown: list[TensorDictBase] = []
+    """Within it, a reset leaves the environment alone, and shows what its latest step showed.
+
+    The exception is a reset of all copies after a step that did not end them all.
+    """
+    step, reset = env._step, env._reset
+    latest: list[TensorDictBase] = []
 
     def remember(state: TensorDictBase) -> TensorDictBase:
-        after = step(state)
-        shown[:] = [after.select(*keys, strict=False).clone()]
-        return after.clone()  # TorchRL writes NaN into it, and it may be the simulator's memory
+        latest[:] = [step(state).clone()]
+        return latest[0].clone()  # TorchRL writes NaN into it, and it may be the simulator's memory
 
-    with mock.patch.multiple(env, _step=remember, _reset=lambda *_, **__: shown.pop()):
+    def show(request: TensorDictBase | None, **options: Any) -> TensorDictBase:
+        which = None if request is None else request.get("_reset", None)
+        if which is not None and which.all() and not latest[0].get("done").all():
+            return reset(request, **options)
+        return latest[0].select(*env.observation_keys, strict=False)
+
+    with mock.patch.multiple(env, _step=remember, _reset=show):
         yield
+
+
+def with_wrapper(env: Any, wrap: Callable[[Any], Any]) -> Any:
+    """Put a wrapper around the environment that a ``GymWrapper`` holds, and return it."""
+    env._env = wrap(env._env)
+    return env._env
 
 
 def forget_last_step(transform: Any) -> None:

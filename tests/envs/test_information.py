@@ -43,9 +43,12 @@ def test_constant_features_survive_float32(jitter, tmp_path):
     exported = torch.export.load(tmp_path / "policy.pt2").module()
     for actions in (
         policy.predict(seen.astype("float32")),
+        policy.predict(seen.astype("float32").tolist()),
         exported(torch.tensor(seen).float()).detach(),
     ):
         assert np.square(np.array(actions[:, 0].tolist()) - cues).mean() < 0.04
+    rounded = Shown(box(-np.inf, np.inf, (4,)), lambda c: np.float32([c, *CONSTANTS]))
+    assert policy.evaluate(rounded).mean() > -0.04
     if not jitter:
         assert np.array_equal(policy.predict(seen * [1, 5, -1, 1e9]), policy.predict(seen))
 
@@ -101,6 +104,7 @@ def fading(c):
     [
         (box(0, 255, (16, 16, 3), np.uint8), one_pixel),
         (box(-np.inf, np.inf, (32, 32)), table),
+        (box(0, 2e9, (32, 32), np.float64), lambda c: table(c).astype(float) + 1.7e9),
         (box(0, 255, (16, 16, 3), np.uint8), fading),
     ],
 )

@@ -123,6 +123,17 @@ def test_a_vector_environment_gives_each_copys_mask(form, source, mode, tmp_path
     assert (allowed == (1 if form == "one choice" else 2)).all()
 
 
+@pytest.mark.parametrize("source", ["info", "method"])
+def test_a_mask_is_obeyed_behind_torchrls_transforms(source, tmp_path):
+    class FromZero(Forced):
+        def __init__(self):
+            super().__init__("one choice", source)
+            self.action_space = spaces.Discrete(4)
+
+    wrappers = "env.wrappers=[torchrl.envs.RewardSum]"
+    assert fit(FromZero, *TINY, *SHORT, wrappers, folder=tmp_path).eval_return == 3
+
+
 def test_a_part_may_have_no_mask(tmp_path):
     class Partly(Forced):
         def observe(self):

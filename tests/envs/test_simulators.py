@@ -10,9 +10,9 @@ import pytest
 import torch
 from commands import NO_UPDATES, TINY, TINY_ON_POLICY, TINY_TRPO
 from counting import COPIES, COUNTERS, ROUTES, length_of
-from folders import metric, replay, saved
+from folders import chosen, metric, replay, saved
 from gymnasium.vector import AutoresetMode
-from torchrl.envs import MultiThreadedEnv, VmasEnv
+from torchrl.envs import MultiThreadedEnv, StepCounter, TransformedEnv, VmasEnv
 from torchrl.envs.libs.gym import convert_box_spec, register_gym_spec_conversion
 from torchrl.objectives import ClipPPOLoss
 
@@ -158,6 +158,23 @@ def test_envpool_gives_only_steps_that_follow_the_pendulums_law(make, tmp_path):
     assert (rows["next", "reward"] < 0).all()
     assert not rows["next", "terminated"].any()
     assert rows["next", "done"].sum() == 4 * (len(rows) // 4 // 7)
+
+
+def test_envpools_largest_integer_is_no_time_limit(tmp_path):
+    envpool = pytest.importorskip("envpool")
+    fit(
+        envpool.make_gymnasium("Blackjack-v1", num_envs=4),
+        *RAW,
+        "eval.max_steps=auto",
+        folder=tmp_path,
+    )
+    assert chosen(tmp_path)["eval"]["max_steps"] == 10_000
+
+
+def test_a_step_counter_still_resets_a_simulator_that_would_go_on(tmp_path):
+    env = TransformedEnv(counting.wrapped_vector(AutoresetMode.SAME_STEP, True), StepCounter(2))
+    fit(env, *RAW, folder=tmp_path)
+    assert set(replay(tmp_path)["observation"][:, 2].tolist()) == {0, 1}
 
 
 def test_vmas_bootstraps_at_its_time_limit(tmp_path):

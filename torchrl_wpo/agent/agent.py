@@ -160,7 +160,9 @@ class Agent(View):
     ) -> tuple[Tensor, Tensor | None]:
         """The deterministic action and the new memory, from the actor's raw arrays."""
         read = self.observations
-        distributions, memory = self.distributions(read(*arrays), read.images(*arrays), memory)
+        distributions, memory = self.distributions(
+            self.unrounded(read(*arrays)), read.images(*arrays), memory
+        )
         return self.likeliest(distributions), memory
 
     def forward(self, *observations: Tensor) -> Tensor:

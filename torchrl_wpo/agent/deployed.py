@@ -149,7 +149,7 @@ class Deployed(TensorDictModule):
         rows = pushed(self._fields, stacks, rows, starts)
         flat = read(*rows)
         read.check(flat)
-        parts, memory = agent.distributions(flat, read.images(*rows), memory)
+        parts, memory = agent.distributions(agent.unrounded(flat), read.images(*rows), memory)
         action = agent.actions(agent.sample(parts)) if explores else agent.likeliest(parts)
         named = zip(read.keys, rows, self._fields, strict=True)
         kept = {key: stack for key, stack, field in named if field.stack > 1}

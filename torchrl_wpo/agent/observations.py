@@ -16,6 +16,7 @@ from torchrl_wpo.geometry.shapes import where_rows
 from torchrl_wpo.modules import Normalizer
 
 T = TypeVar("T")
+_FAR = 10  # standard deviations
 _IMAGES_AT_ONCE = 64  # their moments are taken in float64, which is eight times their bytes
 
 
@@ -70,6 +71,15 @@ class _MaskReader(nn.Module):
         return flat.index_select(-1, self.columns) != self.forbidding
 
 
+def _rounding_errors(field: ObservationField) -> list[float]:
+    """The field's features, when its origin is given after a rounding to float32."""
+    if not field.origin or field.dtype != "float64":
+        return [0.0] * field.size
+    origin = torch.tensor(field.origin, dtype=torch.float64)
+    unit = torch.tensor(field.unit or 1, dtype=torch.float64)
+    return ((origin.float() - origin) / unit).nan_to_num(0, 0, 0).tolist() * field.stack
+
+
 def image_dtype(field: ObservationField) -> torch.dtype:
     return torch.uint8 if field.dtype in ("uint8", "bool") else torch.float32
 
@@ -96,7 +106,11 @@ class ObservationReader(nn.Module):
         image_fields: the images among them, by their keys.
         size: the length of the vector.
         discrete: whether every array is discrete.
+        rounded_origin: the vector of the first observation after a rounding to float32, if that
+            can change it.
     """
+
+    rounded_origin: Tensor | None
 
     def __init__(self, spaces: Spaces, critic: bool = False) -> None:
         super().__init__()
@@ -117,6 +131,10 @@ class ObservationReader(nn.Module):
             self._mask = _MaskReader(spaces.mask, spans)
         self.discrete = all(field.discrete or field.source for field in self.fields)
         self.readers = nn.ModuleList(map(_FieldReader, self._columns))
+        tables = {key: _FieldReader(x) for key, x in self.image_fields.items() if x.origin}
+        self._tables = nn.ModuleDict(tables)
+        rounded = torch.tensor([x for field in self._columns for x in _rounding_errors(field)])
+        self.register_buffer("rounded_origin", rounded if rounded.any() else None, persistent=False)
 
     def select(self, values: Sequence[T]) -> list[T]:
         """Those of ``values``, which has one for each field of the spaces, that it reads."""
@@ -131,8 +149,13 @@ class ObservationReader(nn.Module):
 
     def images(self, *observations: Tensor) -> list[Tensor]:
         """Each image as ``[..., channels, height, width]``. Bytes stay bytes."""
-        pairs = zip(observations, self.fields, strict=True)
-        return [_channels_first(value, field) for value, field in pairs if field.image]
+        images = []
+        for value, field, key in zip(observations, self.fields, self.keys, strict=True):
+            if key in self._tables:
+                value = self._tables[key](value).reshape(value.shape)
+            if field.image:
+                images.append(_channels_first(value, field))
+        return images
 
     def arrays(self, tensordict: TensorDictBase) -> list[Tensor]:
         return [tensordict.get(key) for key in self.keys]
@@ -232,6 +255,18 @@ class View(nn.Module):
     def standardize(self, flat: Tensor, images: Sequence[Tensor] = ()) -> list[Tensor]:
         pairs = zip(self.image_normalizers, images, strict=True)
         return [self.normalizer(flat), *(_standard(normalizer, x) for normalizer, x in pairs)]
+
+    def unrounded(self, flat: Tensor) -> Tensor:
+        """``flat``, with the mean in place of each feature that float32 has thrown far off.
+
+        A float64 feature may vary by far less than that rounding, which would then swamp it.
+        """
+        rounded, normalizer = self.observations.rounded_origin, self.normalizer
+        if rounded is None or not isinstance(normalizer, Normalizer):
+            return flat
+        mean = normalizer.mean.float()
+        is_far = (rounded != 0) & ((rounded - mean).abs() > _FAR * normalizer.scale)
+        return torch.where(is_far & (flat == rounded), mean, flat)
 
     def standardized(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         flat, *images = self.pick(rows)

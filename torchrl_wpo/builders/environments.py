@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.wrappers import vector as vector_wrappers
 from torchrl.envs import (
     DMControlEnv,
     EnvBase,
@@ -38,7 +39,14 @@ from torchrl_wpo.envs.vector import VectorEnvs
 DM_CONTROL = "dm_control/"
 _PIXELS = 84
 _log = logging.getLogger(__name__)
-_STATEFUL = (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward, VecNorm, VecNormV2)
+_STATEFUL = (
+    gym.wrappers.NormalizeObservation,
+    gym.wrappers.NormalizeReward,
+    vector_wrappers.NormalizeObservation,
+    vector_wrappers.NormalizeReward,
+    VecNorm,
+    VecNormV2,
+)
 
 
 @cache

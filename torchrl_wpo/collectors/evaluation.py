@@ -79,7 +79,7 @@ def _play(
         if not all(part[alive].isfinite().all() for part in (flat, *images)):
             raise NotFinite("An observation of the evaluation")
         read.check(flat[alive])
-        distributions, memory = agent.distributions(flat, images, memory)
+        distributions, memory = agent.distributions(agent.unrounded(flat), images, memory)
         layout.write_action(state, agent.likeliest(distributions))
         if isinstance(env, SerialEnvs):  # its copies can wait once their episodes have ended
             after = state = env.step(state.set("_step", alive)).get("next")

@@ -28,12 +28,9 @@ def _between(few: float, many: float, envs: int) -> float:
     return few * (many / few) ** math.log(min(max(envs, _FEW), _MANY) / _FEW, _MANY / _FEW)
 
 
-def training_per_evaluation(envs: int) -> float:
-    """The frames of training that pay for each frame of evaluation.
-
-    With a few copies there are so many updates for each frame that an evaluation costs little.
-    """
-    return 10 * min(max(envs / _FEW - 1, 0), 1)
+def share_of_growth(envs: int) -> float:
+    """How far a run grows to pay for its evaluation: 0 up to 8 copies, and 1 from 16."""
+    return min(max(math.log2(envs / _FEW), 0), 1)
 
 
 def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool) -> float:
@@ -60,11 +57,12 @@ def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool) -> floa
         total, batch, horizon = _ON_POLICY[algo.name]
         # A simulator's frames are cheap, so its run grows from fewer copies on.
         steps = _between(total / _FEW, _ON_POLICY_STEPS, envs) if is_simulator else _ON_POLICY_STEPS
+        rows = min(horizon * envs, algo.frames_per_batch)
         sizes |= {
             "total_frames": max(total, round(steps * envs)),
             "algo.frames_per_batch": max(batch, horizon * envs),
-            "algo.batch_size": max(100, horizon * envs // 10),
-            "algo.loss.fisher_fraction": min(1, _FISHER_ROWS / (horizon * envs)),
+            "algo.batch_size": max(100, rows // 10),
+            "algo.loss.fisher_fraction": min(1, _FISHER_ROWS / rows),
         }
     if key not in sizes:
         raise RunError(f"{key}=auto is not valid: it should be a number.")

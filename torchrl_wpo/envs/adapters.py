@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, SerialEnv
 
+from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import gym_spaces, masks, torchrl_specs
 from torchrl_wpo.envs.actions import Action
@@ -44,6 +45,34 @@ def exactly(value: np.ndarray, field: ObservationField) -> np.ndarray:
     return held
 
 
+def _given_mask(env: gym.Env, info: Any, source: str) -> Any:
+    """The latest mask from ``"info"`` or from the ``"method"``, or ``None``."""
+    if source == "info":
+        return masks.in_info(info)
+    method = env.get_wrapper_attr(masks.METHOD) if env.has_wrapper_attr(masks.METHOD) else None
+    return method() if callable(method) else method
+
+
+def _mask_array(mask: Any, field: ObservationField, ended: bool) -> np.ndarray:
+    if mask is None and ended:
+        return np.ones(field.shape, field.dtype)
+    return as_array(field.pick({MASK: mask}), field)
+
+
+class _KeepsInfo(gym.Wrapper):
+    """Holds the latest ``info``, which TorchRL's wrapper drops."""
+
+    info: Any = None
+
+    def reset(self, **options: Any) -> Any:
+        observation, self.info = self.env.reset(**options)
+        return observation, self.info
+
+    def step(self, action: Any) -> Any:
+        *outcome, self.info = self.env.step(action)
+        return (*outcome, self.info)
+
+
 class GymAdapter:
     """A Gymnasium environment. Of its ``info``, only a mask is read."""
 
@@ -63,12 +92,7 @@ class GymAdapter:
         return result[0]
 
     def given_mask(self, source: str) -> Any:
-        """The latest mask from ``"info"`` or from the ``"method"``, or ``None``."""
-        if source == "info":
-            return masks.in_info(self._info)
-        has_method = self.env.has_wrapper_attr(masks.METHOD)
-        method = self.env.get_wrapper_attr(masks.METHOD) if has_method else None
-        return method() if callable(method) else method
+        return _given_mask(self.env, self._info, source)
 
     def step(self, action: Action, values: Sequence[Any]) -> tuple[Any, float, bool, bool]:
         """The observation, the reward, and whether the episode terminated or was cut short.
@@ -94,9 +118,7 @@ class GymAdapter:
 
     def array(self, observation: Any, field: ObservationField) -> np.ndarray:
         if field.source:
-            observation = {MASK: self.given_mask(field.source)}
-            if observation[MASK] is None and self._ended:
-                return np.ones(field.shape, field.dtype)
+            return _mask_array(self.given_mask(field.source), field, self._ended)
         value = field.pick(observation)
         if field.flattened:
             value = gym.spaces.flatten(self._spaces[field.path], value)
@@ -109,18 +131,30 @@ class TorchRLAdapter:
     def __init__(self, env: EnvBase) -> None:
         self.env, self._outcome = env, OutcomeReader(env)
         self._resets_itself = torchrl_specs.loses_last_observation(env)
-        self._has_restarted = False
+        self._has_restarted = self._ended = False
+        self._inner, core = None, innermost(env)
+        if (
+            isinstance(core, GymWrapper)
+            and not env.batch_size
+            and isinstance(core.unwrapped, gym.Env)
+        ):
+            self._inner = _private.with_wrapper(
+                core, lambda inner: inner if isinstance(inner, _KeepsInfo) else _KeepsInfo(inner)
+            )
+
+    def given_mask(self, source: str) -> Any:
+        return self._inner and _given_mask(self._inner, self._inner.info, source)
 
     def seed(self, seed: int) -> None:
-        if isinstance(core := innermost(self.env), GymWrapper):
-            gym_spaces.seed_spaces(core.unwrapped, seed)
+        if self._inner is not None:
+            gym_spaces.seed_spaces(self._inner, seed)
         self.env.set_seed(seed)
         self._has_restarted = False
 
     def reset(self) -> TensorDictBase:
         if not self._has_restarted:
             self._state = self.env.reset()
-        self._has_restarted = False
+        self._has_restarted = self._ended = False
         return self._state
 
     def step(self, action: Action, values: Sequence[Any]) -> tuple[Any, float, bool, bool]:
@@ -134,11 +168,14 @@ class TorchRLAdapter:
             step = env.step(before)
             self._state = env.step_mdp(step)
         reward, done, terminated = self._outcome(step.get("next"))
-        self._has_restarted = self._resets_itself and bool(done)
+        self._ended = bool(done)
+        self._has_restarted = self._resets_itself and self._ended
         latest = before if self._has_restarted else step.get("next")
         return latest, float(reward), bool(terminated), bool(done and not terminated)
 
     def array(self, observation: Any, field: ObservationField) -> np.ndarray:
+        if field.source:
+            return _mask_array(self.given_mask(field.source), field, self._ended)
         return as_array(field.pick(observation), field)
 
 
@@ -160,8 +197,8 @@ def first_observation(env: Any, seed: int) -> tuple[Any, list[ObservationField]]
         adapter = make_adapter(env)
         adapter.seed(seed)
         observation = adapter.reset()
-        if not isinstance(adapter, GymAdapter):
-            return observation.reshape(-1)[0] if has_own_batch(env) else observation, []
+        if has_own_batch(env):
+            return observation.reshape(-1)[0], []
         given = {source: adapter.given_mask(source) for source in _MASK_SOURCES}
     found = (masks.given_fields(mask, source) for source, mask in given.items())
     return observation, next(filter(None, found), [])

@@ -1,7 +1,6 @@
 """Deciding what a new run's policy reads and gives, from its environment."""
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +20,7 @@ from torchrl_wpo.envs.spaces import MASK, ObservationField, Path, Spaces, name_o
 _log = logging.getLogger(__name__)
 # Values further than this factor from 1 could overflow or vanish in float32.
 _EXTREME = 1e18
-_BRIGHTEST = 255
+_BRIGHTEST = (0.5, 1, 255)
 _ACTOR_GROUPS, _CRITIC_GROUP = ("actor", "policy"), "critic"  # as mjlab and Isaac Lab name them
 
 
@@ -108,7 +107,7 @@ def infer_spaces(env: Any, options: ObservationOptions, seed: int) -> Spaces:
             fields[index] = replace(field, dtype=dtype, classes=(), start=())
         else:
             fields[index] = _as_held(replace(field, stack=options.stack), observation, options)
-    if mask is not None and fields[-1].source:
+    if mask is not None and fields[-1].source and isinstance(env, gym.Env):
         mask = replace(mask, by_state=masks_by_state(env))
     core = getattr(env, "unwrapped", None)
     features = core.features if isinstance(core, FiniteMDPEnv) else None
@@ -134,10 +133,9 @@ def _as_held(
     ):
         dtype = "uint8"
     # What is not bounded as a picture is may be a table, whose columns have their own units.
-    is_picture = field.dtype == "bool" or (field.largest or math.inf) <= _BRIGHTEST
-    is_picture |= field.dtype == "uint8"
+    is_picture = field.dtype in ("bool", "uint8") or field.largest in _BRIGHTEST
     field = replace(field, dtype=dtype, image=image, per_element=bool(image) and not is_picture)
-    if options.normalize and not (field.discrete or image):
+    if options.normalize and not field.discrete and (field.per_element or not image):
         return _measured_from(first, field)
     return field
 
@@ -173,8 +171,8 @@ def _chosen(
 
     masking = {x.path for x in usual if mask is not None and x.path[: len(mask)] == mask}
     actor_names, critic_names = options.actor, options.critic
-    if actor_names is None and (group := _actors_group(usual)):
-        actor_names, critic_names = [group], critic_names or [_CRITIC_GROUP]
+    if (group := _actors_group(usual)) and _CRITIC_GROUP not in (actor_names or ()):
+        actor_names, critic_names = actor_names or [group], critic_names or [_CRITIC_GROUP]
     actor = {field.path for field in usual}
     if actor_names is not None:
         actor = named(actor_names, "env.observations") | masking

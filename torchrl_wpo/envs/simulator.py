@@ -18,6 +18,8 @@ from torchrl_wpo.envs.spaces import ObservationField
 
 # Gymnasium's and envpool's name for a time limit, and then Isaac Lab's and mjlab's.
 _LIMITS = ("max_episode_steps", "max_episode_length")
+_NO_LIMIT = 10**6  # a simulator may write a huge number for none
+_LAST_OBSERVATION = ("final_obs", "final_observation")  # Gymnasium's name, and ManiSkill's
 
 
 def _layers(env: Any) -> Iterator[Any]:
@@ -40,9 +42,8 @@ def declared_limit(env: Any) -> int | None:
     limits = [_attribute(env, name) for name in _LIMITS]
     limits.append(config.get(_LIMITS[0]) if isinstance(config, Mapping) else None)
     limits.append(getattr(_attribute(env, "spec"), _LIMITS[0], None))
-    return next(
-        (int(limit) for limit in limits if isinstance(limit, Integral) and int(limit) > 0), None
-    )
+    limit = next((int(limit) for limit in limits if isinstance(limit, Integral)), 0)
+    return limit if 0 < limit < _NO_LIMIT else None
 
 
 def is_simulator(env: Any) -> bool:
@@ -55,17 +56,22 @@ def is_simulator(env: Any) -> bool:
     if boxes and all(len(box.shape) > 1 and box.shape[0] == count for box in boxes):
         return True
     marks = ("is_vector_env", "single_action_space", "device")
-    return int(count) > 1 and any(_attribute(env, name) is not None for name in marks)
+    if int(count) < 2:
+        return False
+    if any(_attribute(env, name) is not None for name in marks):
+        return True
+    # Its spaces may be those of one copy, so only an observation can tell.
+    field = next(iter(gym_spaces.observations(env)[0]), None)
+    return field is not None and np.shape(field.pick(env.reset()[0])) == (count, *field.shape)
 
 
 def _single_space(env: Any, kind: str, count: int) -> gym.Space:
     """One copy's space. A wrapper may have changed the batch's space and not the copy's."""
-    for layer in _layers(env):
-        if getattr(layer, f"{kind}_space") != getattr(env, f"{kind}_space"):
-            break
-        if (single := getattr(layer, f"single_{kind}_space", None)) is not None:
-            return single
-    return _unbatched(getattr(env, f"{kind}_space"), count)
+    whole, layers = getattr(env, f"{kind}_space"), list(_layers(env))
+    singles = [getattr(layer, f"single_{kind}_space", None) for layer in layers]
+    single = next((space for space in singles if space is not None), None)
+    is_stale = single is singles[-1] and whole != getattr(layers[-1], f"{kind}_space")
+    return _unbatched(whole, count) if single is None or is_stale else single
 
 
 def _unbatched(space: Any, count: int) -> gym.Space:
@@ -85,6 +91,14 @@ def _holds_objects(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
+def _by_key(info: Any) -> Mapping[str, Any]:
+    """A step's ``info``, which a wrapper may have turned into one dictionary for each copy."""
+    if isinstance(info, Mapping):
+        return info
+    keys = {key for own in info or () for key in own or ()}
+    return {key: np.fromiter(((own or {}).get(key) for own in info), object) for key in keys}
+
+
 def gathered(value: Any, field: ObservationField) -> Any:
     """The field in every copy. At any depth, an array of objects may hold each copy's value."""
     path = field.path
@@ -100,7 +114,7 @@ def one_copy(value: Any) -> Any:
     """The first copy's part of a batch of observations or masks."""
     if isinstance(value, Mapping):
         # Beside each key of an info, Gymnasium flags the copies that gave it.
-        own = [key for key in value if not (str(key)[:1] == "_" and str(key)[1:] in value)]
+        own = [key for key in value.keys() if not (str(key)[:1] == "_" and str(key)[1:] in value)]  # noqa: SIM118
         return {key: one_copy(value[key]) for key in own}
     if isinstance(value, tuple):
         return tuple(map(one_copy, value))
@@ -116,7 +130,7 @@ class Simulator(gym.Env):
         env: the simulator, as the user made it.
         num_envs: the number of its copies.
         mode: when it restarts a copy whose episode has ended.
-        is_guess: whether it does not say, so that ``mode`` is Isaac Lab's.
+        is_guess: whether it does not say, so that ``mode`` is Gymnasium's default or Isaac Lab's.
         device: where its arrays are. It is ``None`` before the first reset.
     """
 
@@ -129,12 +143,13 @@ class Simulator(gym.Env):
         self.observation_space = _single_space(env, "observation", self.num_envs)
         self.action_space = _single_space(env, "action", self.num_envs)
         self.device: torch.device | None = None
-        self._counts_steps = _attribute(env, "elapsed_steps") is not None  # as ManiSkill does
+        counts = _attribute(env, "elapsed_steps")  # as ManiSkill has
+        self._counts_steps = getattr(counts, "shape", None) == (self.num_envs,)
         declared = _attribute(env, "autoreset_mode") or env.metadata.get("autoreset_mode")
-        self.is_guess = not (declared or self._counts_steps or isinstance(env, VectorEnv))
-        usual = AutoresetMode.NEXT_STEP
-        if self.is_guess or self._counts_steps:
-            usual = AutoresetMode.SAME_STEP
+        self.is_guess = not (declared or self._counts_steps)
+        usual = AutoresetMode.SAME_STEP
+        if self.is_guess and isinstance(env, VectorEnv):
+            usual = AutoresetMode.NEXT_STEP
         self.mode = AutoresetMode(declared or usual)
 
     @property
@@ -164,7 +179,7 @@ class Simulator(gym.Env):
             first = next(iter(first.values() if isinstance(first, Mapping) else first))
         self._takes_tensors = isinstance(first, Tensor)
         self.device = first.device if self._takes_tensors else torch.device("cpu")
-        return result
+        return result[0], _by_key(result[1])
 
     def as_action(self, array: Tensor) -> Any:
         """A copy of the array, as a tensor or in NumPy, like the observations."""
@@ -177,7 +192,16 @@ class Simulator(gym.Env):
                 "The environment's step() must return (observation, reward, terminated, "
                 "truncated, info)."
             )
-        return result
+        info = _by_key(result[4])
+        if self.is_guess and any(name in info for name in _LAST_OBSERVATION):
+            self.mode = AutoresetMode.SAME_STEP
+        return (*result[:4], info)
+
+    def last_observation(self, info: Mapping[str, Any]) -> Any:
+        """That of the episodes which a step has ended and restarted, or ``None``."""
+        if any(isinstance(layer, gym.ObservationWrapper) for layer in _layers(self.env)):
+            return None  # such a wrapper changes only the observation that is returned
+        return next((info[name] for name in _LAST_OBSERVATION if name in info), None)
 
     def awaiting_reset(self, done: Tensor) -> Tensor | None:
         """Those of the ``done`` copies that it will not restart itself, if there are any."""
@@ -190,14 +214,16 @@ class Simulator(gym.Env):
         return done if done.any() else None
 
     def reset_some(self, which: Tensor) -> tuple[Any, Any]:
+        options = {"reset_mask": self.as_action(which)}
         if self._counts_steps:
-            return self.env.reset(options={"env_idx": which.nonzero().flatten()})
-        return self.env.reset(options={"reset_mask": self.as_action(which)})
+            options = {"env_idx": which.nonzero().flatten()}
+        observation, info = self.env.reset(options=options)
+        return observation, _by_key(info)
 
     def given_mask(self, source: str, info: Any) -> Any:
         """Every copy's mask, from ``"info"`` or from the ``"method"``, or ``None``."""
         if source == "info":
-            return masks.in_info(info)
+            return masks.in_info(_by_key(info.tolist()) if _holds_objects(info) else info)
         if (method := _attribute(self.env, masks.METHOD)) is not None:
             return method() if callable(method) else method
         core = self.unwrapped

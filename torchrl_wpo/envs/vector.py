@@ -1,6 +1,6 @@
 """A Gymnasium simulator as a batched TorchRL environment, in which only our own keys appear."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from torchrl_wpo.geometry.shapes import where_rows
 
 IDLE = "idle"
 """The key that marks a copy which only restarted in a step, and so made no transition."""
-_LAST_OBSERVATION = ("final_obs", "final_observation")  # Gymnasium's name, and ManiSkill's
 _STUCK_STEPS = 50
 
 
@@ -34,6 +33,8 @@ class VectorEnvs(EnvBase):
     """
 
     def __init__(self, simulator: Simulator, spaces: Spaces) -> None:
+        if any(field.flattened for field in spaces.fields):
+            raise RunError("A simulator's observation must be an array: convert it with a wrapper.")
         if simulator.device is None:
             simulator.reset()
         super().__init__(batch_size=[simulator.num_envs], device=simulator.device)
@@ -58,8 +59,7 @@ class VectorEnvs(EnvBase):
         seed, self._next_seed = self._next_seed, None
         self._shown = self._arrays(*self.simulator.reset(seed=seed))
         self._idle = torch.zeros(self.batch_size, dtype=torch.bool, device=self.device)
-        self._steps, self._always_cut = 0, ~self._idle
-        self._has_lasted = self._idle
+        self._steps, self._ends, self._has_gone_on = 0, self._idle.long(), self._idle
         return self._output(self._shown, **({IDLE: self._idle} if self.has_idle_steps else {}))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
@@ -70,21 +70,20 @@ class VectorEnvs(EnvBase):
         reward, terminated = reward.double(), terminated.bool()
         done = terminated | truncated.bool()
         last = now = self._arrays(observation, info, done)
-        flags = {}
-        if self.has_idle_steps:
+        flags = {IDLE: self._idle} if self.has_idle_steps else {}
+        if simulator.mode is AutoresetMode.NEXT_STEP:
             idle, self._idle = self._idle, done & ~self._idle
             last, now = _choose(idle, before, now), _choose(self._idle, before, now)
             reward, terminated, done = reward.masked_fill(idle, 0), terminated & ~idle, done | idle
-            flags[IDLE] = idle
         else:
             awaiting = simulator.awaiting_reset(done)
             if simulator.mode is AutoresetMode.SAME_STEP:
                 restarted = done if awaiting is None else done & ~awaiting
-                last = _choose(restarted, self._last_arrays(info) or before, now)
+                last = _choose(restarted, self._last_arrays(info), now)
             if awaiting is not None:
                 now = _choose(awaiting, self._arrays(*simulator.reset_some(awaiting)), now)
         if simulator.is_guess:
-            self._check_restarts(done, truncated.bool())
+            self._check_restarts(done)
         self._shown = now
         return self._output(last, reward=reward, done=done, terminated=terminated, **flags)
 
@@ -110,21 +109,27 @@ class VectorEnvs(EnvBase):
     def _arrays(self, observation: Any, info: Any, done: Tensor | None = None) -> list[Tensor]:
         """A copy of each field, since the simulator may overwrite its own."""
         mask = self.simulator.given_mask(self._mask_source, info) if self._mask_source else None
-        if self._mask_source and mask is None and done is not None and done.all():
-            pairs = zip(self.spaces.fields, self._shown, strict=True)
-            return [old if x.source else self._array(observation, x) for x, old in pairs]
-        given = {} if mask is None else {MASK: mask}
-        return [self._array(given if x.source else observation, x) for x in self.spaces.fields]
+        if self._mask_source and mask is None and (done is None or not done.all()):
+            raise RunError("The simulator has stopped giving its mask in the midst of an episode.")
+        return self._with_mask(observation, mask)
 
-    def _last_arrays(self, info: Any) -> list[Tensor] | None:
-        """The last observations of the episodes that have just ended, if ``info`` has them."""
-        names = _LAST_OBSERVATION if isinstance(info, Mapping) else ()
-        last = next((info[name] for name in names if name in info), None)
-        if last is None or self._mask_source == "method":
-            return None
-        if self._mask_source and self.simulator.given_mask("info", info.get("final_info")) is None:
-            return None
-        return self._arrays(last, info.get("final_info"))
+    def _with_mask(self, observation: Any, mask: Any) -> list[Tensor]:
+        """An episode's last observation may come with no mask, and then the one before stays."""
+        arrays = []
+        for index, field in enumerate(self.spaces.fields):
+            if not field.source:
+                arrays.append(self._array(observation, field))
+            else:
+                arrays.append(
+                    self._shown[index] if mask is None else self._array({MASK: mask}, field)
+                )
+        return arrays
+
+    def _last_arrays(self, info: Any) -> list[Tensor]:
+        """The last observations of the episodes that have just ended, or else the ones before."""
+        if (last := self.simulator.last_observation(info)) is None:
+            return self._shown
+        return self._with_mask(last, self.simulator.given_mask("info", info.get("final_info")))
 
     def _array(self, whole: Any, field: ObservationField) -> Tensor:
         value = gathered(whole, field)
@@ -139,19 +144,18 @@ class VectorEnvs(EnvBase):
             )
         return value.to(self.device).reshape(-1, *field.shape)
 
-    def _check_restarts(self, done: Tensor, truncated: Tensor) -> None:
-        """A copy that is never restarted goes on reporting its time limit at every step."""
-        self._has_lasted, self._always_cut = self._has_lasted | ~done, self._always_cut & truncated
-        self._steps += 1
+    def _check_restarts(self, done: Tensor) -> None:
+        """A copy that is never restarted reports an end at every step after its first episode."""
+        self._has_gone_on = self._has_gone_on | (~done & (self._ends > 0))
+        self._ends, self._steps = self._ends + done, self._steps + 1
         if self._steps % _STUCK_STEPS:
             return
-        if (self._has_lasted & self._always_cut).any():
+        if (~self._has_gone_on & (self._ends >= _STUCK_STEPS) & (self._ends < self._steps)).any():
             raise RunError(
                 "The simulator does not restart a copy whose episode has ended. Set its "
                 'metadata["autoreset_mode"] to gymnasium.vector.AutoresetMode.DISABLED, and let '
                 'reset() restart the copies in options["reset_mask"].'
             )
-        self._always_cut = torch.ones_like(done)
 
 
 def _choose(which: Tensor, these: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:

@@ -20,7 +20,7 @@ from torchrl_wpo.builders.loggers import make_destination
 from torchrl_wpo.config.parsing import parse_config, resolve_sizes
 from torchrl_wpo.config.resume import resumed_config
 from torchrl_wpo.config.schema import Config
-from torchrl_wpo.config.sizes import training_per_evaluation
+from torchrl_wpo.config.sizes import share_of_growth
 from torchrl_wpo.envs.adapters import has_own_batch
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.envs.mdp_reader import NoTable, UntrustedTable, read_mdp
@@ -40,6 +40,7 @@ from torchrl_wpo.trainers.signals import Stopped
 _log = logging.getLogger(__name__)
 # A larger table is too slow to solve for every row of metrics.
 _MAX_TABLE_ENTRIES = 10**8
+_TRAINING_PER_EVALUATION = 10  # frames
 
 
 def _resolve_sizes(cfg: Config, envs: RunEnvs) -> Schedule:
@@ -48,17 +49,20 @@ def _resolve_sizes(cfg: Config, envs: RunEnvs) -> Schedule:
     resolve_sizes(cfg, count, has_own_batch(envs.first))
     if cfg.eval.interval != "auto":
         return Schedule(cfg.total_frames, cfg.eval.interval)
-    if not (is_default or has_own_batch(envs.first)):  # a few separate copies play the episodes
+    # With a few separate copies, an off-policy run's updates cost far more than its evaluations.
+    is_cheap = ALGORITHMS[cfg.algo.name].off_policy and not share_of_growth(count)
+    if not has_own_batch(envs.first) and (is_cheap or not is_default):
+        cfg.eval.interval = None
         return Schedule(cfg.total_frames, None)
     plan, repeat = envs.episodes(), cfg.env.action_repeat
     limit = envs.time_limit or 0
     schedule = Schedule(
         cfg.total_frames,
         None,
-        price=training_per_evaluation(count) * plan.episodes * repeat,
+        price=_TRAINING_PER_EVALUATION * plan.episodes * repeat,
         time_limit=limit // repeat if limit <= STEPS_WITH_NO_LIMIT else 0,  # else it is seldom met
-        max_steps=plan.max_steps,
-        may_grow=is_default,
+        max_steps=plan.max_steps or STEPS_WITH_NO_LIMIT,
+        growth=share_of_growth(count) if is_default else 0,
     )
     cfg.total_frames = schedule.total
     return schedule

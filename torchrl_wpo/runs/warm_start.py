@@ -85,6 +85,9 @@ class WarmStart:
         asked, repeat = self._cfg.env, self._old.env.action_repeat
         is_plain = asked.frame_stack == 1 and not (asked.observations or asked.critic_observations)
         stored = read_spaces(self._folder.checkpoints.spaces())
+        if stored is not None and stored.mask is None and any(x.source for x in new.fields):
+            _log.warning("The run in init_from read no mask, so its weights leave no room for one.")
+            new = replace(new, fields=tuple(x for x in new.fields if not x.source), mask=None)
         old, new = upgrade_warm_start(stored, new, env, repeat, is_plain=is_plain)
         new = self._in_the_order_of(old, new)
         before, now = ([field for field in spaces.fields if field.actor] for spaces in (old, new))

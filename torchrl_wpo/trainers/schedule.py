@@ -17,7 +17,8 @@ class Schedule:
         price: the frames of training that pay for each step of an evaluation's longest episode.
         time_limit: the steps of that episode, as far as they are known.
         max_steps: the most steps that it can have.
-        may_grow: whether the run goes on past ``total``, until it has paid for its last evaluation.
+        growth: with 1, the run goes on past ``total`` until it has paid for its last evaluation.
+            With less, it grows by that power of the factor that this would take.
     """
 
     def __init__(
@@ -27,19 +28,20 @@ class Schedule:
         *,
         price: float = 0,
         time_limit: int = 0,
-        max_steps: int | None = None,
-        may_grow: bool = False,
+        max_steps: float = math.inf,
+        growth: float = 0,
     ) -> None:
-        self.total, self._interval, self._may_grow = total, interval, may_grow
-        self._price, self._max_steps = price, max_steps or math.inf
+        self.total = self._least_total = total
+        self._interval, self._growth = interval, growth
+        self._price, self._max_steps = price, max_steps
         self._cost, self._evaluated_at, self._due = 0, 0, False
         self.note_episode(time_limit)
 
     def note_episode(self, steps: int) -> None:
         """Take the length of a training episode, which may still be going on."""
         self._cost = max(self._cost, math.ceil(self._price * min(steps, self._max_steps)))
-        if self._may_grow:
-            self.total = max(self.total, self._evaluated_at + self._cost)
+        factor = (self._evaluated_at + self._cost) / self._least_total
+        self.total = max(self.total, round(self._least_total * factor**self._growth))
 
     def is_due(self, before: int, frames: int) -> bool:
         """Whether to evaluate after the batch from frame ``before``, if it is not the last."""
