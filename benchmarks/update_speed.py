@@ -91,9 +91,9 @@ def update_of(
         batch_size=[rows],
     )
     targets = SoftUpdate(loss, tau=0.005)
-    return partial(
-        UpdateStepper(loss, lr=3e-4, after_step=[targets.step], **switches), batch.to(device)
-    )
+    # A rival that cannot be captured is timed without that, and the results say so.
+    options = {"after_step": [targets.step], "optional": ["cuda_graph"], **switches}
+    return partial(UpdateStepper(loss, lr=3e-4, **options), batch.to(device))
 
 
 def main() -> None:
@@ -124,6 +124,9 @@ def main() -> None:
             for name, make in rivals.items()
         }
         results[task] = race(calls, rounds=args.rounds, repeats=10)
+        if args.device == "cuda":
+            for name, call in calls.items():
+                results[task][name]["captured"] = call.func.captures
         report(f"update_{args.against}_{machine_kind(args.device)}", results, args.device)
 
 

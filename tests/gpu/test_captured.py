@@ -80,7 +80,7 @@ def test_no_graph_can_be_freed_while_another_is_captured(before_each_call, monke
         return graph
 
     def note(loss, batch):
-        if torch.cuda.is_current_stream_capturing():
+        if graphs:
             collecting.append(gc.isenabled())
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", remembered)

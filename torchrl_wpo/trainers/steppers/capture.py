@@ -4,6 +4,7 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from tensordict import TensorDictBase
@@ -69,7 +70,9 @@ def _refusing_to_wait() -> Iterator[None]:
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
         torch.cuda.set_sync_debug_mode("error")
     try:
-        yield
+        # Code that would skip its checks of values in a capture must skip them here too.
+        with mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
+            yield
     finally:
         torch.cuda.set_sync_debug_mode(before)
 
