@@ -83,7 +83,7 @@ def collection(device: str) -> None:
         "the bare environment": step_bare,
         "collection": lambda: [next(batches).batch_size for _ in range(8)],
     }
-    report(f"many_envs_collection_{device}", race(calls, rounds=15, repeats=1), device)
+    report(f"many_envs_collection_{device}", race(calls, rounds=15, repeats=1, few=True), device)
 
 
 def growth(device: str) -> None:

@@ -22,7 +22,7 @@ TESTS = "-m pytest -q -p no:cacheprovider tests/gpu"
 # Each stage's seconds and parts. The tests run side by side, and a benchmark has the GPU to itself.
 STAGES: list[tuple[int, dict[str, str]]] = [
     (
-        170,
+        150,
         {
             "tests of training": f"{TESTS} --ignore tests/gpu/test_captured.py",
             "tests of capturing": f"{TESTS}/test_captured.py -k 'not compiled_and'",
@@ -30,9 +30,9 @@ STAGES: list[tuple[int, dict[str, str]]] = [
         },
     ),
     (170, {"training": "benchmarks/train_speed.py --device cuda --alone --seconds 10"}),
-    (170, {"update": "benchmarks/update_speed.py sac --device cuda"}),
-    (30, {"collection": "benchmarks/many_envs.py collection --device cuda"}),
-    (30, {"growth": "benchmarks/many_envs.py growth --device cuda"}),
+    (150, {"update": "benchmarks/update_speed.py sac --device cuda"}),
+    (50, {"collection": "benchmarks/many_envs.py collection --device cuda"}),
+    (50, {"growth": "benchmarks/many_envs.py growth --device cuda"}),
 ]
 # The stand-in has no compiler, and is too slow for the limits.
 REHEARSAL = {"training": "--eager --seconds 1", "update": "--eager --rounds 1"}

@@ -71,7 +71,7 @@ def _refusing_to_wait() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode("error")
     try:
         # Code that would skip its checks of values in a capture must skip them here too.
-        with mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
+        with mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True):
             yield
     finally:
         torch.cuda.set_sync_debug_mode(before)
