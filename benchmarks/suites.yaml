@@ -26,11 +26,19 @@ frozen_lake:
 
 trpo:
   seeds: 3
+  overrides: algo.center_values=false algo.recent_share=0
   arms:
     trpo:
       envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4, Humanoid-v4]
       overrides: algo=trpo total_frames=1000000 eval.interval=50000
     npg: {envs: [HalfCheetah-v4], overrides: algo=npg total_frames=1000000 eval.interval=50000}
+
+trpo_short:
+  seeds: 3
+  arms:
+    trpo:
+      envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4]
+      overrides: algo=trpo total_frames=300000 eval.interval=50000
 
 mujoco:
   seeds: 3
@@ -63,6 +71,11 @@ sparse:
   seeds: 3
   arms:
     wpo: {envs: [MountainCarContinuous-v0], overrides: total_frames=20000}
+
+unbounded:
+  seeds: 3
+  arms:
+    unbounded action: {envs: [Pendulum-v1], overrides: "env.wrappers=[gymnasium.wrappers.ClipAction]"}
 
 hybrid:
   seeds: 3
