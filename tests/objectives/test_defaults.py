@@ -285,6 +285,8 @@ def test_the_trainers_config_corrects_no_default(overrides, section, kind):
     values = defaults(overrides)
     for name in section.split("."):
         values = values[name]
+    if values.get("fisher_fraction") == "auto":  # tests/cli/test_sizes.py checks what it comes to
+        values = values | {"fisher_fraction": 1}
     own = {name: x.default for name, x in inspect.signature(kind).parameters.items()}
     if kind is modules.CholeskyHead:
         own = vars(kind(2))

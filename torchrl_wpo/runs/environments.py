@@ -60,6 +60,7 @@ class RunEnvs:
         self._trains, self._on_device = training, on_device
         self._built: list[Any] = []
         self._spare: list[Any] = []
+        self._cores: list[Any] = []
         with self._opened:  # which closes them all, unless this block ends well
             self.first = self._build()
             self.spaces = find_spaces(self.first)
@@ -68,7 +69,8 @@ class RunEnvs:
 
     def _build(self) -> Any:
         env = make_another(self._cfg.env, self._built)
-        if (identity := id(core_of(env))) in _IN_TRAINING:
+        self._cores.append(core_of(env))  # a wrapper may drop it, and its id could then recur
+        if (identity := id(self._cores[-1])) in _IN_TRAINING:
             raise RunError("A run is training in that environment: pass another one.")
         if self._trains:
             _IN_TRAINING.add(identity)
