@@ -34,12 +34,13 @@ class Deployed(TensorDictModule):
 
     def __init__(self, agent: Agent) -> None:
         read = agent.observations
-        looks_up = read.spaces.mask is not None and read.spaces.mask.by_state
-        needed = [field for field in read.fields if not (field.source and looks_up)]
+        table = read.spaces.mask.by_state if read.spaces.mask else ()
+        needed = [field for field in read.fields if not (field.source and table)]
         keys = dict.fromkeys(unravel_key(field.key) for field in needed)
         super().__init__(agent.eval(), list(keys), [x.key for x in read.spaces.action.arrays])
         self._spaces, self._fields = read.spaces, read.fields
         self.one_hot_actions = read.spaces.gymnasium or read.spaces.action.arrays[0].one_hot
+        self._masks_by_state = torch.tensor(table) if table else None
         self._has_past = agent.has_past
         self._held: dict[str, Any] = {}  # out of the module's sight, so never among its state
 
@@ -161,12 +162,12 @@ class Deployed(TensorDictModule):
 
     def _mask_in(self, state: Tensor) -> Tensor:
         """The mask that a caller has left out, where the state decides it."""
-        if not (table := self._spaces.mask and self._spaces.mask.by_state):
+        if (table := self._masks_by_state) is None:
             raise RunError(
                 'The policy was trained with a mask: pass action_masks=info["action_mask"] or '
                 'env.action_masks() to predict, or put it under "action_mask" in the TensorDict.'
             )
-        return torch.tensor(table)[state.long().clamp(0, len(table) - 1).cpu()]
+        return table[state.long().clamp(0, len(table) - 1).cpu()]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts a new episode."""

@@ -127,7 +127,7 @@ class ObservationReader(nn.Module):
             self.size += field.size
         self._mask: _MaskReader | None = None
         if spaces.mask is not None and not critic:
-            spans = [self._columns[spaces.fields[index]] for index in spaces.mask.fields]
+            spans = [self._columns[field] for field in spaces.mask_fields]
             self._mask = _MaskReader(spaces.mask, spans)
         self.discrete = all(field.discrete or field.source for field in self.fields)
         self.readers = nn.ModuleList(map(_FieldReader, self._columns))

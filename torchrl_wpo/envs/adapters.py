@@ -85,11 +85,9 @@ class GymAdapter:
         self.env.reset(seed=seed)
 
     def reset(self) -> Any:
-        result = self.env.reset()
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise RunError("The environment's reset() must return (observation, info).")
-        self._info, self._ended = result[1], False
-        return result[0]
+        observation, self._info = gym_spaces.checked_reset(self.env.reset())
+        self._ended = False
+        return observation
 
     def given_mask(self, source: str) -> Any:
         return _given_mask(self.env, self._info, source)
@@ -103,12 +101,7 @@ class GymAdapter:
         result = self.env.step(
             action.nested([x if own.choices else np.array(x) for own, x in pairs])
         )
-        if len(result) != 5:
-            raise RunError(
-                "The environment's step() must return (observation, reward, terminated, "
-                "truncated, info)."
-            )
-        observation, reward, terminated, truncated, self._info = result
+        observation, reward, terminated, truncated, self._info = gym_spaces.checked_step(result)
         if not isinstance(reward, float):
             reward = torch.as_tensor(reward, dtype=torch.float64)
             if reward.numel() != 1:

@@ -92,6 +92,21 @@ def wrappers(env: Any) -> Iterator[gym.Wrapper]:
         env = env.env
 
 
+def checked_reset(result: Any) -> tuple[Any, Any]:
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise RunError("The environment's reset() must return (observation, info).")
+    return result
+
+
+def checked_step(result: Any) -> Any:
+    if len(result) != 5:
+        raise RunError(
+            "The environment's step() must return (observation, reward, terminated, "
+            "truncated, info)."
+        )
+    return result
+
+
 def seed_spaces(env: Any, seed: int) -> None:
     """A task may draw from its spaces, whose generators ``reset`` does not seed."""
     for layer in (*wrappers(env), env.unwrapped):

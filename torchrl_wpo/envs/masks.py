@@ -60,7 +60,7 @@ def goes_by_order(spaces: Spaces) -> bool:
     """Whether there is a mask whose flags would change their meaning with the action's order."""
     if spaces.mask is None:
         return False
-    own = [spaces.fields[index] for index in spaces.mask.fields]
+    own = spaces.mask_fields
     return (root := root_in(own)) is None or not _is_named(own, root)
 
 

@@ -73,7 +73,7 @@ class SerialEnvs(EnvBase):
         if self._repeat == 1 or (mask := self.spaces.mask) is None:
             return False
         before = [self._arrays[i][index] for i in mask.fields]
-        now = [self._adapters[index].array(observation, self.spaces.fields[i]) for i in mask.fields]
+        now = [self._adapters[index].array(observation, x) for x in self.spaces.mask_fields]
         was_forbidden, is_forbidden = (
             np.concatenate(arrays, axis=None).take(mask.elements) == mask.forbidding
             for arrays in (before, now)

@@ -171,31 +171,24 @@ class Simulator(gym.Env):
                 gym_spaces.seed_spaces(env, seed + index)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
-            result = self.env.reset(seed=seed)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise RunError("The environment's reset() must return (observation, info).")
-        first = result[0]
+            observation, info = gym_spaces.checked_reset(self.env.reset(seed=seed))
+        first = observation
         while isinstance(first, Mapping | tuple):
             first = next(iter(first.values() if isinstance(first, Mapping) else first))
         self._takes_tensors = isinstance(first, Tensor)
         self.device = first.device if self._takes_tensors else torch.device("cpu")
-        return result[0], _by_key(result[1])
+        return observation, _by_key(info)
 
     def as_action(self, array: Tensor) -> Any:
         """A copy of the array, as a tensor or in NumPy, like the observations."""
         return array.clone() if self._takes_tensors else array.numpy().copy()
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        if len(result) != 5:
-            raise RunError(
-                "The environment's step() must return (observation, reward, terminated, "
-                "truncated, info)."
-            )
-        info = _by_key(result[4])
+        *outcome, info = gym_spaces.checked_step(self.env.step(action))
+        info = _by_key(info)
         if self.is_guess and any(name in info for name in _LAST_OBSERVATION):
             self.mode = AutoresetMode.SAME_STEP
-        return (*result[:4], info)
+        return (*outcome, info)
 
     def last_observation(self, info: Mapping[str, Any]) -> Any:
         """That of the episodes which a step has ended and restarted, or ``None``."""
@@ -214,9 +207,10 @@ class Simulator(gym.Env):
         return done if done.any() else None
 
     def reset_some(self, which: Tensor) -> tuple[Any, Any]:
-        options = {"reset_mask": self.as_action(which)}
         if self._counts_steps:
             options = {"env_idx": which.nonzero().flatten()}
+        else:
+            options = {"reset_mask": self.as_action(which)}
         observation, info = self.env.reset(options=options)
         return observation, _by_key(info)
 

@@ -177,6 +177,11 @@ class Spaces:
         return [f"action_{index}" for index in range(len(self.action.arrays))]
 
     @property
+    def mask_fields(self) -> list[ObservationField]:
+        """The mask's arrays, in the order in which it reads them."""
+        return [self.fields[index] for index in self.mask.fields] if self.mask else []
+
+    @property
     def is_asymmetric(self) -> bool:
         """Whether the actor and the critic read different arrays."""
         return any(field.actor != field.critic for field in self.fields)

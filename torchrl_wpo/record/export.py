@@ -100,8 +100,7 @@ class _AnyBatch(nn.Module):
 
 def example_inputs(agent: Agent, *batch: int) -> tuple[Tensor, ...]:
     """Inputs that a policy accepts: each index is its space's first, and each mask allows all."""
-    spaces, examples = agent.observations.spaces, []
-    masks = [spaces.fields[index] for index in spaces.mask.fields] if spaces.mask else []
+    masks, examples = agent.observations.spaces.mask_fields, []
     fields = [*agent.observations.fields, None]
     for (shape, dtype), field in zip(signature(agent).values(), fields, strict=False):
         value = torch.ones((), dtype=dtype)

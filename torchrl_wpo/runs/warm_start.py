@@ -114,7 +114,7 @@ class WarmStart:
             return new
         if masks.goes_by_order(new):
             raise self._misfit("the action's keys, and so its mask's flags, have another order")
-        root = new.mask and masks.root_in([new.fields[index] for index in new.mask.fields])
+        root = masks.root_in(new.mask_fields)
         mask = masks.describe(new.fields, root, action) if root else None
         return replace(new, action=action, mask=mask)
 
