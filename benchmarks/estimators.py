@@ -16,7 +16,6 @@ from torchrl_wpo.runs.saved_run import SavedRun
 
 folder = SavedRun(sys.argv[1])
 run = Run(folder.read_config(), folder)
-run.restore()
 learner, loss, weights = run.learner, run.learner.loss, list(run.agent.network.parameters())
 torch.manual_seed(0)
 batches = [learner.normalized(learner.replay.sample(128)) for _ in range(130)]

@@ -30,6 +30,7 @@ env:
   wrappers: [] # Gymnasium wrappers, then TorchRL transforms, as {_target_: IMPORT_PATH, KEYWORD: VALUE}
   frame_stack: 1 # the networks see this many of the latest observations
   pixels: false # dm_control: true renders 84×84 pictures for the actor, or give their side
+  info: [] # keys of info to log, as train/KEY and eval/KEY; success needs no naming
   from_python: false # fit sets this for an environment that no config can name
 
 update: # auto, true or false; for the algos that step with Adam
@@ -39,13 +40,23 @@ update: # auto, true or false; for the algos that step with Adam
 
 eval:
   interval: auto # frames; null is a tenth of total_frames, and so is auto unless that costs too much
-  episodes: 10
+  episodes: 10 # 0 turns evaluation off
   max_steps: auto # ends an episode; auto is the environment's own limit, or 10,000 if it has none
   share_env: auto # evaluate in the training environments; auto does so where a copy is costly or impossible
   seed: 1000000 # apart from the run's, so that every run meets the same episodes
+  skip_first: false # play the episodes after those of the seeded resets
+  metric: return # it chooses the best checkpoint, and a sweep's job returns it
+  direction: auto # maximize or minimize; auto minimises only return_std and optimality_gap
+  env: # the task on which a policy is judged; null is as in training
+    name: null
+    factory: null
+    kwargs: {} # add one with +eval.env.kwargs.NAME=VALUE
+    wrappers: null
+    from_python: false
 
 stop:
   eval_return: null # end the run once an evaluation reaches this return
+  seconds: null # end the run after this much training, its earlier parts included
 
 checkpoint:
   interval: auto # frames; a run also saves at its start, at its end and on a signal

@@ -64,6 +64,14 @@ def saved(folder, frames=None):
     }
 
 
+def pieces(folder, component):
+    """Each piece of a component that the newest checkpoint holds in several."""
+    files = members(checkpoints(folder)[newest(folder)])
+    entry = json.loads(files["manifest.json"])["components"][component]
+    names = ["state.pt", *(f"state-{index}.pt" for index in range(1, len(entry["files"])))]
+    return [torch.load(io.BytesIO(files[f"{entry['path']}/{name}"])) for name in names]
+
+
 def copy_at(folder, frames, destination):
     """A copy of a run whose newest checkpoint is the one at ``frames``."""
     shutil.copytree(folder, destination)
@@ -90,10 +98,7 @@ def actor_weights(folder, frames=None):
 
 def replay(folder):
     """The rows of the replay buffer in the newest checkpoint, oldest first."""
-    columns = saved(folder)["learner"]["replay"]
-    oldest = columns.pop("oldest_row", 0)
-    rows = TensorDict(columns, len(columns["action"]))
-    return rows[torch.arange(len(rows)).roll(-oldest)]
+    return torch.cat([TensorDict(x, len(x["action"])) for x in pieces(folder, "replay")])
 
 
 def by_environment(rows):

@@ -7,6 +7,7 @@ member. It also lists the private methods that our subclasses override.
 import argparse
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -77,6 +78,9 @@ def scale_advantage(loss: Any, advantage: Tensor, batch: TensorDictBase, *, upda
 
 
 # TorchRL's environments and collectors
+
+STEP = "_step"
+"""The method of an ``EnvBase`` that returns a step's ``"next"``, before anything is reset."""
 
 
 def has_native_autoreset(env: Any) -> bool:
@@ -149,6 +153,11 @@ def without_resets(env: Any) -> Iterator[None]:
 def with_wrapper(env: Any, wrap: Callable[[Any], Any]) -> Any:
     """Put a wrapper around the environment that a ``GymWrapper`` holds, and return it."""
     env._env = wrap(env._env)
+    return env._env
+
+
+def wrapped_by(env: Any) -> Any:
+    """Return the other library's environment that a wrapper of TorchRL's holds."""
     return env._env
 
 
@@ -238,10 +247,21 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+class _TrueInThisThread:
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() == self._thread
+
+
 @contextmanager
 def as_if_compiling() -> Iterator[None]:
-    """Within it, ``torch.compiler.is_compiling()`` is true, so code skips checks of values."""
-    with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+    """Within it, ``torch.compiler.is_compiling()`` is true, so code skips checks of values.
+
+    The flag belongs to the whole process, where other threads may be training.
+    """
+    with mock.patch.object(torch.compiler, "_is_compiling_flag", _TrueInThisThread()):
         yield
 
 

@@ -1,7 +1,9 @@
 """All that brings what earlier versions stored up to date. The rest sees only today's forms.
 
 Format 2 of the checkpoints added the run's spaces to their metadata. Format 3 added a head's limits
-to its weights. Format 4 added a normaliser's, and lets a mask be several arrays.
+to its weights. Format 4 added a normaliser's, and lets a mask be several arrays. Format 5 took the
+replay out of the learner's state, and added the wrappers' statistics and what lasts from batch to
+batch.
 """
 
 import io
@@ -17,7 +19,9 @@ from typing import Any
 import gymnasium as gym
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict
 
+from torchrl_wpo.data.images import image_pieces
 from torchrl_wpo.envs import gym_spaces
 from torchrl_wpo.envs.inference import held_dtype, in_order, reader_of
 from torchrl_wpo.envs.spaces import ObservationField, Spaces
@@ -34,10 +38,24 @@ _ANY_RUN = {
         "frame_stack": 1,
         "pixels": False,
         "from_python": False,
+        "info": [],
     },
-    "eval": {"share_env": False},
+    "algo": {"lr_schedule": "constant"},
+    "eval": {
+        "share_env": False,
+        "metric": "return",
+        "direction": "auto",
+        "skip_first": True,
+        "env": {
+            "name": None,
+            "factory": None,
+            "kwargs": {},
+            "wrappers": None,
+            "from_python": False,
+        },
+    },
     "network": {"name": "mlp"},
-    "stop": {"eval_return": None},
+    "stop": {"eval_return": None, "seconds": None},
     "summary": True,
     "init_from": None,
 }
@@ -113,6 +131,18 @@ def upgrade_update_state(stored: dict[str, Any], built: dict[str, Any]) -> dict[
     groups = (state["optimizer"].get("param_groups", [{}]) for state in (stored, built))
     held, needed = (len(group[0].get("params", ())) for group in groups)
     return built if held < needed else stored
+
+
+def pieces_in_learner(stored: dict[str, Any]) -> dict[str, Any]:
+    """The pieces of the replay and of its images, which a learner's state held before format 5."""
+    pieces: dict[str, Any] = {}
+    if columns := dict(stored.get("replay", {})):
+        oldest = columns.pop("oldest_row", 0)
+        rows = TensorDict(columns, len(columns["action"]))
+        pieces["replay"] = [part.to_dict() for part in (rows[oldest:], rows[:oldest]) if len(part)]
+    if "images" in stored:
+        pieces["images"] = image_pieces(stored["images"])
+    return pieces
 
 
 def upgrade_pickle(data: bytes) -> Any:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.record.curves import interquartile_mean, save_curves
+from torchrl_wpo.record.curves import final_scores, interquartile_mean, save_curves
 from torchrl_wpo.runs.comparison import group_runs, unit_of
 
 
@@ -24,6 +24,7 @@ def main() -> None:
         save_curves(args.output, panels, unit_of, args.metric, interquartile_mean)
     except (RunError, OSError, ValueError) as error:
         sys.exit(f"Error: {error}")
+    print(final_scores(panels, args.metric))
     print(args.output)
 
 

@@ -1,6 +1,7 @@
 """Train: ``python -m torchrl_wpo.train [algo=wpo] [env.name=Pendulum-v1] [resume=RUN_DIR] ...``."""
 
 import contextlib
+import math
 import os
 import sys
 
@@ -9,8 +10,9 @@ from omegaconf import DictConfig
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.cli import command
-from torchrl_wpo.cli.overrides import overridden_paths, resumed_groups
+from torchrl_wpo.cli.overrides import name_experiment, overridden_paths, resumed_groups
 from torchrl_wpo.runs.run import open_run
+from torchrl_wpo.trainers.reporter import metrics_in
 from torchrl_wpo.trainers.signals import Stopped
 
 
@@ -22,8 +24,9 @@ def _train(composed: DictConfig) -> float:
     try:
         with command.quiet_libraries():
             values = command.without_helpers(command.plain(composed), composed, job)
+            name_experiment(values, job.runtime.choices, list(job.overrides.task))
             run = open_run(values, overridden, folder)
-            result = run.train(resume=run.resumes)
+            result = run.train()
     except Stopped as stop:
         print(stop, file=sys.stderr)
         sys.exit(stop.status)
@@ -34,7 +37,7 @@ def _train(composed: DictConfig) -> float:
         raise
     print(", ".join(f"{name} {value:.7g}" for name, value in result.items()))
     print(run.folder.path)
-    return float(result["eval_return"])  # for Hydra's sweepers
+    return metrics_in(result).get(f"eval/{run.cfg.eval.metric}", math.nan)  # for Hydra's sweepers
 
 
 def main() -> None:

@@ -8,3 +8,4 @@ algo:
   normalize_observations: true
   critic_hidden: [64, 64]
   lr: 1.0e-3 # of Adam
+  lr_schedule: constant # or linear or cosine, to 0 at total_frames

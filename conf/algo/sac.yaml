@@ -14,6 +14,7 @@ algo:
   replay_recency: 0 # the k-th oldest row is drawn with weight k to this power; 0 is uniform
   n_steps: auto # of the return; fewer at the end of a batch or an episode
   lr: 1.0e-3
+  lr_schedule: constant # or linear or cosine, to 0 at total_frames
   tau: 0.05 # the targets' rate per update; auto is 0.01, and gives batch-normalised critics no targets
   averaging_steps: 500 # evaluate and export the actor averaged over about this many steps; 0 is off
   normalize_observations: true

@@ -57,8 +57,10 @@ def every_number(folder):
     """All that the newest checkpoint holds, apart from the time taken and the run's id."""
     state = saved(folder)
     state["progress"] = state["progress"]["frames"]
-    if "replay" in state["learner"]:  # it is stored in the order of its memory
-        state["learner"]["replay"] = replay(folder).to_dict()
+    if "replay" in state:  # its pieces follow the order of its memory
+        state["replay"] = replay(folder).to_dict()
+    if state.get("sequence_ends"):  # a resumed run numbers its episodes anew
+        state["sequence_ends"] = state["sequence_ends"]["ends"][0]
     return {keystr(path): value for path, value in tree_flatten_with_path(state)[0]}
 
 

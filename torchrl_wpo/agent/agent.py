@@ -16,6 +16,7 @@ from torchrl.modules import MaskedCategorical
 from torchrl_wpo.agent.actions import ActionWriter
 from torchrl_wpo.agent.observations import ObservationReader, View
 from torchrl_wpo.envs.spaces import MASK
+from torchrl_wpo.envs.statistics import Statistics
 from torchrl_wpo.modules.distributions import FORBIDDEN, likeliest
 from torchrl_wpo.modules.encoders import Encoder
 from torchrl_wpo.modules.heads import ChoicesHead
@@ -57,6 +58,7 @@ class Agent(View):
         privileged: the critic's view, if it is not the actor's.
         memory_size: the length of the vector that it remembers from step to step. It may be 0.
         has_past: whether it has such a memory, or reads stacks of observations.
+        statistics: those of the wrappers through which it has seen its observations in training.
         action_keys: the key of each part of the action, for the losses.
         log_prob_keys: the key of each part's log-probability, for the losses.
     """
@@ -73,6 +75,7 @@ class Agent(View):
         super().__init__(observations, normalize)
         spaces = observations.spaces
         self.actions, self.network = actions, network
+        self.statistics: Statistics = {}
         self.encoder = encoder and encoder.eval()
         self.memory_size = encoder.memory_size if encoder else 0
         self.has_past = bool(self.memory_size) or any(field.stack > 1 for field in spaces.fields)

@@ -12,8 +12,9 @@ from torchrl_wpo.agent.deployed import Deployed
 from torchrl_wpo.cli.command import quiet_libraries
 from torchrl_wpo.config.parsing import parse_config
 from torchrl_wpo.config.schema import Config
+from torchrl_wpo.envs.statistics import fix_statistics
 from torchrl_wpo.record.export import export_policy, signature
-from torchrl_wpo.runs.saved_run import SavedRun, evaluate_agent, load_agent
+from torchrl_wpo.runs.saved_run import SavedRun, evaluate_agent, load_agent, with_episodes
 from torchrl_wpo.runs.user_objects import UserObjects
 
 
@@ -34,32 +35,39 @@ class Policy(Deployed):
     def evaluate(
         self, env: Any = None, *, episodes: int | None = None, seed: int | None = None
     ) -> np.ndarray:
-        """The return of each of some deterministic episodes.
+        """The task's own return in each of some deterministic episodes.
 
         Args:
-            env: as for ``fit``. The default is the run's own. The run's ``env.wrappers`` and
-                ``env.action_repeat`` apply to it.
+            env: as for ``fit``. The default is the task on which the run is judged. That task's
+                wrappers and ``env.action_repeat`` apply to it.
 
         Keyword Args:
             episodes: how many. The default is the run's ``eval.episodes``.
-            seed: the first one's seed. The default is the run's ``eval.seed``.
+            seed: the seed of the first one's reset. The default is the run's ``eval.seed``.
         """
-        options = {"episodes": episodes, "seed": seed}
-        returns = evaluate_agent(self._on_the_cpu(), self._cfg, env, options, self._trust)
-        return returns.numpy()
+        cfg = with_episodes(self._cfg, episodes, seed)
+        agent = copy.deepcopy(self.module).cpu()
+        return evaluate_agent(agent, cfg, env, self._trust)[:episodes].numpy()
 
-    def export(self, path: str | PathLike[str]) -> list[str]:
+    def set_statistics(self, env: Any) -> None:
+        """Give the normalising wrappers of ``env`` the statistics of training, and freeze them.
+
+        Call it before you play in a loop of your own. :meth:`evaluate` needs no such call.
+        """
+        fix_statistics(env, self.module.statistics)
+
+    def export(self, path: str | PathLike[str], *, float32: bool = False) -> list[str]:
         """Write a ``.pt2`` file, which needs only torch, or an ``.onnx`` file.
+
+        Keyword Args:
+            float32: the ONNX file takes, holds and gives no float64, even if the task does.
 
         Returns:
             The names of the file's inputs, in the order in which it takes them.
         """
         with quiet_libraries():
-            export_policy(self._on_the_cpu(), Path(path).expanduser())
+            export_policy(self.module, Path(path).expanduser(), float32)
         return list(signature(self.module))
-
-    def _on_the_cpu(self) -> Agent:
-        return copy.deepcopy(self.module).cpu()
 
 
 def load(
@@ -73,7 +81,7 @@ def load(
 
     Args:
         folder: the run's folder.
-        checkpoint: ``"last"``, or ``"best"`` for the one with the highest evaluation.
+        checkpoint: ``"last"``, or ``"best"`` for the one with the best evaluation.
 
     Keyword Args:
         trust: allow the run to execute code, which it needs to if it has its own encoder or
@@ -81,7 +89,7 @@ def load(
         encoder: the encoder that the run was trained with. Giving it needs no trust.
     """
     run = SavedRun(folder)
-    run.require_checkpoint("folder")
+    run.require_checkpoint("folder", checkpoint)
     cfg = run.read_config()
     UserObjects(encoder=encoder).attach(cfg)
-    return Policy(load_agent(run, cfg, checkpoint, trust), cfg, trust=trust)
+    return Policy(load_agent(run, cfg, checkpoint, trust)[0], cfg, trust=trust)

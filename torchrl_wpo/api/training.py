@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -22,6 +22,7 @@ from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.runs.run import open_run
 from torchrl_wpo.runs.user_objects import UserObjects
+from torchrl_wpo.trainers.reporter import metrics_in
 from torchrl_wpo.trainers.signals import Stopped
 
 
@@ -42,7 +43,11 @@ class Report:
 
 @dataclass(frozen=True)
 class Result:
-    """What :func:`fit` returns: the values in ``result.json``, the run's folder and its policy."""
+    """What :func:`fit` returns: the values in ``result.json``, the run's folder and its policy.
+
+    Attributes:
+        metrics: every metric of the last evaluation, by its name in the log, as ``"eval/success"``.
+    """
 
     frames: int
     eval_return: float
@@ -51,6 +56,7 @@ class Result:
     folder: Path
     policy: Policy
     optimality_gap: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 def fit(
@@ -58,6 +64,7 @@ def fit(
     *overrides: str,
     folder: str | PathLike[str] | None = None,
     callbacks: Iterable[Callable[[Report], Any]] | Callable[[Report], Any] | None = (),
+    eval_env: Any = None,
     encoder: Any = None,
     critic: Any = None,
     **settings: Any,
@@ -73,6 +80,7 @@ def fit(
         folder: where the run is saved. The default is a new folder under ``outputs``.
         callbacks: each is given a :class:`Report` whenever metrics are logged. If it returns
             ``True``, the run is evaluated, saved and ended.
+        eval_env: the task on which the policy is judged, in any form that ``env`` takes.
         encoder: your own encoder, as a module or a callable that makes one.
         critic: your own critic, as a module or a callable that makes one.
         settings: further config keys, such as ``total_frames=10_000``, ``resume="runs/a"`` or
@@ -90,7 +98,7 @@ def fit(
     for callback in listed:
         if not callable(callback):
             raise RunError(f"A callback must be callable: got {callback!r}.")
-    given = UserObjects(env, encoder, critic)
+    given = UserObjects(env, encoder, critic, eval_env)
     if given.env_name is not None:
         settings["env.name"] = given.env_name
     request = compose_run(overrides, settings, folder)
@@ -98,13 +106,14 @@ def fit(
         # A caller's own random numbers go on as if nothing had been seeded.
         with own_randomness(0), torch.inference_mode(False), quiet_libraries():
             run = open_run(*request, given, partial(_call_back, listed) if listed else None)
-            result = run.train(resume=run.resumes)
+            result = run.train()
     except Stopped as stop:
         if stop.signal_name == "SIGINT":  # so that it also ends a loop that catches errors
             raise KeyboardInterrupt(str(stop)) from None
         raise
     policy = Policy(copy.deepcopy(run.evaluated).cpu(), run.cfg, trust=True)
-    return Result(**result, folder=run.folder.path, policy=policy)
+    named = {x.name: result[x.name] for x in fields(Result) if x.name in result}
+    return Result(**named, folder=run.folder.path, policy=policy, metrics=metrics_in(result))
 
 
 def _call_back(

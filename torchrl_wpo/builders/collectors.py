@@ -6,11 +6,11 @@ import multiprocessing.util
 import os
 import pkgutil
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -27,12 +27,21 @@ from torchrl_wpo.config.schema import Config, EnvConfig
 from torchrl_wpo.envs.layout import HOST
 from torchrl_wpo.envs.randomness import seed_everything
 from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.envs.statistics import Statistics, frozen, write_statistics
+from torchrl_wpo.record.checkpoints import RandomState
 from torchrl_wpo.trainers.learners.base import Learner
 from torchrl_wpo.trainers.signals import WARNINGS
 
 _log = logging.getLogger(__name__)
 _MANY_ENVS, _LEAST_HORIZON = 64, 16
 _START_METHODS = ("fork", "forkserver", "spawn")
+
+
+class SavedCollector(NamedTuple):
+    """The wrappers' statistics and the workers' random states, from which a collector goes on."""
+
+    statistics: Statistics
+    generators: list[dict[str, Any]]
 
 
 def check_collector(cfg: Config) -> None:
@@ -68,7 +77,13 @@ def _warn_of_sizes(cfg: Config, learner: Learner, envs: int, steps: int) -> None
 
 
 def make_collector(
-    cfg: Config, agent: Agent, local: Any, learner: Learner, seed: int, report: Path
+    cfg: Config,
+    agent: Agent,
+    local: Any,
+    learner: Learner,
+    seed: int,
+    report: Path,
+    saved: SavedCollector,
 ) -> Any:
     """An endless collector. Its ``update_policy_weights_()`` sends ``agent``'s weights on.
 
@@ -85,19 +100,25 @@ def make_collector(
     )
     batch = count * steps
     if kind == "local":
-        local.training.set_seed(seed)
         # Told the device, TorchRL casts nothing. For a GPU, it would copy the search's flags there.
         device = HOST if local.training.device == HOST else None
-        return TransitionCollector(
-            local.training,
-            policy,
-            frames_per_batch=batch,
-            policy_device=device,
-            env_device=device,
-        )
+        write_statistics(local.training, saved.statistics)
+        # The saved statistics have counted the observations from which the episodes start.
+        with frozen(local.training) if saved.statistics else nullcontext():
+            local.training.set_seed(seed)
+            return TransitionCollector(
+                local.training,
+                policy,
+                frames_per_batch=batch,
+                policy_device=device,
+                env_device=device,
+            )
 
     env = partial(_workers_env, cfg.env, local.spaces, _registration(local.first), os.getpid())
-    envs = [partial(env, seed + 2**16 * worker) for worker in range(cfg.collector.workers)]
+    envs = [
+        partial(env, saved, worker, seed + 2**16 * worker)
+        for worker in range(cfg.collector.workers)
+    ]
     # RayCollector does not take −1 for "no end".
     options = {"frames_per_batch": batch, "total_frames": batch * 2**40, "trust_policy": True}
     if kind == "ray":
@@ -129,7 +150,13 @@ def _registration(env: Any) -> EnvSpec | None:
 
 
 def _workers_env(
-    cfg: EnvConfig, spaces: Spaces, spec: EnvSpec | None, run_pid: int, seed: int
+    cfg: EnvConfig,
+    spaces: Spaces,
+    spec: EnvSpec | None,
+    run_pid: int,
+    saved: SavedCollector,
+    worker: int,
+    seed: int,
 ) -> EnvBase:
     if os.getpid() != run_pid and multiprocessing.parent_process() is not None:
         # A signal to the whole job reaches workers too. They let the first pass, so that the
@@ -146,4 +173,7 @@ def _workers_env(
     env = make_batch(cfg, cfg.num_envs, spaces, opened)
     multiprocessing.util.Finalize(None, opened.close, exitpriority=0)  # as the worker exits
     env.set_seed(seed)
+    write_statistics(env, saved.statistics, worker)
+    if os.getpid() != run_pid and worker < len(saved.generators):
+        RandomState().load_state_dict(dict(saved.generators[worker]))
     return env

@@ -2,7 +2,6 @@
 
 import difflib
 import inspect
-import logging
 import sys
 import warnings
 from contextlib import ExitStack
@@ -12,7 +11,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
-from gymnasium.wrappers import vector as vector_wrappers
 from torchrl.envs import (
     DMControlEnv,
     EnvBase,
@@ -21,14 +19,12 @@ from torchrl.envs import (
     SerialEnv,
     Transform,
     TransformedEnv,
-    VecNorm,
-    VecNormV2,
 )
 
 from torchrl_wpo._errors import RunError, locate, raised_by_user, require_extra
 from torchrl_wpo.config.schema import EnvConfig
 from torchrl_wpo.config.targets import maker
-from torchrl_wpo.envs import FiniteMDPEnv, adapters, torchrl_specs
+from torchrl_wpo.envs import FiniteMDPEnv, adapters, task_reward, torchrl_specs
 from torchrl_wpo.envs.kinds import adopted, is_environment, what_to_pass
 from torchrl_wpo.envs.pixels import Rendered
 from torchrl_wpo.envs.serial import SerialEnvs
@@ -38,15 +34,6 @@ from torchrl_wpo.envs.vector import VectorEnvs
 
 DM_CONTROL = "dm_control/"
 _PIXELS = 84
-_log = logging.getLogger(__name__)
-_STATEFUL = (
-    gym.wrappers.NormalizeObservation,
-    gym.wrappers.NormalizeReward,
-    vector_wrappers.NormalizeObservation,
-    vector_wrappers.NormalizeReward,
-    VecNorm,
-    VecNormV2,
-)
 
 
 @cache
@@ -64,8 +51,8 @@ def is_dm_control(cfg: EnvConfig) -> bool:
     return not (cfg.factory or cfg.from_python or cfg.objects) and cfg.name.startswith(DM_CONTROL)
 
 
-def make_base_env(cfg: EnvConfig, *, first: bool = False, **kwargs: Any) -> gym.Env | EnvBase:
-    """One environment, with its wrappers. Only the ``first`` of a run warns about them."""
+def make_base_env(cfg: EnvConfig, **kwargs: Any) -> gym.Env | EnvBase:
+    """One environment, with its wrappers."""
     if cfg.pixels and not is_dm_control(cfg):
         raise RunError(
             "env.pixels renders dm_control tasks. For a Gymnasium one, set "
@@ -91,7 +78,12 @@ def make_base_env(cfg: EnvConfig, *, first: bool = False, **kwargs: Any) -> gym.
     with ExitStack() as on_failure:
         if not is_lent(cfg):
             on_failure.callback(adapters.close, env)
-        env = adopted(wrapped(env, cfg.wrappers, warn=first))
+        if cfg.wrappers:
+            task, reward = task_reward.before_wrapping(env)
+            env = adopted(wrapped(task, cfg.wrappers))
+            task_reward.attach(env, reward)
+        else:
+            env = adopted(env)
         on_failure.pop_all()
     return env
 
@@ -145,7 +137,7 @@ def core_of(env: Any) -> Any:
 
 def make_another(cfg: EnvConfig, others: list[Any], **kwargs: Any) -> Any:
     """An environment that is none of ``others``, since stepping one would step the other."""
-    env = make_base_env(cfg, first=not others, **kwargs)
+    env = make_base_env(cfg, **kwargs)
     if any(core_of(env) is core_of(other) for other in others):
         raise RunError(f"{cfg.title} gives the same environment each time that it is called.")
     return env
@@ -174,17 +166,12 @@ def make_batch(
     return as_batch(cfg, envs, spaces)
 
 
-def wrapped(env: Any, targets: list[dict[str, Any]], *, warn: bool) -> Any:
+def wrapped(env: Any, targets: list[dict[str, Any]]) -> Any:
     """``env`` inside each wrapper or transform, of which the first is the innermost."""
     for index, target in enumerate(targets):
         key = f"env.wrappers.{index}"
         make: Any = maker(key, target)
         name = f"{key}={target['_target_']}"
-        if warn and make.func in _STATEFUL:
-            _log.warning(
-                f"{name} keeps statistics in each copy of the environment, and they are not saved, "
-                "so the trained policy will meet other values. The trainer does that job itself."
-            )
         try:
             env = _wrap(env, make, name)
         except (AssertionError, TypeError, ValueError, KeyError, gym.error.Error) as error:
@@ -201,7 +188,7 @@ def _wrap(env: Any, make: partial, name: str) -> Any:
     if issubclass(kind, Transform):
         if isinstance(env, gym.Env):
             env = GymWrapper(env, categorical_action_encoding=True)
-        return TransformedEnv(env, make())
+        return TransformedEnv(env, make(), auto_unwrap=True)
     if issubclass(kind, gym.Wrapper) and isinstance(env, VectorEnv):
         raise RunError(f"{name} needs a single environment: use gymnasium.wrappers.vector.")
     if issubclass(kind, gym.Wrapper) and not isinstance(env, gym.Env):

@@ -11,11 +11,13 @@ def make_destination(cfg: Config) -> Destination:
     if logger.backend == "wandb":
         _fill_in(logger)
     env = cfg.env.model_dump() | {"name": cfg.env.title}
+    parts = (cfg.experiment, cfg.algo.name, cfg.env.title, str(cfg.seed))
     destination = Destination(
         logger.backend,
-        logger.name or f"{cfg.algo.name}-{cfg.env.title}-{cfg.seed}",
+        logger.name or "-".join(filter(None, parts)),
         logger.offline,
-        logger.model_dump(include={"project", "entity", "group", "tags"}),
+        logger.model_dump(include={"project", "entity", "tags"})
+        | {"group": logger.group or cfg.experiment},
         cfg.model_dump(exclude_unset=True) | {"env": env},
         logger.artifact,
     )

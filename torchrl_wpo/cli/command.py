@@ -27,7 +27,7 @@ from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError, needs_traceback
 from torchrl_wpo.cli.overrides import as_hydra_reads, open_swept_groups
 from torchrl_wpo.config.parsing import unknown_key
-from torchrl_wpo.config.schema import Config
+from torchrl_wpo.config.schema import Config, maximizes
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -36,10 +36,13 @@ _LEAST_LEVELS = {
     **dict.fromkeys(["torchrl", "tensordict", "absl", "onnx_ir", "onnxscript"], logging.WARNING),
     "torch.onnx._internal.exporter._registration": logging.ERROR,  # it asks for torchvision
 }
-_MAXIMISING = {
-    "optuna": ("direction", "maximize"),
-    "nevergrad": ("optim.maximize", True),
-    "ax": ("ax_config.experiment.minimize", False),
+_MAXIMIZES = "${wpo.maximizes:${oc.select:eval.metric,return},${oc.select:eval.direction,auto}}"
+# Hydra's sweepers would minimise whatever a job returns, and submitit would never requeue a job.
+_PLUGIN_DEFAULTS = {
+    "sweeper/optuna": ("direction", f"${{wpo.if:{_MAXIMIZES},maximize,minimize}}"),
+    "sweeper/nevergrad": ("optim.maximize", _MAXIMIZES),
+    "sweeper/ax": ("ax_config.experiment.minimize", f"${{wpo.if:{_MAXIMIZES},false,true}}"),
+    "launcher/submitit_slurm": ("max_num_timeout", 100),
 }
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError)
 
@@ -58,19 +61,18 @@ def _prepare_hydra() -> None:
         ConfigSource, lambda text: text.removeprefix("\ufeff").removeprefix("---")
     )
     _private.mend_hydras_parser(sys.modules["hydra.main"])
-    _make_sweepers_maximise()
+    _set_plugin_defaults()
     register_resolvers()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and are not printed
 
 
-def _make_sweepers_maximise() -> None:
-    """A job gives its return, and Hydra's sweepers minimise unless their defaults are changed."""
+def _set_plugin_defaults() -> None:
     store = ConfigStore.instance()
-    for name, (key, value) in _MAXIMISING.items():
-        if store.get_type(path := f"hydra/sweeper/{name}.yaml") == ObjectType.CONFIG:
+    for name, (key, value) in _PLUGIN_DEFAULTS.items():
+        if store.get_type(path := f"hydra/{name}.yaml") == ObjectType.CONFIG:
             entry = store.load(path)
             OmegaConf.update(entry.node, key, value)
-            store.store(name, entry.node, entry.group, entry.package, entry.provider)
+            store.store(Path(name).name, entry.node, entry.group, entry.package, entry.provider)
 
 
 def _without_namesakes(stored: dict[str, Any], folder: Path = CONF) -> dict[str, Any]:
@@ -100,6 +102,7 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver(
         "wpo.if", lambda test, yes, no: yes if test else no, replace=True
     )
+    OmegaConf.register_new_resolver("wpo.maximizes", maximizes, replace=True)
 
 
 def plain(cfg: DictConfig) -> Any:
@@ -139,8 +142,8 @@ def one_line(error: BaseException) -> str:
         text = " ".join(lines).partition("Config search path")[0].partition("See https")[0]
         if "is not in struct" in str(error.__cause__):  # Hydra would suggest adding the key
             text = unknown_key(error.__cause__.full_key)  # type: ignore[union-attr]
-            if "env.kwargs." in text:
-                text = "A keyword of the environment needs a plus sign: +env.kwargs.NAME=VALUE."
+            if section := re.match(r"[\w.]*env\.kwargs\.", text):
+                text = f"A keyword of the environment needs a plus sign: +{section[0]}NAME=VALUE."
         lines = [text]
     return " ".join(lines)
 

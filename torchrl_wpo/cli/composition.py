@@ -18,7 +18,12 @@ from omegaconf import OmegaConf
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.cli import command
-from torchrl_wpo.cli.overrides import as_hydra_reads, overridden_paths, resumed_groups
+from torchrl_wpo.cli.overrides import (
+    as_hydra_reads,
+    name_experiment,
+    overridden_paths,
+    resumed_groups,
+)
 from torchrl_wpo.config.parsing import GROUPS
 from torchrl_wpo.record.run_folder import leaves
 
@@ -81,12 +86,14 @@ def compose_run(
             cfg = hydra.compose("config", chosen + arguments, return_hydra_config=True)
             for path, value in changes:
                 OmegaConf.update(cfg, ".".join(path), value, merge=False, force_add=True)
+            choices = dict(cfg.hydra.runtime.choices)
             new_folder = cfg.hydra.run.dir if folder is None else os.fspath(folder)
             OmegaConf.set_struct(cfg, False)
             del cfg["hydra"]
             values = command.without_helpers(command.plain(cfg), cfg)
     except command.CONFIG_ERRORS as error:
         raise RunError(command.one_line(error)) from error
+    name_experiment(values, choices, arguments)
     resumed = values["resume"]
     places = {Path(path).expanduser().resolve() for path in (resumed, folder) if path}
     if len(places) > 1:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
@@ -11,7 +12,7 @@ from torchrl_wpo.record.run_folder import leaves
 from torchrl_wpo.runs.saved_run import SavedRun
 
 _TEXT_KEYS = (
-    "resume|init_from|run|video|export|hydra.run.dir|hydra.sweep.dir|env.name|device"
+    "resume|init_from|run|video|export|hydra.run.dir|hydra.sweep.dir|env.name|eval.env.name|device"
     "|logger.name|logger.project|logger.group|logger.entity"
 )
 _TEXT_OVERRIDE = re.compile(rf"(\+*(?:{_TEXT_KEYS}))=([^'\"].*)", re.DOTALL)
@@ -61,6 +62,24 @@ def resumed_groups(arguments: list[str]) -> list[str]:
     except (KeyError, RunError):  # no resume, or a fault that the run itself will name
         return []
     return [f"{group}={saved[group][key]}" for group, key in GROUPS.items() if group not in given]
+
+
+def name_experiment(values: dict[str, Any], choices: Any, overrides: list[str]) -> None:
+    """Put the name of the chosen experiment file, or of several, into a composed config."""
+    parsed = OverridesParser.create().parse_overrides(overrides)
+    asked = [one.value() for one in parsed if one.key_or_group == "experiment"]
+    chosen = asked[-1] if asked else choices.get("experiment")
+    if not chosen:
+        return
+    if isinstance(values.get("experiment"), dict):
+        raise RunError(f'The file of experiment={chosen} must begin with "# @package _global_".')
+    is_plain_value = asked and values.get("experiment") == chosen and "experiment" not in choices
+    if is_plain_value and values["resume"] is None:
+        raise RunError(
+            f"No file experiment/{chosen}.yaml was found: give its folder as --config-dir."
+        )
+    names = chosen if isinstance(chosen, list) else [choices.get("experiment") or chosen]
+    values.setdefault("experiment", "+".join(str(name).removesuffix(".yaml") for name in names))
 
 
 def overridden_paths(overrides: list[str]) -> list[list[str]]:

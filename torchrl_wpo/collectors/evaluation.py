@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,9 @@ from torchrl_wpo.agent.observations import pushed
 from torchrl_wpo.data.finite import NotFinite
 from torchrl_wpo.envs.layout import EnvLayout, reset_all
 from torchrl_wpo.envs.randomness import own_randomness
+from torchrl_wpo.envs.reports import SUMMED
 from torchrl_wpo.envs.serial import SerialEnvs
+from torchrl_wpo.envs.statistics import fix_statistics, frozen
 
 _log = logging.getLogger(__name__)
 
@@ -27,36 +30,40 @@ class Episodes(NamedTuple):
         episodes: how many.
         max_steps: the steps at which it ends one, if it ever does.
         seed: the seed of the first.
+        skip_first: whether a Gymnasium task plays the episode after that of its seeded reset.
         warn: whether the user is told when it ends one.
     """
 
     episodes: int
     max_steps: int | None
     seed: int
+    skip_first: bool = False
     warn: bool = False
 
 
 @torch.no_grad()
-def episode_returns(
+def play_episodes(
     agent: Agent,
     env: EnvBase,
     layout: EnvLayout,
     plan: Episodes,
     on_step: Callable[[], None] = lambda: None,
-) -> Tensor:
-    """The returns of ``plan.episodes`` episodes, which start alike in every call.
+) -> dict[str, Tensor]:
+    """The return, the length and the other reports of episodes that start alike in every call.
 
-    TorchRL's ``Evaluator`` is not used because it overwrites the actor that it is given.
+    The wrappers' running statistics are those of the agent's training. TorchRL's ``Evaluator`` is
+    not used because it overwrites the actor that it is given.
     """
-    returns, seed, count = [], plan.seed, env.batch_size.numel()
-    with own_randomness(plan.seed):
+    rounds, seed, count = [], plan.seed, env.batch_size.numel()
+    is_exact = isinstance(env, SerialEnvs) and not plan.skip_first
+    with own_randomness(plan.seed), frozen(env) if agent.statistics else nullcontext():
+        fix_statistics(env, agent.statistics)
         for played in range(0, plan.episodes, count):
-            seed = env.set_seed(seed)
+            seed = env.seed_next_reset(seed) if is_exact else env.set_seed(seed)
             wanted = torch.arange(count, device=layout.device) < plan.episodes - played
             state = reset_all(env)
-            with layout.stepping(env):
-                returns.append(_play(agent, env, layout, plan, state, wanted, on_step)[wanted])
-    return torch.cat(returns).cpu()
+            rounds.append(_play(agent, env, layout, plan, state, wanted, on_step)[wanted])
+    return dict(zip(layout.reported, torch.cat(rounds).cpu().unbind(-1), strict=True))
 
 
 def _play(
@@ -68,34 +75,41 @@ def _play(
     alive: Tensor,
     on_step: Callable[[], None],
 ) -> Tensor:
-    """Each copy's return over one episode, or 0 where it is not ``alive`` at the start."""
-    total = torch.zeros_like(alive, dtype=torch.float64)
+    """The reports of one episode in each copy that is ``alive`` at the start."""
+    shape = len(alive), len(layout.reported)
+    episodes = alive.new_full(shape, torch.nan, dtype=torch.float64)
+    episodes[:, :SUMMED] = 0
     read, stacks, memory = agent.observations, None, None
-    for _ in itertools.islice(itertools.count(), plan.max_steps):
-        on_step()
-        stacks = pushed(layout.spaces.fields, stacks, layout.observations(state))
-        arrays = read.select(stacks)
-        flat, images = read(*arrays), read.images(*arrays)
-        if not all(part[alive].isfinite().all() for part in (flat, *images)):
-            raise NotFinite("An observation of the evaluation")
-        read.check(flat[alive])
-        distributions, memory = agent.distributions(agent.unrounded(flat), images, memory)
-        layout.write_action(state, agent.likeliest(distributions))
-        if isinstance(env, SerialEnvs):  # its copies can wait once their episodes have ended
-            after = state = env.step(state.set("_step", alive)).get("next")
-        else:
-            step, state = env.step_and_maybe_reset(state)
-            after = step.get("next")
-        reward, done, _ = layout.outcome(after)
-        total += torch.where(alive, reward, 0.0)
-        alive = alive & ~done
-        if not alive.any():
-            break
-    if not total.isfinite().all():
+    with layout.stepping(env) as reports:
+        for _ in itertools.islice(itertools.count(), plan.max_steps):
+            on_step()
+            stacks = pushed(layout.spaces.fields, stacks, layout.observations(state))
+            arrays = read.select(stacks)
+            flat, images = read(*arrays), read.images(*arrays)
+            if not all(part[alive].isfinite().all() for part in (flat, *images)):
+                raise NotFinite("An observation of the evaluation")
+            read.check(flat[alive])
+            distributions, memory = agent.distributions(agent.unrounded(flat), images, memory)
+            layout.write_action(state, agent.likeliest(distributions))
+            if isinstance(env, SerialEnvs):  # its copies can wait once their episodes have ended
+                after = state = env.step(state.set("_step", alive)).get("next")
+                reports.end_step()
+            else:
+                step, state = env.step_and_maybe_reset(state)
+                after = step.get("next")
+            reward, done, _ = layout.outcome(after)
+            latest = reports.take(reward.unsqueeze(1)).squeeze(1)
+            latest[:, SUMMED:] = latest.where(~latest.isnan(), episodes)[:, SUMMED:]
+            latest[:, :SUMMED] += episodes[:, :SUMMED]
+            episodes = latest.where(alive.unsqueeze(-1), episodes)
+            alive = alive & ~done
+            if not alive.any():
+                break
+    if not episodes[:, 0].isfinite().all():
         raise NotFinite("A reward of the evaluation")
     if plan.warn and alive.any():
         _log.warning(
             f"An episode of the evaluation had not ended after {plan.max_steps} steps, and its "
             "return stops there. Set eval.max_steps to choose the length."
         )
-    return total
+    return episodes

@@ -52,12 +52,13 @@ class Explorer(nn.Module):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         agent, read, spaces = self.agent, self.agent.observations, self.layout.spaces
         arrays = self.layout.observations(tensordict)
-        if agent.has_past:
+        searches = self.search is not None and bool(self.search.active)
+        if agent.has_past or searches:
             starts = arrays[0].new_ones(len(arrays[0]), dtype=torch.bool)
             if self.last_step is not None:
                 _, starts, _ = self.layout.outcome(self.last_step.get("next"))
-            self.last_step = tensordict
             arrays = self._stacks = pushed(spaces.fields, self._stacks, arrays, starts)
+        self.last_step = tensordict
         record = dict(zip(spaces.keys, arrays, strict=True))
 
         arrays = read.select(arrays)
@@ -71,8 +72,8 @@ class Explorer(nn.Module):
             record[MEMORY] = self._memory = self._memory.masked_fill(record[RESTART], 0)
         distributions, self._memory = agent.distributions(flat, images, self._memory)
         choice = agent.sample(distributions)
-        if self.search is not None and self.search.active:
-            choice = self._held_actions(agent.actions.uniform_like(choice))
+        if searches:
+            choice = self._held_actions(agent.actions.uniform_like(choice), starts)
         record[CHOICE] = choice
         if self._log_prob:
             record |= agent.log_probs(distributions, choice)

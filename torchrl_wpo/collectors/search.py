@@ -31,6 +31,7 @@ class SparseRewardSearch(nn.Module):
 
     Attributes:
         active: whether the search is on. It is a tensor, so that it reaches a collector's workers.
+        recent: the latest rewards, each beside its action.
     """
 
     active: Tensor
@@ -41,14 +42,14 @@ class SparseRewardSearch(nn.Module):
         self._start, self._end = start, start + limit
         self.register_buffer("active", torch.tensor(False))
         self.register_buffer("found_at", torch.tensor(-1))
-        self._recent: Tensor | None = None
+        self.recent: Tensor | None = None
 
     def update(self, reward: Tensor, vector: Tensor, terminated: Tensor, frames: range) -> None:
         """Take the batch that holds ``frames``. ``vector`` is the actions' continuous part."""
         if self.found_at < 0 and frames.start < self._end:
             rows = torch.cat([reward, vector], -1).flatten(0, -2).double()
-            rows = rows if self._recent is None else torch.cat([self._recent, rows])
-            self._recent = rows[-_KEPT_ROWS:]
+            rows = rows if self.recent is None else torch.cat([self.recent.to(rows.device), rows])
+            self.recent = rows[-_KEPT_ROWS:]
             if terminated.any() or not _is_a_cost(rows[:, 0], rows[:, 1:]):
                 self.found_at.fill_(frames.start)
         end = self._end if self.found_at < 0 else min(2 * int(self.found_at), self._end)
@@ -65,13 +66,14 @@ class HeldActions:
     def __init__(self) -> None:
         self._held: tuple[Tensor, Tensor] | None = None
 
-    def __call__(self, fresh: Tensor) -> Tensor:
-        """The action to take in each environment, given a fresh one."""
+    def __call__(self, fresh: Tensor, starts: Tensor) -> Tensor:
+        """The action in each environment, given a fresh one. None is held into a new episode."""
         odds = torch.arange(1, _LONGEST_HOLD + 1, device=fresh.device) ** -1.5
         action, left = fresh, torch.multinomial(odds, len(fresh), replacement=True)
         if self._held is not None:
             before, remaining = self._held
-            action = torch.where(align(remaining > 0, fresh), before, fresh)
-            left = torch.where(remaining > 0, remaining - 1, left)
+            holds = (remaining > 0) & ~starts
+            action = torch.where(align(holds, fresh), before, fresh)
+            left = torch.where(holds, remaining - 1, left)
         self._held = action, left
         return action

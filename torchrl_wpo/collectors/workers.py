@@ -5,17 +5,20 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torchrl.checkpoint import GlobalRNGState
 from torchrl.collectors import MultiAsyncCollector, MultiSyncCollector
 from torchrl.weight_update import SharedMemWeightSyncScheme
 
 from torchrl_wpo import _private
-from torchrl_wpo.collectors.collector import TransitionCollector
+from torchrl_wpo._files import write_whole
+from torchrl_wpo.collectors.collector import CollectorState, TransitionCollector
 
 _NO_FILE = "<dynamic-code>"
 _SECONDS_TO_STOP = 3  # for the other workers, once one has failed
@@ -45,7 +48,10 @@ class WorkerCollector(TransitionCollector):
             return
         # A script's classes reach a worker through cloudpickle, which drops their file's name.
         script = getattr(sys.modules["__main__"], "__file__", _NO_FILE)
-        self._report.write_text(traceback.format_exc().replace(_NO_FILE, script), "utf-8")
+        write_whole(self._report, traceback.format_exc().replace(_NO_FILE, script))
+
+    def state(self) -> CollectorState:
+        return replace(super().state(), generators=GlobalRNGState().state_dict())
 
     def iterator(self) -> Iterator[TensorDictBase]:
         try:

@@ -28,6 +28,7 @@ class AlgoConfig(Schema):
     normalize_observations: bool
     critic_hidden: Annotated[list[Size], Field(min_length=1)]
     lr: Positive
+    lr_schedule: Literal["constant", "linear", "cosine"]
 
     @field_validator("actor_hidden", "critic_hidden", check_fields=False)
     @classmethod

@@ -39,10 +39,10 @@ SIZES = (
 """The keys that may follow the number of environments."""
 
 
-def value_at(values: Any, path: list[str]) -> Any:
-    """The value at a path in a plain config, or ``None`` if there is none."""
+def value_at(values: Any, path: list[str], absent: Any = None) -> Any:
+    """The value at a path in a plain config, or ``absent`` if there is none."""
     for name in path:
-        values = values.get(name) if isinstance(values, dict) else None
+        values = values.get(name, absent) if isinstance(values, dict) else absent
     return values
 
 
@@ -85,7 +85,7 @@ def parse_config(values: Any) -> Config:
         *parents, name = key.split(".")
         text = value_at(values, [*parents, name])
         if isinstance(text, str) and "envs" in text:
-            _value_for(key, text, envs=1)  # so that a wrong form is refused at once
+            value_for(key, text, envs=1)  # so that a wrong form is refused at once
         elif text != "auto" or key == "eval.interval":  # which follows the episodes too
             continue
         value_at(values, parents)[name], per_env[key] = 1, text
@@ -101,13 +101,13 @@ def resolve_sizes(cfg: Config, envs: int, is_simulator: bool) -> None:
         if text == "auto":
             value = automatic_size(key, cfg, envs, is_simulator)
         else:
-            value = _value_for(key, text, envs)
+            value = value_for(key, text, envs)
         setattr(reduce(getattr, parents, cfg), name, value)
     cfg.per_env.clear()
     parse(Config, cfg.model_dump())  # the numbers must keep their limits
 
 
-def _value_for(key: str, text: str, envs: int) -> float:
+def value_for(key: str, text: str, envs: int) -> float:
     is_ratio = key in ("algo.updates_per_step", "algo.loss.fisher_fraction")
     if match := re.fullmatch(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?)\s*([*/])\s*envs\s*", text):
         number, operator = float(match[1]), match[2]

@@ -3,13 +3,15 @@
 from typing import Any
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.config.parsing import GROUPS, parse_config, unknown_key
+from torchrl_wpo.config.parsing import GROUPS, SIZES, parse_config, unknown_key, value_at, value_for
 from torchrl_wpo.config.schema import Config
+from torchrl_wpo.config.unused import refuse_unused
 
-_MAY_CHANGE = (
+_MAY_CHANGE = [
     "total_frames",
     "device",
     "progress",
+    "summary",
     "log_interval",
     "checkpoint",
     "collector",
@@ -17,37 +19,69 @@ _MAY_CHANGE = (
     "logger",
     "update",
     "stop",
-    "summary",
-)
+    "algo.lr",
+    "algo.lr_schedule",
+    "env.info",
+]
 
 
-def resumed_config(stored: Config, composed: dict[str, Any], paths: list[list[str]]) -> Config:
-    """``paths`` lead to the values in ``composed`` that the user has overridden."""
+def _may_change(key: str) -> bool:
+    return any(f"{key}.".startswith(f"{free}.") for free in _MAY_CHANGE)
+
+
+def _refusal(key: str, old: Any) -> RunError:
+    return RunError(
+        f"{key} is {old} in this run, and cannot change on resume. "
+        f"These can: {', '.join(_MAY_CHANGE)}."
+    )
+
+
+def resumed_config(
+    stored: Config, composed: dict[str, Any], paths: list[list[str]]
+) -> tuple[Config, dict[str, str]]:
+    """The config, and the sizes such as ``8*envs`` that :func:`check_sizes` must yet compare.
+
+    A pre-empted job repeats its whole command line, so an override is compared with the saved value
+    only once both have been parsed. ``paths`` lead to the overridden values in ``composed``.
+    """
     values = stored.model_dump(exclude_unset=True) | stored.model_dump(include={"network"})
+    before, keys, sizes = stored.model_dump(), [], {}
     for path in sorted(paths, key=len):
-        if path[0] == "resume" or path[0] not in composed:  # Hydra's own, or an experiment's name
+        if path[0] == "resume" or path[0] not in composed:  # Hydra's own, or a group with no key
             continue
-        if path[0] not in values:
+        if path[0] not in before:
             raise RunError(unknown_key(path[0]))
-        *parents, name = path
-        given, saved = composed, values
-        for parent in parents:
-            given, saved = given[parent], _section(saved, parent)
-        new, old = given.get(name), saved.get(name)
-        if not parents and name in GROUPS:
-            new, old = given[name][GROUPS[name]], saved[name][GROUPS[name]]
-        if new == old:  # a pre-empted job repeats its whole command line
+        while len(path) > 1 and not isinstance(value_at(composed, path[:-1]), dict):
+            path = path[:-1]  # an index into a list stands for the list
+        key, new = ".".join(path), value_at(composed, path)
+        if key in GROUPS and new[GROUPS[key]] == before[key][GROUPS[key]]:
             continue
-        if path[0] not in _MAY_CHANGE:
-            raise RunError(
-                f"{'.'.join(path)} is {old} in this run, and cannot change on resume. "
-                f"These can: {', '.join(_MAY_CHANGE)}."
-            )
-        saved[name] = given.get(name)
-    return parse_config(values)
+        if key in GROUPS and not _may_change(key):
+            raise _refusal(key, before[key][GROUPS[key]])
+        if key == "experiment" and stored.experiment is None:  # it was saved with no name
+            continue
+        if key in SIZES and not _may_change(key) and isinstance(new, str):
+            if new != "auto":  # which the run has worked out
+                sizes[key] = new
+            continue
+        section = values
+        for parent in path[:-1]:
+            if not isinstance(section := section.setdefault(parent, {}), dict):
+                raise _refusal(key, None)
+        section[path[-1]] = new
+        keys.append(key)
+    cfg = parse_config(values)
+    after = cfg.model_dump()
+    changed = [x for x in keys if value_at(after, x.split(".")) != value_at(before, x.split("."))]
+    for key in changed:
+        if not _may_change(key):
+            raise _refusal(key, value_at(before, key.split(".")))
+    refuse_unused(cfg, changed)
+    return cfg, sizes
 
 
-def _section(saved: dict[str, Any], key: str) -> dict[str, Any]:
-    """The values below a key. There are none below one that is null, such as an encoder's."""
-    below = saved.setdefault(key, {})
-    return below if isinstance(below, dict) else {}
+def check_sizes(cfg: Config, sizes: dict[str, str], envs: int) -> None:
+    """Refuse a repeated size that does not come to the saved number for ``envs`` copies."""
+    for key, text in sizes.items():
+        if value_for(key, text, envs) != (old := value_at(cfg.model_dump(), key.split("."))):
+            raise _refusal(key, old)

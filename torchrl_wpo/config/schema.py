@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    BeforeValidator,
+    AfterValidator,
     Field,
     PrivateAttr,
     SerializeAsAny,
@@ -17,16 +17,20 @@ from torchrl_wpo.config.algorithms import ALGORITHM_SCHEMAS, AlgoConfig
 from torchrl_wpo.config.targets import foreign_code
 from torchrl_wpo.config.values import (
     Count,
+    Keywords,
+    MetricNames,
+    Name,
     Names,
     Natural,
     NonNegative,
     Number,
+    Positive,
     Ratio,
     Schema,
     Size,
     Switch,
     Target,
-    as_list,
+    Targets,
 )
 
 PYTHON = "python"
@@ -46,14 +50,15 @@ class WithObjects(Schema):
 class EnvConfig(WithObjects):
     name: str
     factory: str | None
-    kwargs: dict[str, Any]
+    kwargs: Keywords
     action_repeat: Size
     num_envs: Annotated[Count, Field(le=500_000)]
     observations: Names | None
     critic_observations: Names | None
-    wrappers: Annotated[list[Target], BeforeValidator(as_list)]
+    wrappers: Targets
     frame_stack: Annotated[Count, Field(le=1000)]
     pixels: Annotated[Count, Field(le=480)] | bool
+    info: MetricNames
     from_python: bool
 
     @property
@@ -68,7 +73,7 @@ class EnvConfig(WithObjects):
 
 
 class PolicyConfig(Schema):
-    """Every family accepts these keys, and reads those that concern it."""
+    """The keys of every family. ``unused.py`` says which reads each."""
 
     name: str
     max_condition: Ratio | None = None
@@ -89,7 +94,7 @@ class CustomPolicyConfig(PolicyConfig):
 
 
 class NetworkConfig(WithObjects):
-    """Every network accepts these keys, and reads those that concern it."""
+    """The keys of every network. ``unused.py`` says which reads each."""
 
     name: str
     random_shift: Annotated[Natural, Field(le=1000)] = 0
@@ -137,12 +142,59 @@ class UpdateConfig(Schema):
     bfloat16: Switch
 
 
+class EvalEnvConfig(WithObjects):
+    """How the task on which a policy is judged differs from the one on which it trains."""
+
+    name: str | None
+    factory: str | None
+    kwargs: Keywords
+    wrappers: Targets | None
+    from_python: bool
+
+    @property
+    def is_other_task(self) -> bool:
+        return bool(self.name or self.factory or self.objects)
+
+    @property
+    def differs(self) -> bool:
+        return self.is_other_task or bool(self.kwargs) or self.wrappers is not None
+
+    def applied_to(self, training: EnvConfig) -> EnvConfig:
+        """The keywords of training carry over only to the same task."""
+        values, objects = training.model_dump(), training.objects
+        is_same = not (self.objects or self.from_python) and (
+            (self.factory or self.name) == training.title and not training.from_python
+        )
+        if self.is_other_task and not is_same:
+            values |= self.model_dump(include={"factory", "from_python"})
+            values |= {"name": self.name or training.name, "kwargs": {}}
+            values["pixels"] = training.pixels if self.name and not self.objects else False
+            objects = self.objects
+        values["kwargs"] |= self.kwargs
+        if self.wrappers is not None:
+            values["wrappers"] = self.wrappers
+        section = EnvConfig.model_validate(values)
+        section.objects.update(objects)
+        return section
+
+
 class EvalConfig(Schema):
     interval: Count | Literal["auto"] | None
-    episodes: Annotated[Count, Field(le=10**6)]
+    episodes: Annotated[Natural, Field(le=10**6)]
     max_steps: Count | Literal["auto"]
     seed: Natural
     share_env: Switch
+    skip_first: bool
+    metric: Annotated[Name, AfterValidator(lambda name: name.removeprefix("eval/"))]
+    direction: Literal["auto", "maximize", "minimize"]
+    env: EvalEnvConfig
+
+
+def maximizes(metric: Any, direction: str) -> bool:
+    """Whether more of ``eval.metric`` is better, given ``eval.direction``."""
+    if direction == "auto":
+        return str(metric).removeprefix("eval/") not in ("return_std", "optimality_gap")
+    return direction == "maximize"
 
 
 class CheckpointConfig(Schema):
@@ -152,6 +204,7 @@ class CheckpointConfig(Schema):
 
 class StopConfig(Schema):
     eval_return: Number | None
+    seconds: Positive | None
 
 
 SCHEMAS: Mapping[Any, dict[str, Any]] = {
@@ -195,6 +248,7 @@ class Config(Schema):
     summary: bool
     stop: StopConfig
     init_from: str | None
+    experiment: Name | None = None
     _per_env: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @field_validator(*SCHEMAS, mode="before")
@@ -214,11 +268,17 @@ class Config(Schema):
         """The sizes that wait for the number of environments, as ``auto`` does, by their keys."""
         return self._per_env
 
+    @property
+    def judged_env(self) -> EnvConfig:
+        """The task on which the policy is evaluated."""
+        return self.eval.env.applied_to(self.env) if self.eval.env.differs else self.env
+
     def imports(self) -> dict[str, str | None]:
         sections = ((name, value) for name, value in self if isinstance(value, Schema))
+        judged = [("eval.env", self.judged_env)] if self.eval.env.differs else []
         return {
             f"{name}.{key}": path
-            for name, section in sections
+            for name, section in (*sections, *judged)
             for key, path in section.imports().items()
             if path is not None
         }

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
 class Schema(BaseModel):
@@ -20,11 +20,24 @@ def _not_boolean(value: Any) -> Any:
 
 
 def as_list(value: Any) -> Any:
+    if value is None:  # as YAML reads a key whose entries have all been commented out
+        return []
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _as_name(value: Any) -> Any:
     return str(value) if type(value) is int else value  # a position in a tuple
+
+
+def _as_keywords(value: Any) -> Any:
+    return {} if value is None else value
+
+
+def _as_metric(name: str) -> str:
+    """A metric's name is also the path of its file."""
+    if {"", ".", ".."} & set(name.split("/")):
+        raise ValueError("it cannot be the name of a file")
+    return name
 
 
 def _as_target(value: Any) -> Any:
@@ -47,3 +60,6 @@ Switch = Literal["auto"] | bool
 Name = Annotated[str, BeforeValidator(_as_name)]
 Names = Annotated[list[Name], Field(min_length=1), BeforeValidator(as_list)]
 Target = Annotated[dict[str, Any], BeforeValidator(_as_target)]
+Targets = Annotated[list[Target], BeforeValidator(as_list)]
+Keywords = Annotated[dict[str, Any], BeforeValidator(_as_keywords)]
+MetricNames = Annotated[list[Annotated[Name, AfterValidator(_as_metric)]], BeforeValidator(as_list)]

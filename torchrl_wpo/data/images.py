@@ -2,7 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -108,9 +109,17 @@ class ReplayImages:
             side.update({key: pool.get(side.get(key)) for key, pool in self.pools.items()})
         return rows
 
-    def state_dict(self) -> dict[str, Any]:
-        return {key: pool.state_dict() for key, pool in self.pools.items()}
+    def state_pieces(self) -> Iterator[dict[str, Any]]:
+        return image_pieces({key: pool.state_dict() for key, pool in self.pools.items()})
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for key, pool in self.pools.items():
-            pool.load_state_dict(state[key])
+    def load_pieces(self, pieces: Iterable[dict[str, Any]]) -> None:
+        for key, own in itertools.groupby(pieces, itemgetter("key")):
+            free = next(own)["free"]
+            self.pools[key].load_state_dict({"free": free, "slabs": map(itemgetter("slab"), own)})  # noqa: B031
+
+
+def image_pieces(pools: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The states of some pools, by their keys, in pieces of one slab."""
+    for key, state in pools.items():
+        yield {"key": key, "free": state["free"]}
+        yield from ({"key": key, "slab": slab} for slab in state["slabs"])

@@ -1,5 +1,6 @@
 """The replay buffer, and its sampler."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import psutil
@@ -10,7 +11,7 @@ from torchrl.data import LazyTensorStorage, RandomSampler, ReplayBuffer, Storage
 
 from torchrl_wpo._errors import RunError
 
-_OLDEST = "oldest_row"
+_PIECE_BYTES = 2**22
 
 
 def check_room(capacity: int, needed: int, device: torch.device) -> None:
@@ -52,7 +53,7 @@ class RecencySampler(RandomSampler):
 
 
 class Replay(ReplayBuffer):
-    """A buffer whose state is its filled rows, with no copy.
+    """A buffer that saves its filled rows in pieces, oldest first.
 
     TorchRL's own state holds the whole capacity, and its dumps hold a pickle.
     """
@@ -60,19 +61,18 @@ class Replay(ReplayBuffer):
     def __init__(self, capacity: int, device: torch.device, sampler: RecencySampler) -> None:
         super().__init__(storage=LazyTensorStorage(capacity, device=device), sampler=sampler)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_pieces(self) -> Iterator[dict[str, Any]]:
         if not len(self):
-            return {}
-        # torch.save would write a view's whole storage. Through DLPack it has one of its own size.
-        rows = self.storage[:].apply(torch.from_dlpack).to_dict()
-        oldest = self.write_count % len(self)
-        return rows | {_OLDEST: oldest} if oldest else rows
+            yield {}
+            return
+        rows, oldest = self.storage[:], self.write_count % len(self)
+        size = max(_PIECE_BYTES * len(rows) // rows.bytes(), 1)
+        for start, end in ((oldest, len(rows)), (0, oldest)):
+            for first in range(start, end, size):
+                # torch.save would write a view's whole storage.
+                yield rows[first : min(first + size, end)].clone().to_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_pieces(self, pieces: Iterable[dict[str, Any]]) -> None:
         self.empty()
-        if state_dict:
-            columns = {key: value for key, value in state_dict.items() if key != _OLDEST}
-            rows, oldest = TensorDict(columns, len(columns["action"])), state_dict.get(_OLDEST, 0)
-            for part in (rows[oldest:], rows[:oldest]):
-                if len(part):
-                    self.extend(part[-self.storage.max_size :])
+        for columns in filter(None, pieces):
+            self.extend(TensorDict(columns, len(columns["action"]))[-self.storage.max_size :])

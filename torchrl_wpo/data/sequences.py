@@ -44,13 +44,14 @@ class SequenceSampler(RecencySampler):
 
     Attributes:
         trained: the positions in a sequence of the steps to learn from.
+        ends: for each environment, the rows after its latest one, and that row's episode.
     """
 
     def __init__(self, recency: float, length: int, n_steps: int, restart: str) -> None:
         super().__init__(recency)
         self._length, self._n_steps, self._restart = length, n_steps, restart
         self.trained = slice(length - min(_TRAINED_STEPS, math.ceil(length / 2)), length)
-        self._last: tuple[Tensor, Tensor] | None = None
+        self.ends: tuple[Tensor, Tensor] | None = None
 
     def link(self, rows: TensorDictBase, episodes: Tensor, kept: Tensor | None = None) -> None:
         """Mark ``[environments, steps]`` that the buffer is about to take, given episodes' ids.
@@ -61,12 +62,12 @@ class SequenceSampler(RecencySampler):
         counts = back.sum(1) if kept is None else kept.sum(1)
         ends = counts.cumsum(0)
         back[:, 0], restart = 0, rows.get(self._restart).clone()
-        if self._last is not None:
-            rows_after, episodes_before = self._last
-            back[:, 0] = ends - counts + rows_after + 1
+        if self.ends is not None and len(self.ends[0]) == len(rows):  # a resumed run's may differ
+            rows_after, episodes_before = self.ends
+            back[:, 0] = ends - counts + rows_after.to(back.device) + 1
             # An asynchronous batch may come from another worker than the last.
-            restart[:, 0, 0] |= (episodes[:, 0] != episodes_before).to(restart.device)
-        self._last = ends[-1] - ends, episodes[:, -1].clone()
+            restart[:, 0, 0] |= episodes[:, 0].to(back.device) != episodes_before.to(back.device)
+        self.ends = ends[-1] - ends, episodes[:, -1].clone()
         rows.update({_BACK: back, self._restart: restart})
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[str, Any]]:

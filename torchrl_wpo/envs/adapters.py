@@ -14,6 +14,8 @@ from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import gym_spaces, masks, torchrl_specs
 from torchrl_wpo.envs.actions import Action
+from torchrl_wpo.envs.info import infos_in
+from torchrl_wpo.envs.listening import listening
 from torchrl_wpo.envs.simulator import Simulator, one_copy
 from torchrl_wpo.envs.spaces import MASK, ObservationField
 from torchrl_wpo.envs.torchrl_specs import OutcomeReader, action_keys, innermost
@@ -60,11 +62,14 @@ def _mask_array(mask: Any, field: ObservationField, ended: bool) -> np.ndarray:
 
 
 class _KeepsInfo(gym.Wrapper):
-    """Holds the latest ``info``, which TorchRL's wrapper drops."""
+    """Holds the latest ``info``, which TorchRL's wrapper drops, and any seed for the next reset."""
 
     info: Any = None
+    next_seed: int | None = None
 
     def reset(self, **options: Any) -> Any:
+        if self.next_seed is not None:
+            options["seed"], self.next_seed = self.next_seed, None
         observation, self.info = self.env.reset(**options)
         return observation, self.info
 
@@ -74,18 +79,32 @@ class _KeepsInfo(gym.Wrapper):
 
 
 class GymAdapter:
-    """A Gymnasium environment. Of its ``info``, only a mask is read."""
+    """A Gymnasium environment.
+
+    Attributes:
+        infos: where the latest step has put numbers that are no observations.
+    """
+
+    is_gymnasium = True
 
     def __init__(self, env: gym.Env) -> None:
         self.env = env
         self._spaces = dict(gym_spaces.walk(env.observation_space))
+        self._seeding: dict[str, Any] = {}
+        self.infos: list[Any] = []
 
     def seed(self, seed: int) -> None:
         gym_spaces.seed_spaces(self.env, seed)
         self.env.reset(seed=seed)
 
+    def seed_next_reset(self, seed: int) -> None:
+        """The next episode is that of ``reset(seed=seed)``. After :meth:`seed` it is the second."""
+        gym_spaces.seed_spaces(self.env, seed)
+        self._seeding = {"seed": seed}
+
     def reset(self) -> Any:
-        observation, self._info = gym_spaces.checked_reset(self.env.reset())
+        seeding, self._seeding = self._seeding, {}
+        observation, self._info = gym_spaces.checked_reset(self.env.reset(**seeding))
         self._ended = False
         return observation
 
@@ -106,7 +125,7 @@ class GymAdapter:
             reward = torch.as_tensor(reward, dtype=torch.float64)
             if reward.numel() != 1:
                 raise RunError(f"The reward must be one number: it has shape {list(reward.shape)}.")
-        self._ended = terminated or truncated
+        self._ended, self.infos = terminated or truncated, [self._info]
         return observation, float(reward), bool(terminated), bool(truncated)
 
     def array(self, observation: Any, field: ObservationField) -> np.ndarray:
@@ -134,6 +153,8 @@ class TorchRLAdapter:
             self._inner = _private.with_wrapper(
                 core, lambda inner: inner if isinstance(inner, _KeepsInfo) else _KeepsInfo(inner)
             )
+        self.is_gymnasium = self._inner is not None
+        self.infos: list[Any] = []
 
     def given_mask(self, source: str) -> Any:
         return self._inner and _given_mask(self._inner, self._inner.info, source)
@@ -143,6 +164,12 @@ class TorchRLAdapter:
             gym_spaces.seed_spaces(self._inner, seed)
         self.env.set_seed(seed)
         self._has_restarted = False
+
+    def seed_next_reset(self, seed: int) -> None:
+        self.seed(seed)
+        if self._inner is not None:
+            gym_spaces.seed_spaces(self._inner, seed)
+            self._inner.next_seed = seed
 
     def reset(self) -> TensorDictBase:
         if not self._has_restarted:
@@ -156,15 +183,21 @@ class TorchRLAdapter:
             before.set(key, torch.tensor(value, device=env.device))
         if self._resets_itself:
             before = before.clone()
-            step, self._state = env.step_and_maybe_reset(self._state)
+            # Fillers will take the place of an episode's last values.
+            with listening(innermost(env), _private.STEP, lambda x: self._keep_infos(x.clone())):
+                step, self._state = env.step_and_maybe_reset(self._state)
         else:
             step = env.step(before)
             self._state = env.step_mdp(step)
+            self._keep_infos(step.get("next"))
         reward, done, terminated = self._outcome(step.get("next"))
         self._ended = bool(done)
         self._has_restarted = self._resets_itself and self._ended
         latest = before if self._has_restarted else step.get("next")
         return latest, float(reward), bool(terminated), bool(done and not terminated)
+
+    def _keep_infos(self, after: TensorDictBase) -> None:
+        self.infos = [self._inner and self._inner.info, *infos_in(after)]
 
     def array(self, observation: Any, field: ObservationField) -> np.ndarray:
         if field.source:

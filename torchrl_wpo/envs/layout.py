@@ -1,6 +1,6 @@
 """Where the TensorDicts of a batched environment hold what the trainer reads and writes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import torchrl_fixes, torchrl_specs
+from torchrl_wpo.envs.reports import Reports, column_names
 from torchrl_wpo.envs.serial import SerialEnvs
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.envs.vector import IDLE, VectorEnvs
@@ -26,14 +27,22 @@ class EnvLayout:
     Args:
         env: one of those environments.
         spaces: the run's spaces.
-        on_device: leave the tensors on the environment's device. Otherwise they come to the host.
+        device: the device of the tensors that it gives. ``None`` is the environment's own.
+        info_keys: the further numbers from ``info`` to report.
 
     Attributes:
-        device: the device of the tensors that it gives.
+        reported: the names of the columns of its :class:`Reports`.
         has_idle_steps: whether a copy spends a step on each restart. See :class:`VectorEnvs`.
     """
 
-    def __init__(self, env: EnvBase, spaces: Spaces, *, on_device: bool = False) -> None:
+    def __init__(
+        self,
+        env: EnvBase,
+        spaces: Spaces,
+        device: torch.device | None = HOST,
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        self.reported = column_names(info_keys)
         self.spaces, self._outcome = spaces, torchrl_specs.OutcomeReader(env)
         if isinstance(env, SerialEnvs | VectorEnvs):
             self._observation_keys, self._action_keys = spaces.keys, spaces.action_keys
@@ -42,7 +51,7 @@ class EnvLayout:
             self._action_keys = torchrl_specs.action_keys(spaces.action, env)
         self._env_device = env.device or env.full_action_spec[self._action_keys[0]].device or HOST
         self.has_idle_steps = isinstance(env, VectorEnvs) and env.has_idle_steps
-        self.device = self._env_device if on_device else HOST
+        self.device = device or self._env_device
 
     def observations(self, tensordict: TensorDictBase, *, copy: bool = True) -> list[Tensor]:
         """Each field of the spaces, in the type in which we hold it."""
@@ -67,12 +76,14 @@ class EnvLayout:
         return tensordict
 
     @contextmanager
-    def stepping(self, env: EnvBase, *kept: str) -> Iterator[None]:
+    def stepping(self, env: EnvBase, *kept: str) -> Iterator[Reports]:
         """Within it, ``step_and_maybe_reset`` gives only ``kept`` and a copy of what we read.
 
         The copy is made before any reset, since a simulator may return its own buffers and then
-        overwrite them. Dropping the rest spares a collector from stacking it.
+        overwrite them. Dropping the rest spares a collector from stacking it. The reports are of
+        the steps that it takes.
         """
+        reports = Reports(env, self.reported)
         keys = {*self._observation_keys, *self._outcome.keys}
         if self.has_idle_steps:
             keys.add(IDLE)
@@ -81,11 +92,16 @@ class EnvLayout:
             after = step.get("next").select(*keys, strict=False).apply(torch.clone)
             torchrl_fixes.mend_time_limit(env, after)
             step.select(*kept, inplace=True, strict=False).set("next", after)
+            reports.end_step()
 
-        with _private.after_each_step(env, trim), torchrl_fixes.resetting_once(env):
-            waits = self._env_device != HOST and not isinstance(env, VectorEnvs)
-            with torchrl_fixes.reading_flags_once(env) if waits else nullcontext():
-                yield
+        waits = self._env_device != HOST and not isinstance(env, VectorEnvs)
+        with (
+            _private.after_each_step(env, trim),
+            torchrl_fixes.resetting_once(env),
+            torchrl_fixes.reading_flags_once(env) if waits else nullcontext(),
+            reports.recording(),
+        ):
+            yield reports
 
 
 def with_batch_of(tensordict: TensorDictBase, rows: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Separate environments as one batched TorchRL environment, in which only our own keys appear."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -40,7 +40,12 @@ class SerialEnvs(EnvBase):
 
     TorchRL's ``SerialEnv`` takes no Gymnasium environment, and its wrapper for one costs several
     times a simple task's step. As there, the masks ``"_step"`` and ``"_reset"`` choose copies.
+
+    Attributes:
+        hear: if it is set, it is given a copy's index and its ``infos`` after each frame.
     """
+
+    hear: Callable[[int, Sequence[Any]], None] | None = None
 
     def __init__(self, envs: Sequence[Any], spaces: Spaces, repeat: int = 1) -> None:
         count = len(envs)
@@ -60,6 +65,13 @@ class SerialEnvs(EnvBase):
         return seed
 
     _set_seed = set_seed
+
+    def seed_next_reset(self, seed: int) -> int:
+        """As :meth:`set_seed`, but a Gymnasium task's next episode is that of its seeded reset."""
+        for adapter in self._adapters:
+            adapter.seed_next_reset(seed)
+            seed = seed + 1 if adapter.is_gymnasium else _private.next_seed(seed)
+        return seed
 
     def _chosen(self, mask: Tensor | None) -> Sequence[int]:
         return range(len(self.envs)) if mask is None else np.flatnonzero(mask.numpy()).tolist()
@@ -98,6 +110,8 @@ class SerialEnvs(EnvBase):
             for _ in range(self._repeat):
                 observation, reward, ended, truncated = adapter.step(self.spaces.action, values)
                 rewards[index] += reward
+                if self.hear is not None:
+                    self.hear(index, adapter.infos)
                 if ended or truncated or self._forbids_more(index, observation):
                     break
             done[index], terminated[index] = ended or truncated, ended

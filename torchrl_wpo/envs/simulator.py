@@ -22,7 +22,7 @@ _NO_LIMIT = 10**6  # a simulator may write a huge number for none
 _LAST_OBSERVATION = ("final_obs", "final_observation")  # Gymnasium's name, and ManiSkill's
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def layers(env: Any) -> Iterator[Any]:
     """The environment and all that it wraps, from the outside in."""
     while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield env
@@ -32,7 +32,7 @@ def _layers(env: Any) -> Iterator[Any]:
 
 
 def _attribute(env: Any, name: str) -> Any:
-    values = (getattr(layer, name, None) for layer in _layers(env))
+    values = (getattr(layer, name, None) for layer in layers(env))
     return next((value for value in values if value is not None), None)
 
 
@@ -67,10 +67,10 @@ def is_simulator(env: Any) -> bool:
 
 def _single_space(env: Any, kind: str, count: int) -> gym.Space:
     """One copy's space. A wrapper may have changed the batch's space and not the copy's."""
-    whole, layers = getattr(env, f"{kind}_space"), list(_layers(env))
-    singles = [getattr(layer, f"single_{kind}_space", None) for layer in layers]
+    whole, chain = getattr(env, f"{kind}_space"), list(layers(env))
+    singles = [getattr(layer, f"single_{kind}_space", None) for layer in chain]
     single = next((space for space in singles if space is not None), None)
-    is_stale = single is singles[-1] and whole != getattr(layers[-1], f"{kind}_space")
+    is_stale = single is singles[-1] and whole != getattr(chain[-1], f"{kind}_space")
     return _unbatched(whole, count) if single is None or is_stale else single
 
 
@@ -86,12 +86,12 @@ def _unbatched(space: Any, count: int) -> gym.Space:
     return space
 
 
-def _holds_objects(value: Any) -> bool:
+def holds_objects(value: Any) -> bool:
     """Whether it is Gymnasium's array with one object, or ``None``, for each copy."""
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
-def _by_key(info: Any) -> Mapping[str, Any]:
+def by_key(info: Any) -> Mapping[str, Any]:
     """A step's ``info``, which a wrapper may have turned into one dictionary for each copy."""
     if isinstance(info, Mapping):
         return info
@@ -102,9 +102,9 @@ def _by_key(info: Any) -> Mapping[str, Any]:
 def gathered(value: Any, field: ObservationField) -> Any:
     """The field in every copy. At any depth, an array of objects may hold each copy's value."""
     path = field.path
-    while path and not _holds_objects(value):
+    while path and not holds_objects(value):
         value, path = field.pick(value, path[:1]), path[1:]
-    if not _holds_objects(value):
+    if not holds_objects(value):
         return value
     filler = next(own for own in value if own is not None)  # for the copies that gave none
     return np.stack([field.pick(filler if own is None else own, path) for own in value])
@@ -177,7 +177,7 @@ class Simulator(gym.Env):
             first = next(iter(first.values() if isinstance(first, Mapping) else first))
         self._takes_tensors = isinstance(first, Tensor)
         self.device = first.device if self._takes_tensors else torch.device("cpu")
-        return observation, _by_key(info)
+        return observation, by_key(info)
 
     def as_action(self, array: Tensor) -> Any:
         """A copy of the array, as a tensor or in NumPy, like the observations."""
@@ -185,14 +185,14 @@ class Simulator(gym.Env):
 
     def step(self, action: Any) -> Any:
         *outcome, info = gym_spaces.checked_step(self.env.step(action))
-        info = _by_key(info)
+        info = by_key(info)
         if self.is_guess and any(name in info for name in _LAST_OBSERVATION):
             self.mode = AutoresetMode.SAME_STEP
         return (*outcome, info)
 
     def last_observation(self, info: Mapping[str, Any]) -> Any:
         """That of the episodes which a step has ended and restarted, or ``None``."""
-        if any(isinstance(layer, gym.ObservationWrapper) for layer in _layers(self.env)):
+        if any(isinstance(layer, gym.ObservationWrapper) for layer in layers(self.env)):
             return None  # such a wrapper changes only the observation that is returned
         return next((info[name] for name in _LAST_OBSERVATION if name in info), None)
 
@@ -212,12 +212,12 @@ class Simulator(gym.Env):
         else:
             options = {"reset_mask": self.as_action(which)}
         observation, info = self.env.reset(options=options)
-        return observation, _by_key(info)
+        return observation, by_key(info)
 
     def given_mask(self, source: str, info: Any) -> Any:
         """Every copy's mask, from ``"info"`` or from the ``"method"``, or ``None``."""
         if source == "info":
-            return masks.in_info(_by_key(info.tolist()) if _holds_objects(info) else info)
+            return masks.in_info(by_key(info.tolist()) if holds_objects(info) else info)
         if (method := _attribute(self.env, masks.METHOD)) is not None:
             return method() if callable(method) else method
         core = self.unwrapped

@@ -113,7 +113,7 @@ class RewardScaler(nn.Module):
         min_scale = LEAST_SCALE if min_scale is None else min_scale
         check_positive(min_scale=min_scale)
         self.register_buffer("scale", torch.tensor(float(min_scale)))
-        self._running = torch.zeros(())  # not saved, as the episodes are not
+        self.running = torch.zeros(())  # each environment's return; no state dict holds it
 
     def forward(self, reward: Tensor) -> Tensor:
         return reward / self.scale
@@ -132,19 +132,20 @@ class RewardScaler(nn.Module):
             )
         reward = self._counted(reward, mask)
         shape = (*reward.shape[:-2], 1)
-        if reward.numel() and self._running.shape != shape:  # other environments than before
-            self._running = reward.new_zeros(shape)
+        if reward.numel() and self.running.shape != shape:  # other environments than before
+            self.running = reward.new_zeros(shape)
+        self.running = self.running.to(reward.device)
         reach, returns = torch.zeros_like(self.scale), []
         if reward.numel():  # with no rows, it still takes part in the ranks' exchange
             steps = zip(reward.unbind(-2), terminated.unbind(-2), strict=True)
             for time, (earned, ended) in enumerate(steps):
-                latest = self.gamma * self._running + earned
+                latest = self.gamma * self.running + earned
                 running = latest.masked_fill(ended, 0)
                 if mask is not None:
                     latest = latest.where(mask[..., time, None], self.origin())
-                    running = running.where(mask[..., time, None], self._running)
+                    running = running.where(mask[..., time, None], self.running)
                 returns.append(latest)
-                self._running = running
+                self.running = running
             reach = (torch.stack(returns) - self.origin()).abs().max().to(self.scale)
         with ranks.together():
             self.scale.clamp_(min=ranks.largest(reach))

@@ -2,11 +2,10 @@
 
 import logging
 import os
-import shutil
 import time
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -24,7 +23,7 @@ from torchrl.checkpoint import (
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.spaces import Spaces
 
-FORMAT_VERSION = 4  # migrations.py says what each format changed
+FORMAT_VERSION = 5  # migrations.py says what each format changed
 _log = logging.getLogger(__name__)
 
 
@@ -70,14 +69,46 @@ class RandomState(GlobalRNGState):
         super().load_state_dict(state_dict)
 
 
+class Attribute:
+    """Makes a component of an attribute that holds tensors and plain values."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    def state_dict(self) -> dict[str, Any]:
+        return {self._name: getattr(self._owner, self._name)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        setattr(self._owner, self._name, state_dict[self._name])
+
+
 class _TensorsOnly(StateDictCheckpointAdapter):
-    """Reads nothing but tensors and plain values. TorchRL's other payloads may hold pickles."""
+    """Reads nothing but tensors and plain values. TorchRL's other payloads may hold pickles.
+
+    A large component has ``state_pieces`` and ``load_pieces`` in place of a state dict. Each piece
+    is a file, so that only one is in memory at a time.
+    """
 
     def __init__(self) -> None:
         super().__init__("torch")
 
+    def _file(self, path: Path, index: int) -> Path:
+        return path / (f"state-{index}.pt" if index else self.state_torch)
+
+    def save(self, component: Any, path: Path, **options: Any) -> None:
+        path.mkdir(parents=True)
+        in_pieces = hasattr(component, "state_pieces")
+        pieces = component.state_pieces() if in_pieces else [component.state_dict()]
+        for index, piece in enumerate(pieces):
+            torch.save(piece, self._file(path, index))
+
     def load(self, component: Any, path: Path, **options: Any) -> None:
-        component.load_state_dict(torch.load(path / self.state_torch, "cpu", weights_only=True))
+        files = (self._file(path, index) for index in range(len(os.listdir(path))))
+        pieces = (torch.load(file, "cpu", weights_only=True) for file in files)
+        if hasattr(component, "load_pieces"):
+            component.load_pieces(pieces)
+        else:
+            component.load_state_dict(next(pieces))
 
 
 class _Durable(Checkpoint):
@@ -88,6 +119,11 @@ class _Durable(Checkpoint):
         with source.open("r+b") as file:
             os.fsync(file.fileno())
         source.replace(destination)
+
+
+def policy_components(agent: Any) -> dict[str, Any]:
+    """What every checkpoint holds of the policy that users get."""
+    return {"agent": agent, "statistics": Attribute(agent, "statistics")}
 
 
 class Checkpoints:
@@ -102,11 +138,6 @@ class Checkpoints:
 
     def save(self, components: Mapping[str, Any], frames: int, keep: int, spaces: Spaces) -> None:
         """Raises ``OSError`` on failure, and leaves the older checkpoints as they were."""
-        for leftover in self.folder.glob(".checkpoint-*"):  # from a save that was killed
-            if leftover.is_dir():
-                shutil.rmtree(leftover)
-            else:
-                leftover.unlink()
         rotation = CheckpointRotation(self.folder, keep_last=keep)
         with _writing():
             rotation.save(_checkpoint(components), step=frames, metadata=_metadata(spaces))
@@ -118,10 +149,11 @@ class Checkpoints:
 
     def best_notes(self) -> Any:
         """``None`` if there is no best checkpoint, or it is damaged."""
-        return Checkpoint.manifest(self.best)["metadata"]["best"] if _is_whole(self.best) else None
+        is_whole = _is_whole(self.best, ["agent", "progress", "statistics"])
+        return _manifest(self.best)["metadata"]["best"] if is_whole else None
 
     def load_best(self, components: Mapping[str, Any]) -> None:
-        if not _is_whole(self.best):
+        if not _is_whole(self.best, components):
             missing = "is missing: a run writes it as it evaluates"
             why = "is damaged" if self.best.exists() else missing
             raise RunError(f"The best checkpoint, {self.best}, {why}. Use the last one.")
@@ -129,20 +161,16 @@ class Checkpoints:
 
     def spaces(self) -> dict[str, Any] | None:
         """The plain values of the spaces that the run saved, or ``None`` if it saved none."""
-        for path in self.paths():
-            try:
-                metadata = Checkpoint.manifest(path).get("metadata", {})
-            except Exception:  # it is damaged, which loading will report
-                continue
-            _check_format(path, metadata)
-            return metadata.get("spaces")
+        for path in (*self.paths(), self.best):
+            if _is_whole(path):  # else loading will report it
+                return _manifest(path)["metadata"].get("spaces")
         raise RunError(f"{self.folder} holds no whole checkpoint.")
 
     def load(self, components: Mapping[str, Any]) -> list[Path]:
         """Load the newest whole checkpoint, and return the damaged ones that were newer."""
         damaged: list[Path] = []
         for path in self.paths():
-            if not _is_whole(path):
+            if not _is_whole(path, components):
                 _log.warning("%s is damaged, so an older checkpoint is tried.", path)
                 damaged.append(path)
                 continue
@@ -164,17 +192,22 @@ def _metadata(spaces: Spaces) -> dict[str, Any]:
 
 
 def _load(path: Path, components: Mapping[str, Any]) -> None:
-    _check_format(path, Checkpoint.manifest(path).get("metadata", {}))
+    """A component that an earlier format lacks keeps the state that it has."""
+    manifest = _manifest(path)
+    if manifest["metadata"]["torchrl_wpo_format"] < FORMAT_VERSION:
+        components = {name: x for name, x in components.items() if name in manifest["components"]}
     try:
         _checkpoint(components).load(path)
     except CheckpointError as error:
         raise RunError(f"{path} cannot be loaded. {str(error).splitlines()[0]}") from error
 
 
-def _check_format(path: Path, metadata: Mapping[str, Any]) -> None:
-    version = metadata.get("torchrl_wpo_format")
+def _manifest(path: Path) -> dict[str, Any]:
+    manifest = Checkpoint.manifest(path)
+    version = manifest.get("metadata", {}).get("torchrl_wpo_format")
     if version not in range(1, FORMAT_VERSION + 1):
         raise RunError(f"{path} has format {version}, and we read up to {FORMAT_VERSION}: upgrade.")
+    return manifest
 
 
 def _checkpoint(components: Mapping[str, Any]) -> Checkpoint:
@@ -184,9 +217,16 @@ def _checkpoint(components: Mapping[str, Any]) -> Checkpoint:
     return checkpoint
 
 
-def _is_whole(path: Path) -> bool:
+def _is_whole(path: Path, components: Iterable[str] = ()) -> bool:
+    """Whether its manifest and those components pass their checksums. It reads no others."""
     try:
+        records = Checkpoint.manifest(path)["components"]
         with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None and Checkpoint.is_checkpoint(path)
+            for record in (records[name] for name in components if name in records):
+                for name in record["files"]:
+                    with archive.open(f"{record['path']}/{name}") as file:
+                        while file.read(2**20):
+                            pass
     except Exception:  # damage to a zip's headers surfaces as nearly any error
         return False
+    return True

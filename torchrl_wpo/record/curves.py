@@ -10,6 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
+from torchrl_wpo._files import staged
+
 Curve = Mapping[int, float]
 Groups = Mapping[str, Sequence[Curve]]
 Statistic = Callable[[np.ndarray], tuple[Any, Any, Any]]
@@ -37,6 +39,21 @@ def interquartile_mean(values: np.ndarray) -> tuple[Any, Any, Any]:
     options = {"vectorized": True, "n_resamples": 2000, "method": "percentile", "batch": 100}
     interval = stats.bootstrap([values], middle, rng=0, **options).confidence_interval
     return middle(values), *interval
+
+
+def final_scores(panels: Mapping[str, Groups], metric: str) -> str:
+    """A table of each group's last values: their interquartile mean, and its interval."""
+    rows = [("environment", "arm", "runs", "frames", f"final {metric}", "95% interval")]
+    for title, groups in panels.items():
+        for label, curves in groups.items():
+            ends = [max(curve) for curve in curves]
+            last = np.array([curve[end] for curve, end in zip(curves, ends, strict=True)])
+            score, low, high = interquartile_mean(last)
+            frames = " to ".join(dict.fromkeys(map(str, (min(ends), max(ends)))))
+            interval = f"{low:.5g} to {high:.5g}" if len(curves) > 1 else "none, from one run"
+            rows.append((title, label, str(len(curves)), frames, f"{score:.5g}", interval))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def draw_groups(
@@ -86,4 +103,5 @@ def save_curves(
         draw_groups(axes, groups, statistic, order)
         if ylabel.endswith("gap"):
             axes.set_yscale("symlog", linthresh=1e-12)
-    figure.savefig(path, dpi=110)
+    with staged(path) as stage:
+        figure.savefig(stage, dpi=110, format=path.suffix[1:] or "png")

@@ -1,6 +1,7 @@
 """Saving a trained policy as a program for torch alone, or for an ONNX runtime."""
 
 import copy
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError, require_extra
+from torchrl_wpo._files import write_whole
 from torchrl_wpo.agent.agent import MEMORY, Agent
 from torchrl_wpo.agent.inputs import as_held, requirements
 from torchrl_wpo.modules import Normalizer
@@ -112,25 +114,34 @@ def example_inputs(agent: Agent, *batch: int) -> tuple[Tensor, ...]:
     return tuple(examples)
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, float32: bool = False) -> None:
     if path.suffix not in SUFFIXES:
         raise RunError(f"{path} must end in {' or '.join(SUFFIXES)}.")
     if path.suffix == ".onnx":
         for module in ("onnxscript", "onnxruntime"):
             require_extra(module, "onnx", "An export to ONNX")
+    elif float32:
+        raise RunError("float32 is for an ONNX file. A .pt2 file takes any floating-point type.")
 
 
-def export_policy(agent: Agent, path: Path) -> None:
-    """Save the map from raw observations to actions, in the format that the suffix names."""
-    check_destination(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
+def export_policy(agent: Agent, path: Path, float32: bool = False) -> None:
+    """Save the map from raw observations to actions, in the format that the suffix names.
+
+    The file is made and checked in memory, since torch aborts the process if its own write fails.
+    """
+    check_destination(path, float32)
+    agent = copy.deepcopy(agent).cpu().requires_grad_(False)
     example, batch = example_inputs(agent, 2), torch.export.Dim("batch")
     shapes = {"inputs": tuple({0: batch} for _ in example)}
-    write = _write_onnx if path.suffix == ".onnx" else _write_program
-    write(agent, example, shapes, path)
+    if path.suffix == ".onnx":
+        content = _as_onnx(agent, example, shapes, float32)
+    else:
+        content = _as_program(agent, example, shapes)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, content)
 
 
-def _write_onnx(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path: Path) -> None:
+def _as_onnx(agent: Agent, example: tuple[Tensor, ...], shapes: Any, float32: bool) -> bytes:
     import onnxruntime
 
     names, rows = list(signature(agent)), _Rows(copy.deepcopy(agent), asserts=False).eval()
@@ -146,13 +157,39 @@ def _write_onnx(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path: Pa
     # Its optimiser drops constants that are close to 0 or 1, which a tiny observation needs.
     options: dict[str, Any] = {"optimize": False, "verbose": False}
     made: Any = torch.onnx.export(program, input_names=names, output_names=outputs, **options)
-    model = made.model_proto.SerializeToString()
-    inputs = example_inputs(agent, 3)
+    proto, inputs = made.model_proto, example_inputs(agent, 3)
+    if float32:
+        _to_float32(proto.graph)
+        inputs = tuple(map(_narrowed, inputs))
+    model = proto.SerializeToString()
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     found = session.run(outputs, {name: x.numpy() for name, x in zip(names, inputs, strict=True)})
-    wanted = _Rows(agent)(*inputs)
-    torch.testing.assert_close(list(map(torch.as_tensor, found)), wanted, rtol=1e-3, atol=1e-4)
-    path.write_bytes(model)
+    pairs = zip(map(torch.as_tensor, found), _Rows(agent)(*inputs), strict=True)
+    if not all(x.double().allclose(y.double(), rtol=1e-3, atol=1e-4) for x, y in pairs):
+        hint = " Its observations may be too large or too small for float32." if float32 else ""
+        raise RunError(f"The ONNX file would not give the policy's actions.{hint}")
+    return model
+
+
+def _narrowed(array: Tensor) -> Tensor:
+    return array.float() if array.dtype == torch.float64 else array
+
+
+def _to_float32(graph: Any) -> None:
+    """Make floats of all the doubles in an ONNX graph, for the runtimes that have none."""
+    from onnx import TensorProto, numpy_helper
+
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
+        if tensor.data_type == TensorProto.DOUBLE:
+            array = torch.tensor(numpy_helper.to_array(tensor)).float().numpy()
+            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    for attribute in attributes:
+        if attribute.name in ("to", "dtype") and attribute.i == TensorProto.DOUBLE:
+            attribute.i = TensorProto.FLOAT
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if value.type.tensor_type.elem_type == TensorProto.DOUBLE:
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
 
 
 def _drop_type_checks(graph: Any) -> None:
@@ -168,15 +205,15 @@ def _drop_the_unused(program: Any) -> None:
     program.graph_module.recompile()
 
 
-def _write_program(agent: Agent, example: tuple[Tensor, ...], shapes: Any, path: Path) -> None:
+def _as_program(agent: Agent, example: tuple[Tensor, ...], shapes: Any) -> bytes:
     program = torch.export.export(_AnyBatch(agent), example, dynamic_shapes=shapes)
     _forget_the_examples(program)
-    with path.open("wb") as file:
-        torch.export.save(program, file)
+    torch.export.save(program, file := io.BytesIO())
     # The step above leans on how torch records a program, so its result is checked.
-    saved = torch.export.load(path).module()
+    saved = torch.export.load(io.BytesIO(file.getvalue())).module()
     for inputs in (example, example_inputs(agent)):
         torch.testing.assert_close(saved(*inputs), _as_returned(agent, _Rows(agent)(*inputs)))
+    return file.getvalue()
 
 
 def _forget_the_examples(program: Any) -> None:

@@ -1,34 +1,104 @@
 """Gathering metrics between two rows of the log."""
 
+import logging
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.envs.reports import RETURN, SUCCESS
+
+_log = logging.getLogger(__name__)
+_RECENT_EPISODES = 10
+
+
+def has_given(values: Any) -> bool:
+    """Whether any of some episodes has reported a value."""
+    return not np.isnan(np.asarray(values)).all()
+
+
+def episode_means(episodes: Mapping[str, Any], has_success: bool) -> dict[str, float]:
+    """The mean of each report, over the episodes that gave it.
+
+    In a task that is known to report success, an episode that does not has failed.
+    """
+    columns = {name: np.asarray(values) for name, values in episodes.items() if len(values)}
+    if SUCCESS in columns and has_success:
+        columns[SUCCESS] = np.nan_to_num(columns[SUCCESS])
+    return {name: float(np.nanmean(x)) for name, x in columns.items() if has_given(x)}
 
 
 class Metrics:
-    """Means of the losses' outputs, and of the returns of the episodes that have ended."""
+    """Means of the losses' outputs, and of the reports of the episodes that have ended.
 
-    def __init__(self) -> None:
+    Args:
+        reported: the names of those reports.
+
+    Attributes:
+        given: the names of those that some episode has given.
+    """
+
+    def __init__(self, reported: Sequence[str]) -> None:
+        self._reported = reported
+        self.given: set[str] = set()
         self._values: dict[str, list[float]] = defaultdict(list)
+        self._episodes: dict[str, list[float]] = defaultdict(list)
+        self._recent: dict[str, list[float]] = defaultdict(list)
+        self._unfinished: dict[str, list[float]] = {}
 
     def add(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            self._values[f"train/{name}"].append(float(value))
+            if name in self._reported:
+                raise RunError(f"env.info names {name!r}, and train/{name} is already a metric.")
+            self._values[name].append(float(value))
 
-    def add_episodes(self, after: TensorDictBase) -> None:
-        """Take the return of each episode that ends in a collected batch's ``"next"``."""
-        if returns := after["episode_reward"][after["done"]].tolist():
-            self._values["train/return"] += returns
+    def add_episodes(self, ended: Tensor, unfinished: Tensor) -> None:
+        """Take the reports, ``[episodes, columns]``, of a batch's episodes."""
+        for name, values in zip(self._reported, ended.mT.tolist(), strict=True):
+            self._episodes[name] += values
+            self._recent[name] = (self._recent[name] + values)[-max(_RECENT_EPISODES, len(ended)) :]
+        self._note(self._recent)
+        if not self._recent[RETURN]:
+            self._unfinished = dict(zip(self._reported, unfinished.mT.tolist(), strict=True))
+
+    def _note(self, episodes: Mapping[str, Any]) -> None:
+        self.given |= {name for name, values in episodes.items() if has_given(values)}
 
     def take(self) -> dict[str, float]:
         means = {name: fmean(values) for name, values in self._values.items()}
+        means |= episode_means(self._episodes, SUCCESS in self.given)
         self._values.clear()
-        return means
+        self._episodes.clear()
+        return {f"train/{name}": mean for name, mean in means.items()}
+
+    def of_evaluation(self, episodes: Mapping[str, Any]) -> dict[str, float]:
+        self._note(episodes)
+        means = episode_means(episodes, SUCCESS in self.given)
+        return {RETURN: math.nan, "return_std": float(np.std(list(episodes[RETURN])))} | means
+
+    def of_recent_episodes(self) -> dict[str, float]:
+        """As for an evaluation, over the latest ten in training, or all of the last batch's."""
+        if self._recent[RETURN]:
+            return self.of_evaluation(self._recent)
+        _log.warning("No training episode has ended, so the result is that of unfinished ones.")
+        return self.of_evaluation(self._unfinished or {RETURN: [math.nan]})
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"values": self._values, "episodes": self._episodes, "recent": self._recent}
+        state = {name: dict(part) for name, part in parts.items()}
+        return state | {"unfinished": self._unfinished, "given": sorted(self.given)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._values.update(state_dict["values"])
+        self._episodes.update(state_dict["episodes"])
+        self._recent.update(state_dict["recent"])
+        self._unfinished, self.given = state_dict["unfinished"], set(state_dict["given"])
 
 
 def covariance_metrics(distribution: Any) -> dict[str, Tensor]:

@@ -1,23 +1,23 @@
-"""The files of a run, apart from its checkpoints."""
+"""The files of a run, apart from its checkpoints, and the lock under which they are written."""
 
 import csv
 import json
+import math
+import os
+import shutil
 from collections.abc import Iterator
-from os import PathLike
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
+import filelock
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo._files import STAGED, write_whole
+from torchrl_wpo.record import config_file
 from torchrl_wpo.record.checkpoints import Checkpoints
 
-
-def write_whole(path: Path, content: str | bytes) -> None:
-    """Write so that a kill leaves the old file or the new one."""
-    staged = path.with_name(f".{path.name}.new")
-    staged.write_bytes(content.encode() if isinstance(content, str) else content)
-    staged.replace(path)
+_LEFT_BY_A_KILL = (STAGED, f"metrics/**/{STAGED}", ".best.torchrl.*", "checkpoints/.checkpoint-*")
 
 
 def leaves(path: list[str], value: Any) -> Iterator[tuple[list[str], Any]]:
@@ -32,32 +32,78 @@ def leaves(path: list[str], value: Any) -> Iterator[tuple[list[str], Any]]:
 class RunFolder:
     """It holds no absolute path, so it can be moved."""
 
-    def __init__(self, path: str | PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.checkpoints = Checkpoints(self.path)
         self.scalars = self.path / "metrics" / "scalars"
         self.worker_error = self.path / "worker_error.txt"
+        self._config, self._lock = self.path / "config.yaml", self.path / ".lock"
+        self._as_found = self._saved_state()
 
-    def holds_run(self) -> bool:
-        return bool(self.checkpoints.paths()) or (self.path / "result.json").exists()
+    def _saved_state(self) -> list[Any]:
+        """It changes whenever a run starts or saves here."""
+        started = self._config.stat().st_mtime_ns if self._config.is_file() else None
+        return [started, self.checkpoints.paths()]
 
-    def require_checkpoint(self, key: str) -> None:
-        if not self.checkpoints.paths():
-            raise RunError(f"{key}={self.path} has no checkpoint: give the folder of a run.")
+    def refuse_if_taken(self) -> None:
+        """Refuse to start a new run over another, or over a config that is the user's own."""
+        has_results = self.checkpoints.best.exists() or (self.path / "result.json").exists()
+        if self.checkpoints.paths() or has_results:
+            raise RunError(
+                f"{self.path} already holds a run: go on with resume={self.path}, "
+                "or choose another folder (hydra.run.dir)."
+            )
+        if self._config.exists() and not self.scalars.exists():
+            raise RunError(f"A run would overwrite {self._config}: choose another folder.")
+
+    def refuse_if_locked(self) -> None:
+        if self._lock.exists():
+            with self._locked():
+                pass
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(filelock.FileLock(self._lock, timeout=0))
+            except filelock.Timeout:
+                raise RunError(f"Another process is training in {self.path}.") from None
+            yield
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Within it, this process alone writes the folder, which is as this object first found it.
+
+        Whatever was checked since then therefore still holds.
+        """
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            if self._saved_state() != self._as_found:
+                raise RunError(f"Another run has written to {self.path} while this one started.")
+            yield
+
+    def remove_leftovers(self) -> None:
+        for leftover in [path for pattern in _LEFT_BY_A_KILL for path in self.path.glob(pattern)]:
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink()
+
+    def require_checkpoint(self, key: str, checkpoint: str = "last") -> None:
+        has_best = checkpoint == "best" and self.checkpoints.best.exists()
+        if not (self.checkpoints.paths() or has_best):
+            only = "only its best policy" if self.checkpoints.best.exists() else "no checkpoint"
+            raise RunError(f"{key}={self.path} has {only}: give the folder of a run.")
 
     def read_values(self) -> Any:
-        """The saved config, as plain values: nothing in it is interpolated or instantiated."""
-        try:
-            return yaml.safe_load((self.path / "config.yaml").read_bytes())
-        except (OSError, yaml.YAMLError) as error:
-            raise RunError(f"The config of {self.path} cannot be read: {error}") from error
+        return config_file.read(self._config)
 
     def write_values(self, values: dict[str, Any]) -> None:
-        text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-        write_whole(self.path / "config.yaml", text)
+        config_file.write(self._config, values)
 
     def write_result(self, result: dict[str, Any]) -> None:
-        write_whole(self.path / "result.json", json.dumps(result, indent=2) + "\n")
+        valid = {key: x if math.isfinite(x) else None for key, x in result.items()}  # as JSON
+        write_whole(self.path / "result.json", json.dumps(valid, indent=2) + "\n")
 
     def write_choices(self, choices: dict[str, Any]) -> None:
         write_whole(self.path / "chosen.json", json.dumps(choices, indent=2) + "\n")
@@ -68,12 +114,27 @@ class RunFolder:
         rows = csv.reader(_whole_lines(path)) if path.exists() else ()
         return {int(frames): float(value) for frames, value in rows}
 
+    def append_metric(self, name: str, frames: int, value: float) -> None:
+        """Add a whole row, or raise ``OSError`` and leave the file as it was."""
+        path = self.scalars / f"{name}.csv"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        size = path.stat().st_size if path.exists() else 0
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.write(f"{frames},{value}\n")
+        except OSError:
+            if path.exists():
+                os.truncate(path, size)
+            raise
+
     def drop_metrics_after(self, frames: int) -> None:
         for path in self.scalars.rglob("*.csv"):
-            kept = [line for line in _whole_lines(path) if int(line.split(",")[0]) <= frames]
-            write_whole(path, "".join(kept))
+            lines = _whole_lines(path)
+            kept = "".join(line for line in lines if int(line.split(",")[0]) <= frames)
+            if kept.encode() != path.read_bytes():
+                write_whole(path, kept)
 
 
 def _whole_lines(path: Path) -> list[str]:
-    """A kill or a full disk may have cut the last line short."""
+    """A kill may have cut the last line short."""
     return [line for line in path.read_text("utf-8-sig").splitlines(True) if line.endswith("\n")]

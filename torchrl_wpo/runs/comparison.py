@@ -23,24 +23,24 @@ def unit_of(title: str) -> str:
 def _settings(cfg: Config) -> dict[str, str]:
     """All that can change what a run learns or scores, apart from its seed."""
     values = cfg.model_dump(include=_LEARNING_KEYS, exclude_unset=True)
-    values["env"] = cfg.env.model_dump(exclude={"name", "factory", "from_python"})
-    values["eval"] = cfg.eval.model_dump(include={"max_steps"})
+    values["env"] = cfg.env.model_dump(exclude={"name", "factory", "from_python", "info"})
+    values["eval"] = cfg.eval.model_dump(include={"max_steps", "env"})
+    values["experiment"] = cfg.experiment
     # Each seed may start from a run of its own.
     values |= {"stop": cfg.stop.model_dump(), "init_from": cfg.init_from is not None}
     return {".".join(path): str(value) for path, value in leaves([], values)}
 
 
 def _label(settings: dict[str, str], rivals: list[dict[str, str]]) -> str:
-    """The algorithm, and the settings that tell it from other runs of that algorithm."""
-    rivals = [rival for rival in rivals if rival["algo.name"] == settings["algo.name"]]
+    """Any experiment, the algorithm, and the settings that tell it from other runs of those."""
+    title = ("experiment", "algo.name")
+    rivals = [rival for rival in rivals if all(rival[key] == settings[key] for key in title)]
     apart = [
         f"{key.removesuffix('.name')}={value}"
         for key, value in settings.items()
-        if any(
-            rival.get(key, None if key.startswith("env.") else value) != value for rival in rivals
-        )
+        if any(rival.get(key, None if "env." in key else value) != value for rival in rivals)
     ]
-    return " ".join([settings["algo.name"], *apart])
+    return " ".join([*(settings[key] for key in title if settings[key] != "None"), *apart])
 
 
 def group_runs(paths: list[Path], metric: str) -> dict[str, dict[str, list[Curve]]]:

@@ -5,22 +5,24 @@ import math
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from torchrl_wpo._errors import RunError, raised_by_user
+from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.environments import as_batch, core_of, is_lent, make_another
-from torchrl_wpo.collectors.evaluation import Episodes, episode_returns
-from torchrl_wpo.config.schema import Config
+from torchrl_wpo.collectors.evaluation import Episodes, play_episodes
+from torchrl_wpo.config.schema import Config, EnvConfig, EvalConfig
 from torchrl_wpo.envs import adapters
-from torchrl_wpo.envs.inference import fitting, time_limit
-from torchrl_wpo.envs.layout import EnvLayout
+from torchrl_wpo.envs.inference import fitting, fitting_the_actor, time_limit
+from torchrl_wpo.envs.layout import HOST, EnvLayout
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.envs.statistics import fix_statistics, frozen, read_statistics
 from torchrl_wpo.migrations import read_spaces, upgrade_spaces
 from torchrl_wpo.record.run_folder import RunFolder
 
@@ -36,127 +38,187 @@ def saved_spaces(cfg: Config, folder: RunFolder) -> FindSpaces:
     return lambda env: fitting(upgrade_spaces(stored, env, cfg.env.action_repeat), env)
 
 
-class RunEnvs:
-    """Opens the environments that this process needs.
-
-    Args:
-        cfg: the config.
-        find_spaces: gives the spaces, from the first environment.
-        training: whether the run will also collect experience.
-        on_device: leave the tensors of a batched environment on its own device.
+class _Copies:
+    """The copies of one task, which ``opened`` closes.
 
     Attributes:
-        first: the first environment that was built, as the user made it.
-        spaces: what the policy reads and gives.
-        evaluation: the copies that are evaluated in.
-        layout: where the copies keep their observations and their action.
-        shared: whether the copies that are evaluated in also train.
+        first: the first that was built, as the user made it.
+        is_alone: whether it is the only one that there can be.
     """
 
-    def __init__(
-        self, cfg: Config, find_spaces: FindSpaces, *, training: bool, on_device: bool = False
-    ) -> None:
-        self._cfg, self._opened = cfg, ExitStack()
-        self._trains, self._on_device = training, on_device
+    def __init__(self, cfg: EnvConfig, opened: ExitStack, *, trains: bool) -> None:
+        self._cfg, self._opened, self._trains = cfg, opened, trains
         self._built: list[Any] = []
         self._spare: list[Any] = []
         self._cores: list[Any] = []
-        with self._opened:  # which closes them all, unless this block ends well
-            self.first = self._build()
-            self.spaces = find_spaces(self.first)
-            self._plan(training and cfg.collector.name == "local")
-            self._opened = self._opened.pop_all()
+        self.first = self.build()
+        self.is_alone = adapters.has_own_batch(self.first) or is_lent(cfg)
 
-    def _build(self) -> Any:
-        env = make_another(self._cfg.env, self._built)
+    def build(self) -> Any:
+        env = make_another(self._cfg, self._built)
         self._cores.append(core_of(env))  # a wrapper may drop it, and its id could then recur
         if (identity := id(self._cores[-1])) in _IN_TRAINING:
             raise RunError("A run is training in that environment: pass another one.")
         if self._trains:
             _IN_TRAINING.add(identity)
             self._opened.callback(weakref.finalize(self, _IN_TRAINING.discard, identity))
-        if not is_lent(self._cfg.env):
+        if not is_lent(self._cfg):
             self._opened.callback(adapters.close, env)
         self._built.append(env)
         self._spare.append(env)
         return env
 
-    def _batch(self, count: int) -> EnvBase:
+    def builds_another(self) -> bool:
+        try:
+            self.build()
+        except Exception as error:
+            _log.warning(
+                f"A second copy of {self._cfg.title} cannot be made, so this process uses one "
+                f"for everything. {type(error).__name__}: {error}"
+            )
+            return False
+        return True
+
+    def batch(self, count: int, spaces: Spaces) -> EnvBase:
         while len(self._spare) < count:
-            self._build()
-        batch = as_batch(self._cfg.env, self._spare[:count], self.spaces)
+            self.build()
+        batch = as_batch(self._cfg, self._spare[:count], spaces)
         del self._spare[:count]
-        self.layout = EnvLayout(batch, self.spaces, on_device=self._on_device)
         return batch
 
-    def _plan(self, trains_here: bool) -> None:
-        cfg, share = self._cfg, self._cfg.eval.share_env
-        alone = adapters.has_own_batch(self.first) or is_lent(cfg.env)
-        self._train_copies = 1 if alone else cfg.env.num_envs
-        self.shared = trains_here and (alone if share == "auto" else share)
-        copies = 1 if self._train_copies == 1 else min(cfg.eval.episodes, MAX_EVAL_ENVS)
-        copies = self._train_copies if self.shared else copies
-        if copies > 1 or (trains_here and not self.shared):
-            try:
-                self._build()
-            except Exception as error:
-                if share is False:
-                    raise
-                _log.warning(
-                    f"A second copy of {cfg.env.title} cannot be made, so this process uses one "
-                    f"for everything. {type(error).__name__}: {error}"
-                )
-                self.shared, copies = trains_here, 1
-        self.evaluation = self._batch(copies)
 
-    @cached_property
-    def training(self) -> EnvBase:
-        return self.evaluation if self.shared else self._batch(self._train_copies)
+class Judge:
+    """Copies of a task, in which policies are evaluated.
 
-    @property
-    def copies_per_worker(self) -> int:
-        if adapters.has_own_batch(self.first) or self.shared:
-            return self.evaluation.batch_size.numel()
-        return self._train_copies
+    Args:
+        cfg: the run's ``eval``.
+        first: the first copy, as the user made it.
+        env: the batch of copies.
+        layout: that batch's.
+    """
 
-    def episodes(self) -> Episodes:
-        """What an evaluation plays."""
-        count, steps, seed = self._cfg.eval.episodes, self._cfg.eval.max_steps, self._cfg.eval.seed
-        if adapters.has_own_batch(self.first):  # it steps every copy, so every copy counts
-            copies = self.evaluation.batch_size.numel()
-            count = math.ceil(count / copies) * copies
-        if steps != "auto":
-            return Episodes(count, steps, seed)
-        return Episodes(count, None if self.time_limit else STEPS_WITH_NO_LIMIT, seed, warn=True)
+    def __init__(self, cfg: EvalConfig, first: Any, env: EnvBase, layout: EnvLayout) -> None:
+        self._cfg, self._first, self.env, self.layout = cfg, first, env, layout
 
     @cached_property
     def time_limit(self) -> int | None:
-        return time_limit(self.first)
+        return time_limit(self._first)
 
-    def evaluate(self, agent: Agent, next_seed: int | None = None) -> Tensor:
-        """The returns of an evaluation.
+    def episodes(self) -> Episodes:
+        """What an evaluation plays."""
+        cfg, count = self._cfg, max(self._cfg.episodes, 1)
+        if adapters.has_own_batch(self._first):  # it steps every copy, so every copy counts
+            copies = self.env.batch_size.numel()
+            count = math.ceil(count / copies) * copies
+        if cfg.max_steps != "auto":
+            return Episodes(count, cfg.max_steps, cfg.seed, cfg.skip_first)
+        steps = None if self.time_limit else STEPS_WITH_NO_LIMIT
+        return Episodes(count, steps, cfg.seed, cfg.skip_first, warn=True)
 
-        The copies then get ``next_seed``. They may train, or share a generator with those that do,
-        and training must not repeat itself.
-        """
-        returns = episode_returns(agent, self.evaluation, self.layout, self.episodes())
-        if next_seed is not None:
-            with own_randomness(0):
-                self.evaluation.set_seed(next_seed)
-        return returns
+    def play(self, agent: Agent, **changes: Any) -> dict[str, Tensor]:
+        """The reports of each episode. ``changes`` are fields of :class:`Episodes`."""
+        return play_episodes(agent, self.env, self.layout, self.episodes()._replace(**changes))
 
-    def check_step(self, agent: Agent) -> None:
-        """Take one step, since an environment may accept a keyword that it then cannot use."""
-        if not (kwargs := self._cfg.env.kwargs):
-            return
-        try:
-            episode_returns(
-                agent, self.evaluation, self.layout, Episodes(1, 1, self._cfg.eval.seed)
-            )
-        except (TypeError, ValueError) as error:
-            if raised_by_user(error):
-                raise
-            raise RunError(f"The environment's first step fails, with {kwargs}: {error}") from error
+    def reseed(self, seed: int) -> None:
+        """The copies may train, or share a generator with those that do. None may repeat itself."""
+        with own_randomness(0), frozen(self.env):
+            self.env.set_seed(seed)
+
+
+def open_judge(
+    cfg: Config, find_spaces: FindSpaces, opened: ExitStack, device: torch.device = HOST
+) -> Judge:
+    """Copies of their own of the task on which a run is judged."""
+    if cfg.eval.env.from_python and not cfg.eval.env.objects:
+        raise RunError(
+            f"This run is judged in {cfg.eval.env.name}, which came from Python. Pass it again, as "
+            "fit(eval_env=env, resume=FOLDER) or load(FOLDER).evaluate(env)."
+        )
+    try:
+        copies = _Copies(cfg.judged_env, opened, trains=False)
+        spaces = find_spaces(copies.first)
+        count = 1 if copies.is_alone or cfg.env.num_envs == 1 else _count_for(cfg.eval)
+        env = copies.batch(count if count > 1 and copies.builds_another() else 1, spaces)
+    except RunError as error:
+        if cfg.eval.env.differs:
+            raise RunError(f"eval.env: {error}") from error
+        raise
+    return Judge(cfg.eval, copies.first, env, EnvLayout(env, spaces, device, cfg.env.info))
+
+
+def _count_for(cfg: EvalConfig) -> int:
+    return min(cfg.episodes, MAX_EVAL_ENVS)
+
+
+class RunEnvs:
+    """Opens the environments that a run needs in this process.
+
+    Args:
+        cfg: the config.
+        find_spaces: gives the spaces, from the first environment.
+        on_device: leave the tensors of a batched environment on its own device.
+
+    Attributes:
+        first: the first environment of the training task, as the user made it.
+        spaces: what the policy reads and gives.
+        layout: where the copies of that task keep their observations and their action.
+        own_task: plays in that task.
+        judge: plays the evaluations. It is ``None`` if there are none.
+        shared: whether the copies that are evaluated in also train.
+    """
+
+    def __init__(self, cfg: Config, find_spaces: FindSpaces, *, on_device: bool) -> None:
+        self._cfg = cfg
+        self._opened = opened = ExitStack()
+        with ExitStack() as on_failure:
+            on_failure.push(opened)
+            self._copies = _Copies(cfg.env, opened, trains=True)
+            self.first = self._copies.first
+            self.spaces = find_spaces(self.first)
+            self._train_copies = 1 if self._copies.is_alone else cfg.env.num_envs
+            judges_here = cfg.eval.episodes > 0 and not cfg.eval.env.differs
+            count, self._batch_trains = self._first_batch(judges_here)
+            self.shared = judges_here and self._batch_trains
+            env = self._copies.batch(count, self.spaces)
+            self.layout = EnvLayout(env, self.spaces, None if on_device else HOST, cfg.env.info)
+            self.own_task = Judge(cfg.eval, self.first, env, self.layout)
+            self.judge = self.own_task if judges_here else None
+            if cfg.eval.episodes and not judges_here:
+                fit = partial(fitting_the_actor, self.spaces)
+                self.judge = open_judge(cfg, fit, opened, self.layout.device)
+                self._check_normalizers(self.judge)
+            on_failure.pop_all()
+
+    def _first_batch(self, judges_here: bool) -> tuple[int, bool]:
+        """The number of copies to build now, and whether they train."""
+        cfg, share = self._cfg, self._cfg.eval.share_env
+        trains_here = cfg.collector.name == "local"
+        shares = self._copies.is_alone if share == "auto" else share
+        trains = trains_here and (shares or not judges_here)
+        count = _count_for(cfg.eval) if judges_here and self._train_copies > 1 else 1
+        count = self._train_copies if trains else count
+        if count > 1 or (trains_here and not trains):
+            if share is False:
+                self._copies.build()
+            elif not self._copies.builds_another():
+                return 1, trains_here
+        return count, trains
+
+    def _check_normalizers(self, judge: Judge) -> None:
+        with frozen(judge.env):
+            fix_statistics(judge.env, read_statistics(self.own_task.env))
+
+    @cached_property
+    def training(self) -> EnvBase:
+        if self._batch_trains:
+            return self.own_task.env
+        return self._copies.batch(self._train_copies, self.spaces)
+
+    @property
+    def copies_per_worker(self) -> int:
+        if adapters.has_own_batch(self.first) or self._batch_trains:
+            return self.own_task.env.batch_size.numel()
+        return self._train_copies
 
     def __enter__(self) -> Self:
         return self

@@ -11,10 +11,11 @@ from torchrl_wpo.builders.environments import is_dm_control, make_batch
 from torchrl_wpo.builders.loggers import make_destination
 from torchrl_wpo.config.parsing import parse
 from torchrl_wpo.config.values import Count, Natural, Schema
+from torchrl_wpo.envs.reports import RETURN, SUCCESS
 from torchrl_wpo.record.export import SUFFIXES, check_destination, export_policy, signature
+from torchrl_wpo.record.metrics import episode_means, has_given
 from torchrl_wpo.record.video import record_video
-from torchrl_wpo.runs.environments import RunEnvs, saved_spaces
-from torchrl_wpo.runs.saved_run import SavedRun, check_trust, load_agent, restored
+from torchrl_wpo.runs.saved_run import SavedRun, check_trust, judging, load_agent, with_episodes
 
 
 class _Options(Schema):
@@ -24,6 +25,7 @@ class _Options(Schema):
     seed: Natural | None
     video: bool | str
     export: bool | str
+    float32: bool
     wandb: bool | None
     trust: bool
 
@@ -34,12 +36,11 @@ def _destination(option: bool | str, default: Path, *suffixes: str) -> Path | No
     path = Path(option).expanduser()
     if path.suffix not in suffixes:
         raise RunError(f"{option} must end in {' or '.join(suffixes)}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
 
-def _exported(agent: Agent, path: Path) -> str:
-    export_policy(agent, path)
+def _exported(agent: Agent, path: Path, float32: bool) -> str:
+    export_policy(agent, path, float32)
     return f"{path} takes {', '.join(signature(agent))}"
 
 
@@ -49,41 +50,43 @@ def evaluate_run(values: dict[str, Any]) -> Iterator[str]:
     if options.run is None:
         raise RunError("Name the folder of a run, with run=RUN_DIR.")
     folder = SavedRun(options.run)
-    folder.require_checkpoint("run")
-    cfg = folder.read_config()
+    folder.require_checkpoint("run", options.checkpoint)
+    cfg = with_episodes(folder.read_config(), options.episodes, options.seed)
     check_trust(cfg.imports(), options.trust, "trust=true")
-    cfg.eval = cfg.eval.model_copy(
-        update=options.model_dump(include={"episodes", "seed"}, exclude_none=True)
-    )
     video = _destination(options.video, folder.path / "video", ".mp4")
     export = _destination(options.export, folder.path / "policy", *SUFFIXES)
     if export:
-        check_destination(export)
+        check_destination(export, options.float32)
+    elif options.float32:
+        raise RunError("float32=true would have no effect: it needs export=FILE.onnx.")
     upload = video and (cfg.logger.backend == "wandb" if options.wandb is None else options.wandb)
     if upload:
         cfg.logger.backend = "wandb"
         destination = make_destination(cfg)
 
-    if cfg.env.from_python and export and not video:  # an export needs no environment
-        yield _exported(load_agent(folder, cfg, options.checkpoint, options.trust), export)
+    agent, progress = load_agent(folder, cfg, options.checkpoint, options.trust)
+    task = cfg.judged_env
+    if task.from_python and export and not video:  # an export needs no environment
+        yield _exported(agent, export, options.float32)
         return
-    with RunEnvs(cfg, saved_spaces(cfg, folder), training=False) as envs:
-        agent, progress = restored(folder, cfg, envs.spaces, options.checkpoint)
-        plan, returns = envs.episodes(), envs.evaluate(agent)
+    with judging(agent, cfg) as judge:
+        episodes = judge.play(agent)
+    means = episode_means(episodes, has_given(episodes[SUCCESS]))
+    returns, others = episodes[RETURN], (f"{k} {x:.6g}" for k, x in means.items() if k != RETURN)
     yield (
         f"return {returns.mean():.2f} ± {returns.std(correction=0):.2f} (standard deviation), "
         f"from {returns.min():.2f} to {returns.max():.2f}, over {len(returns)} episodes, "
-        f"after {progress.frames} frames"
+        f"after {progress.frames} frames; {', '.join(others)}"
     )
     if export:
-        yield _exported(agent, export)
+        yield _exported(agent, export, options.float32)
     if video:
-        simulator = is_dm_control(cfg.env)
-        native = cfg.env.factory is None and not simulator
+        simulator = is_dm_control(task)
+        native = task.factory is None and not simulator
         render = {"render_mode": "rgb_array"} if native else {}
         with ExitStack() as opened:
-            env = make_batch(cfg.env, 1, envs.spaces, opened, **render)
-            record_video(agent, env, plan, video, simulator)
+            env = make_batch(task, 1, judge.layout.spaces, opened, **render)
+            record_video(agent, env, judge.layout, judge.episodes(), video, simulator)
         yield str(video)
         if upload:
             destination.send_video(folder, progress, video)

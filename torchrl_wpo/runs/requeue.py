@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchrl_wpo.record.run_folder import RunFolder, write_whole
+from torchrl_wpo._files import write_whole
+from torchrl_wpo.record.run_folder import RunFolder
 
 _FILE = "job.json"
 _DATE_OR_TIME = re.compile(r"\d{4}-\d\d-\d\d|\d\d-\d\d-\d\d(-\d{6})?")

@@ -1,27 +1,33 @@
 """Opening a saved run: its config, the user's networks, and its agent."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import cloudpickle
 from torch import Tensor
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo._files import write_whole
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.agents import make_agent
+from torchrl_wpo.builders.environments import make_base_env
 from torchrl_wpo.config.parsing import parse, parse_config
-from torchrl_wpo.config.schema import PYTHON, Config, EvalConfig
+from torchrl_wpo.config.schema import PYTHON, Config, EvalConfig, EvalEnvConfig
+from torchrl_wpo.envs import adapters
 from torchrl_wpo.envs.inference import fitting_the_actor
 from torchrl_wpo.envs.randomness import own_randomness
-from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.envs.reports import RETURN
 from torchrl_wpo.migrations import read_spaces, upgrade_pickle
-from torchrl_wpo.record.checkpoints import Progress
-from torchrl_wpo.record.run_folder import RunFolder, write_whole
-from torchrl_wpo.runs.environments import RunEnvs, saved_spaces
+from torchrl_wpo.record.checkpoints import Progress, policy_components
+from torchrl_wpo.record.run_folder import RunFolder
+from torchrl_wpo.runs.environments import Judge, open_judge, saved_spaces
 from torchrl_wpo.runs.user_objects import UserObjects
 
 _log = logging.getLogger(__name__)
+_EPISODES = 10  # for a run that was not evaluated
 
 
 class SavedRun(RunFolder):
@@ -30,7 +36,6 @@ class SavedRun(RunFolder):
 
     def write_modules(self, cfg: Config) -> None:
         """Pickle the networks that came from Python. Their trained weights are in checkpoints."""
-        self.path.mkdir(parents=True, exist_ok=True)
         for role, module in cfg.network.objects.items():
             try:
                 pickled = cloudpickle.dumps(module)
@@ -57,53 +62,65 @@ def check_trust(imports: Mapping[str, str | None], trust: bool, switch: str) -> 
         raise RunError(f"This run imports code ({code}). If you trust it, add {switch}.")
 
 
-def restored(
-    folder: SavedRun, cfg: Config, spaces: Spaces, checkpoint: str
+def load_agent(
+    folder: SavedRun, cfg: Config, checkpoint: str, trust: bool
 ) -> tuple[Agent, Progress]:
-    """The agent and the counters of the ``"last"`` or ``"best"`` checkpoint of a trusted run."""
+    """The agent and the counters of the ``"last"`` or ``"best"`` checkpoint.
+
+    The run's environment is made only if the run saved no spaces.
+    """
     if checkpoint not in ("last", "best"):
         raise RunError(f"checkpoint={checkpoint!r} is not valid: use 'last' or 'best'.")
-    folder.read_modules(cfg, ["encoder"])
-    with own_randomness(0):
-        parts: dict[str, Any] = {"agent": make_agent(cfg, spaces), "progress": Progress()}
-    (folder.checkpoints.load if checkpoint == "last" else folder.checkpoints.load_best)(parts)
-    return parts["agent"], parts["progress"]
-
-
-def load_agent(folder: SavedRun, cfg: Config, checkpoint: str, trust: bool) -> Agent:
-    """A saved run's agent. Its environment is made only if the run saved no spaces."""
     spaces = read_spaces(folder.checkpoints.spaces())
-    imports = cfg.imports().items()
-    needed = {key: path for key, path in imports if spaces is None or not key.startswith("env.")}
+    of_envs = () if spaces is None else ("env.", "eval.env.")
+    needed = {key: path for key, path in cfg.imports().items() if not key.startswith(of_envs)}
     check_trust(needed, trust, "trust=True")
-    if spaces is None:
-        with own_randomness(0), RunEnvs(cfg, saved_spaces(cfg, folder), training=False) as envs:
-            spaces = envs.spaces
-    return restored(folder, cfg, spaces, checkpoint)[0]
+    folder.read_modules(cfg, ["encoder"])
+    with own_randomness(0), ExitStack() as opened:
+        if spaces is None:
+            opened.callback(adapters.close, env := make_base_env(cfg.env))
+            spaces = saved_spaces(cfg, folder)(env)
+        agent, progress = make_agent(cfg, spaces), Progress()
+    read = folder.checkpoints.load if checkpoint == "last" else folder.checkpoints.load_best
+    read(policy_components(agent) | {"progress": progress})
+    return agent, progress
 
 
-def evaluate_agent(
-    agent: Agent, cfg: Config, env: Any, options: dict[str, Any], trust: bool
-) -> Tensor:
-    """The returns in ``env``, or with ``None`` in the environment of the run ``cfg``.
+def with_episodes(cfg: Config, episodes: int | None, seed: int | None) -> Config:
+    """The config of an evaluation apart from training. ``None`` keeps the run's value."""
+    options = {"episodes": cfg.eval.episodes or _EPISODES if episodes is None else episodes}
+    if seed is not None:
+        options |= {"seed": seed, "skip_first": False}
+    plan = parse(EvalConfig, cfg.eval.model_dump() | options)
+    if not plan.episodes:
+        raise RunError("episodes=0 is not valid: an evaluation plays at least one.")
+    return cfg.model_copy(update={"eval": plan.model_copy(update={"env": cfg.eval.env})})
+
+
+@contextmanager
+def judging(agent: Agent, cfg: Config) -> Iterator[Judge]:
+    with own_randomness(0), ExitStack() as opened:
+        yield open_judge(cfg, partial(fitting_the_actor, agent.observations.spaces), opened)
+
+
+def evaluate_agent(agent: Agent, cfg: Config, env: Any, trust: bool) -> Tensor:
+    """The returns in ``env``, or with ``None`` in the task on which the run ``cfg`` is judged.
 
     Args:
         agent: the policy.
         cfg: its run's config.
         env: as ``fit`` takes it.
-        options: keys of ``eval``. ``None`` keeps the run's value.
         trust: whether the config's code may be imported.
     """
-    section = cfg.env if env is None else UserObjects(env).in_place_of(cfg.env)
-    own = {f"env.{key}": path for key, path in section.imports().items() if path}
+    if env is not None:
+        unchanged = EvalEnvConfig(
+            name=None, factory=None, kwargs={}, wrappers=None, from_python=False
+        )
+        plan = cfg.eval.model_copy(update={"env": unchanged})
+        section = UserObjects(env).in_place_of(cfg.judged_env)
+        cfg = cfg.model_copy(update={"env": section, "eval": plan})
+    own = {f"env.{key}": path for key, path in cfg.judged_env.imports().items() if path}
     named_by_run = {key: x for key, x in own.items() if env is None or "wrappers" in key}
     check_trust(named_by_run, trust, "trust=True to load(), or pass the environment")
-    chosen = {key: value for key, value in options.items() if value is not None}
-    plan = parse(EvalConfig, cfg.eval.model_dump() | chosen)
-    cfg = cfg.model_copy(update={"env": section, "eval": plan})
-    spaces = agent.observations.spaces
-    with (
-        own_randomness(0),
-        RunEnvs(cfg, lambda made: fitting_the_actor(spaces, made), training=False) as envs,
-    ):
-        return envs.evaluate(agent)[: options["episodes"]]
+    with judging(agent, cfg) as judge:
+        return judge.play(agent)[RETURN]

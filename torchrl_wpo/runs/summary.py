@@ -41,5 +41,8 @@ def choices(cfg: Config, learner: Learner, envs: RunEnvs) -> dict[str, Any]:
         "update": {key: getattr(update, name, False) for key, name in switches.items()},
         **{key: usual[key] if name == "auto" else name for key, name in names.items()},
         "algo": learner.chosen,
-        "eval": {"max_steps": envs.episodes().max_steps, "share_env": bool(envs.shared)},
+        "eval": {
+            "max_steps": (envs.judge or envs.own_task).episodes().max_steps,
+            "share_env": bool(envs.shared),
+        },
     }

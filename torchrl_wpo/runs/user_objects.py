@@ -24,13 +24,18 @@ class UserObjects:
     env: Any = None
     encoder: Any = None
     critic: Any = None
+    eval_env: Any = None
 
     def __post_init__(self) -> None:
-        if not (self.env is None or self.env_name or self.is_env or callable(self.env)):
-            raise RunError(
-                "env must be a name, an environment, or a callable that makes one. "
-                + what_to_pass(self.env)
-            )
+        for name, env in (("env", self.env), ("eval_env", self.eval_env)):
+            if _is_object(env) and not (is_environment(env) or callable(env)):
+                raise RunError(
+                    f"{name} must be a name, an environment, or a callable that makes one. "
+                    + what_to_pass(env)
+                )
+
+    def has_objects(self) -> bool:
+        return _is_object(self.env) or _is_object(self.eval_env) or bool(self.modules())
 
     @property
     def env_name(self) -> str | None:
@@ -62,8 +67,13 @@ class UserObjects:
 
     def attach(self, cfg: Config) -> None:
         """Put the objects in place of whatever the config names."""
-        if self.env is not None and self.env_name is None:
+        if _is_object(self.env):
             cfg.env.objects["env"] = self.env
+        if self.eval_env is not None:  # a resumed run may be judged anew
+            other = {"name": None} | UserObjects(self.eval_env)._env_values()
+            cfg.eval.env = cfg.eval.env.model_copy(update=other)
+            if other["from_python"]:
+                cfg.eval.env.objects["env"] = self.eval_env
         for role, module in self.modules().items():
             if not getattr(cfg.network, role, None):
                 raise RunError(f"This run was not trained with its own {role}, so it takes none.")
@@ -73,9 +83,8 @@ class UserObjects:
         """A resumed run's config goes on naming what it named, whatever is given in its place."""
         named = {f"network.{role}": getattr(cfg.network, role) for role in self.modules()}
         named = {key: value for key, value in named.items() if value != PYTHON}
-        is_object = self.env is not None and self.env_name is None
         is_named = cfg.env.factory is not None and _import_path(self.env) == cfg.env.factory
-        if is_object and not (cfg.env.from_python or is_named):
+        if _is_object(self.env) and not (cfg.env.from_python or is_named):
             named["the environment"] = cfg.env.title
         for key, value in named.items():
             _log.warning(
@@ -95,6 +104,10 @@ class UserObjects:
         if self.env_name is None:
             section.objects["env"] = self.env
         return section
+
+
+def _is_object(env: Any) -> bool:
+    return not isinstance(env, str | os.PathLike | None)
 
 
 def _import_path(maker: Any) -> str | None:

@@ -14,7 +14,9 @@ from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs import masks
 from torchrl_wpo.envs.spaces import ObservationField, Spaces
+from torchrl_wpo.envs.statistics import Statistics
 from torchrl_wpo.migrations import read_spaces, upgrade_policy_state, upgrade_warm_start
+from torchrl_wpo.record.checkpoints import Attribute
 from torchrl_wpo.runs.saved_run import SavedRun
 from torchrl_wpo.trainers.learners.base import Learner
 
@@ -55,7 +57,9 @@ class WarmStart:
             if hasattr(cfg.algo, key):
                 setattr(cfg.algo, key, getattr(self._old.algo, key))
         self._agent, self._learner = _State(), _State()
-        self._folder.checkpoints.load({"agent": self._agent, "learner": self._learner})
+        self.statistics: Statistics = {}
+        parts = {"agent": self._agent, "learner": self._learner}
+        self._folder.checkpoints.load(parts | {"statistics": Attribute(self, "statistics")})
         self._same_views = True
 
     def _misfit(self, reason: str) -> RunError:
@@ -129,6 +133,7 @@ class WarmStart:
         if reason := _difference(old, new):
             raise self._misfit(f"the policy's {reason}{self._settings_apart(_POLICY_KEYS)}")
         agent.load_state_dict(old, strict=False)
+        agent.statistics = self.statistics
 
     def load_critic(self, learner: Learner) -> None:
         """Take the critics, their targets and the scales of their values, if they fit."""

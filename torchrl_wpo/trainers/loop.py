@@ -2,11 +2,12 @@
 
 import copy
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import torch
 from tensordict import TensorDictBase
@@ -14,18 +15,31 @@ from torchrl.trainers import Trainer
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import MEMORY, Agent
-from torchrl_wpo.collectors.collector import transitions_in
+from torchrl_wpo.collectors.collector import take_states, transitions_in
 from torchrl_wpo.collectors.prefetch import Prefetching
 from torchrl_wpo.data import finite
-from torchrl_wpo.record.checkpoints import Progress, RandomState
-from torchrl_wpo.record.metrics import covariance_metrics
+from torchrl_wpo.envs.reports import LENGTH
+from torchrl_wpo.envs.statistics import joined
+from torchrl_wpo.record.checkpoints import Attribute, Progress, RandomState, policy_components
+from torchrl_wpo.record.metrics import Metrics, covariance_metrics
 from torchrl_wpo.record.run_folder import RunFolder
 from torchrl_wpo.trainers.learners.base import Learner
-from torchrl_wpo.trainers.reporter import Reporter, RunPlan
+from torchrl_wpo.trainers.plan import RunPlan
+from torchrl_wpo.trainers.reporter import Reporter
 from torchrl_wpo.trainers.signals import Stopped, hearing_warnings
 
 _log = logging.getLogger(__name__)
 _DESCRIBED_STATES = 4
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"A file of the run was not written: {error}. Earlier ones stand."
+        ) from error
 
 
 class Loop:
@@ -40,6 +54,7 @@ class Loop:
 
     Attributes:
         evaluated: the copy of the agent that is evaluated, and that users get.
+        worker_generators: the random state of each of the collector's workers.
     """
 
     def __init__(
@@ -53,57 +68,64 @@ class Loop:
         self.learner, self.agent, self.acting = learner, learner.agent, acting
         self.folder, self.progress = folder, Progress()
         self._collect, self._plan = collect, plan
-        self._state = {
-            "agent": self.agent,
-            "learner": self.learner,
-            "progress": self.progress,
-            "rng": RandomState(),
-        }
+        self.metrics = Metrics(plan.reported)
+        self.worker_generators: list[dict[str, Any]] = []
         # Adam's last steps are mostly noise, so the policy that a user gets may be an average.
         self._averaging = learner.averaging_steps
-        self.evaluated = self.acting
-        if self._averaging:
-            self.evaluated = copy.deepcopy(self.acting)
-            # The evaluate command loads "agent".
-            self._state |= {"agent": self.evaluated, "latest_agent": self.agent}
+        self.evaluated = copy.deepcopy(self.acting) if self._averaging else self.acting
+        self._state = {
+            **policy_components(self.evaluated),
+            **learner.components,
+            "latest_agent" if self._averaging else "agent": self.agent,
+            "learner": self.learner,
+            "progress": self.progress,
+            "metrics": self.metrics,
+            "rng": RandomState(),
+            "worker_rng": Attribute(self, "worker_generators"),
+        }
+        self._damaged: list[Path] = []
         self._learning, self._has_covariance = False, True  # until a batch shows that it has none
         # Off-policy updates on a GPU run while the host collects.
         self._overlaps = learner.is_off_policy and acting.device != learner.device
         self._saved_frames: int | None = None
+        self._has_grown = False
+        self._lr: dict[str, float] = {}
         self._completed = torch.tensor(False)  # which copies have, since the last evaluation
 
     def restore(self) -> None:
-        for damaged in self.folder.checkpoints.load(self._state):
-            damaged.replace(damaged.with_suffix(".damaged"))  # out of the rotation, and not lost
+        """Read the newest whole checkpoint."""
+        self._damaged = self.folder.checkpoints.load(self._state)
         self._saved_frames = self.progress.frames
         self.acting.load_state_dict(self.agent.state_dict())
 
-    def train(self, *, resume: bool) -> dict[str, Any]:
-        """Train to the end, and return what ``result.json`` holds."""
+    def write_start(self) -> None:
+        """Write what a run's folder holds from its start. Every check has passed by now."""
+        self.folder.remove_leftovers()
+        for damaged in self._damaged:
+            damaged.replace(damaged.with_suffix(".damaged"))  # out of the rotation, and not lost
+        self.folder.write_values(self._plan.settings)
+        self._reporter.record_choices()
+
+    def train(self) -> dict[str, Any]:
+        """Train to the end in a folder that is claimed, and return what ``result.json`` holds."""
         schedule, folder, progress = self._plan.schedule, self.folder, self.progress
-        folder.path.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
-            try:
-                stack.enter_context(filelock.FileLock(folder.path / ".lock", timeout=0))
-            except filelock.Timeout:
-                raise RunError(f"Another process is training in {folder.path}.") from None
-            if resume:
-                self.restore()
             folder.worker_error.unlink(missing_ok=True)
             self._trainer = self._make_trainer()
             stack.callback(self._trainer.shutdown)
             stack.callback(self.learner.close)
             stop = stack.enter_context(self._trainer.stop_on_signal())
             warnings = stack.enter_context(hearing_warnings(self._trainer.request_stop))
-            self._reporter = Reporter(self._plan, folder, progress, self.evaluated)
+            self._reporter = Reporter(self._plan, folder, progress, self.evaluated, self.metrics)
             stack.callback(self._reporter.close)
-            if self._reporter.best.has_played and self._plan.shares_env:
+            best = self._reporter.best
+            if best is not None and best.has_played and self._plan.shares_env:
                 self._trainer.collector.restart()
-            folder.write_values(self._plan.settings)
-            self._reporter.record_choices()
+            with _writing():
+                self.write_start()
             self._save(needed=True)
             try:
-                if progress.frames < schedule.total:
+                if progress.frames < schedule.total and not self._reporter.ended:
                     self._trainer.train()
             except Exception as error:
                 if isinstance(error, finite.NotFinite) and error.frame is None:
@@ -117,10 +139,12 @@ class Loop:
                     self._save_after(error)
                 raise
             self._save(needed=True)
-            self._reporter.record_choices()  # compiling or capturing may have been given up
-            if progress.frames < schedule.total and not self._reporter.ended:
-                raise Stopped(warnings[0] if warnings else stop.signal_name, folder.path)
-            return self._reporter.finish()
+            with _writing():
+                self._reporter.record_choices()  # compiling or capturing may have been given up
+                self._reporter.loggers.flush()
+                if progress.frames < schedule.total and not self._reporter.ended:
+                    raise Stopped(warnings[0] if warnings else stop.signal_name, folder.path)
+                return self._reporter.finish()
 
     def _save_after(self, error: BaseException) -> None:
         """Save what was learned before an error, unless the error came in mid-update."""
@@ -157,18 +181,21 @@ class Loop:
         return trainer
 
     def _on_batch(self, batch: TensorDictBase) -> TensorDictBase:
+        self._follow_lr()
         if "rows" in batch:  # from a RegressionCollector
             finite.check_values(batch["rows", "observation"], "An observation")
             finite.check_values(batch["rows", "value_target"], "A reward")
             self._learning = True
             return batch
+        states = take_states(batch)
         batch = batch.reshape(-1, batch.shape[-1])
         for view in self.acting.views:
             finite.check_batch(
                 batch, view.observations.by_name, self.progress.frames, self._plan.action_repeat
             )
-        self._reporter.metrics.add_episodes(transitions_in(batch, batch.get("next")))
-        self._follow_episodes(int(batch["next", "episode_length"].max()))
+        self.evaluated.statistics = joined([state.statistics for state in states])
+        self.worker_generators = [state.generators for state in states if state.generators]
+        self._follow_episodes(batch)
         if self._plan.awaits_episodes:
             self._completed = self._completed | batch["next", "done"].any(1)
         if self._has_covariance:
@@ -176,13 +203,22 @@ class Loop:
         self._learning = True
         return batch
 
-    def _follow_episodes(self, longest: int) -> None:
+    def _follow_lr(self) -> None:
+        """A batch learns at the rate of the frame at which it began."""
+        if self._plan.lr is not None:
+            self._lr = {"lr": self._plan.lr(self.progress.frames / self._plan.schedule.total)}
+            self.learner.set_lr(self._lr["lr"])
+
+    def _follow_episodes(self, batch: TensorDictBase) -> None:
         """Episodes that turn out long may lengthen the run, whose config then says so."""
-        plan = self._plan
-        plan.schedule.note_episode(longest)
+        plan, episodes = self._plan, batch["next", "episode"]
+        done = transitions_in(batch, batch["next", "done"]).squeeze(-1)
+        self.metrics.add_episodes(transitions_in(batch, episodes)[done], episodes[:, -1])
+        longest = float(episodes[..., plan.reported.index(LENGTH)].max())
+        plan.schedule.note_episode(math.ceil(longest / plan.action_repeat))
         if self._trainer.total_frames != plan.schedule.total:
             self._trainer.total_frames = plan.settings["total_frames"] = plan.schedule.total
-            self.folder.write_values(plan.settings)
+            self._has_grown = True
 
     @torch.no_grad()
     def _describe_covariance(self, rows: TensorDictBase) -> None:
@@ -191,7 +227,7 @@ class Loop:
         memory = rows.get(MEMORY, None)
         parts, _ = self.acting.distributions(read(*arrays), read.images(*arrays), memory)
         values = covariance_metrics(parts[0])
-        self._reporter.metrics.add(values)
+        self.metrics.add(values)
         self._has_covariance = bool(values)
 
     def _on_losses(self, count: int, losses: TensorDictBase) -> None:
@@ -199,7 +235,7 @@ class Loop:
             self._trainer.collector.prefetch()  # before anything waits for the updates
         values = dict(sorted(losses.items(), key=lambda item: not item[0].startswith("loss")))
         finite.check_values(values)
-        self._reporter.metrics.add(values)
+        self.metrics.add(values | self._lr if values else {})
 
     def _after_batch(self) -> None:
         self.acting.load_state_dict(self.agent.state_dict())
@@ -225,11 +261,15 @@ class Loop:
         frames = self.progress.frames
         if self._saved_frames == frames:
             return
+        with suppress(OSError):  # a run that resumes here would lack the rows that wait
+            self._reporter.loggers.flush()
         finite.check_values(self.learner.state_dict(), "learner")
         spaces = self.agent.observations.spaces
         try:
+            if self._has_grown:
+                self.folder.write_values(self._plan.settings)
             self.folder.checkpoints.save(self._state, frames, self._plan.keep, spaces)
-            self._saved_frames = frames
+            self._saved_frames, self._has_grown = frames, False
         except OSError as error:
             message = f"The checkpoint at frame {frames} was not saved: {error}. Older ones stand."
             if needed:

@@ -1,6 +1,14 @@
-"""When a run evaluates, and when it ends."""
+"""When a run evaluates, when it ends, and how its learning rate falls."""
 
 import math
+from collections.abc import Callable
+
+LR_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda passed: 1.0,
+    "linear": lambda passed: 1 - passed,
+    "cosine": lambda passed: (1 + math.cos(math.pi * passed)) / 2,
+}
+"""The share of the first rate that is left, once a share of the run has passed."""
 
 
 class Schedule:

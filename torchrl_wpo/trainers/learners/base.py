@@ -28,6 +28,7 @@ class Learner(OptimizationStepper):
         averaging_steps: the policy that users get is an average over about this many steps.
         reads_log_prob: whether it needs each action's log-probability under the policy that acted.
         search: says when the collector takes random actions, if it ever does.
+        components: what a checkpoint holds of it apart from its state dict, by name.
         chosen: plain values of the settings that its builder worked out.
     """
 
@@ -41,6 +42,7 @@ class Learner(OptimizationStepper):
         self.agent, self.update, self.loss = agent, update, update.loss
         self.device = agent.device
         self.chosen: dict[str, Any] = {}
+        self.components: dict[str, Any] = {}
         self.parts = {"loss": self.loss, "update": update, **parts}
 
     def transitions(self, batch: TensorDictBase) -> TensorDictBase:
@@ -71,6 +73,14 @@ class Learner(OptimizationStepper):
         for side in (rows, rows.get("next")):
             side.update(self.agent.inputs(side))
         return rows
+
+    def set_lr(self, lr: float) -> None:
+        """Set Adam's rate. A compiled or captured update reads it from a tensor."""
+        for group in self.update.optimizer.param_groups:
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(lr)
+            else:
+                group["lr"] = lr
 
     def close(self) -> None:
         """Free what only training needs."""

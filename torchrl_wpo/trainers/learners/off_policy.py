@@ -18,8 +18,9 @@ from torchrl_wpo.collectors.search import SparseRewardSearch
 from torchrl_wpo.data.images import ReplayImages
 from torchrl_wpo.data.replay import Replay
 from torchrl_wpo.data.sequences import SequenceSampler
-from torchrl_wpo.migrations import upgrade_update_state
+from torchrl_wpo.migrations import pieces_in_learner, upgrade_update_state
 from torchrl_wpo.modules import RewardScaler
+from torchrl_wpo.record.checkpoints import Attribute
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
 
 _UPDATES_PER_DRAW = 25
@@ -108,12 +109,20 @@ class OffPolicyLearner(Learner):
         search_frames: int = 0,
         critic_encoder: nn.Module | None = None,
     ) -> None:
-        super().__init__(agent, update, replay=replay)
+        super().__init__(agent, update)
         self.images = images
         self._sequences = replay.sampler if isinstance(replay.sampler, SequenceSampler) else None
         self.search = SparseRewardSearch(warmup_frames, search_frames) if search_frames else None
-        optional = {"images": images, "critic_encoder": critic_encoder, "search": self.search}
+        optional = {"critic_encoder": critic_encoder, "search": self.search}
         self.parts |= {name: part for name, part in optional.items() if part is not None}
+        apart = {
+            "replay": replay,
+            "images": images,
+            "running_returns": Attribute(reward_scaler, "running"),
+            "sequence_ends": self._sequences and Attribute(self._sequences, "ends"),
+            "recent_rewards": self.search and Attribute(self.search, "recent"),
+        }
+        self.components = {name: part for name, part in apart.items() if part is not None}
         self.replay, self.reward_scaler = replay, reward_scaler
         self.n_steps, self.averaging_steps = n_steps, averaging_steps
         self._batch_size = batch_size
@@ -132,6 +141,8 @@ class OffPolicyLearner(Learner):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         update = upgrade_update_state(state_dict["update"], self.update.state_dict())
         super().load_state_dict(state_dict | {"update": update})
+        for name, pieces in pieces_in_learner(state_dict).items():
+            self.components[name].load_pieces(pieces)
 
     def store(self, batch: TensorDictBase) -> None:
         rows = self.transitions(batch)

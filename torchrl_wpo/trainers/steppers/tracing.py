@@ -41,7 +41,7 @@ class Traced:
             outputs = program.first
         else:
             inputs = [x.detach().contiguous() for x in values.values()]
-            outputs = program.run(*program.state, *inputs)
+            outputs = program.run(inputs)
         count = len(program.names)
         if program.reached:
             torch.autograd.backward([values[key] for key in program.reached], outputs[count:])
@@ -52,11 +52,9 @@ class _Program:
     """The compiled record of one real call of ``function`` on ``batch``.
 
     Attributes:
-        run: takes the state and a batch's tensors. It gives the outputs, and then the gradients.
-        state: the other tensors that the function used.
         names: the keys of the outputs.
         reached: the keys of the batch that get a gradient.
-        first: what ``run`` would have given in place of the real call.
+        first: what :meth:`run` would have given in place of the real call.
     """
 
     def __init__(self, function: Callable[[Any], TensorDictBase], batch: TensorDictBase) -> None:
@@ -73,9 +71,20 @@ class _Program:
         inputs = [x.detach().contiguous().clone().requires_grad_(x.requires_grad) for x in values]
         with _private.as_if_compiling():
             module = make_fx(call)(*inputs)
-        self.state = _state_as_inputs(module)
+        self._module, self._state = module, _state_as_inputs(module)
+        self._compiled: Any = None
         module.recompile()
-        self.run = _private.compile_graph(module, [*self.state, *(x.detach() for x in inputs)])
+
+    def run(self, inputs: list[Tensor]) -> list[Tensor]:
+        """The outputs for a batch's tensors, and then the gradients.
+
+        It compiles only now. So if that fails, the call has changed nothing and can be made again.
+        """
+        if self._compiled is None:
+            examples = [*self._state, *(x.clone() for x in inputs)]
+            with _ONE_AT_A_TIME:
+                self._compiled = _private.compile_graph(self._module, examples)
+        return self._compiled(*self._state, *inputs)
 
 
 def _state_as_inputs(module: fx.GraphModule) -> list[Tensor]:

@@ -64,7 +64,9 @@ class UpdateStepper:
         self._weights = [*loss.parameters(), *(encode.parameters() if encode else ())]
         self._device = self._weights[0].device
         self.captures, self._optional = cuda_graph, optional
-        adam = partial(torch.optim.Adam, lr=lr, fused=True, capturable=cuda_graph)
+        # A tensor, so that a schedule reaches an update that is compiled or captured.
+        self._lr = torch.tensor(lr, device=self._device)
+        adam = partial(torch.optim.Adam, lr=self._lr, fused=True, capturable=cuda_graph)
         self._adam = GrowingOptimizer(adam, self._weights)
         self._after_step = after_step
         self._max_grad_norm = max_grad_norm
@@ -136,7 +138,8 @@ class UpdateStepper:
             self.captures = False
             self._go_without("captured as a CUDA graph", error)
         except (RuntimeError, OSError) as error:  # how the compiler reports a failure
-            if not (self._calls[whole] == 2 and self.compiles and "compile" in self._optional):
+            is_new = self._calls[whole] in (2, 3)  # the calls that trace and that compile
+            if not (is_new and self.compiles and "compile" in self._optional):
                 raise
             self.compiles = False
             self._go_without("compiled", error)
@@ -165,6 +168,8 @@ class UpdateStepper:
         for group in state_dict["optimizer"]["param_groups"]:  # the device may have changed
             group["capturable"] = self.captures
         self._adam.load_state_dict(state_dict)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._lr
         self.release()  # they hold the memory of the old moments
 
 
