@@ -39,6 +39,7 @@ nav:
       - troubleshooting.md
   - Topics:
       - training.md
+      - evaluation.md
       - python.md
       - runs.md
       - losses.md

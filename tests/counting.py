@@ -2,6 +2,7 @@
 
 A copy shows (its number, its episode's number, the time), and is paid the time. Odd episodes
 terminate, and even ones meet a time limit. Like a real simulator, it overwrites its own buffers.
+Its ``info`` has the time, and calls a termination a success.
 """
 
 import sys
@@ -16,7 +17,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.vector import DictInfoToList
 from tensordict import TensorDict
-from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.data import Binary, Bounded, Composite, Unbounded
 from torchrl.envs import EnvBase, GymWrapper
 from torchrl.envs.libs.isaac_lab import IsaacLabWrapper
 
@@ -54,6 +55,10 @@ class Counter:
         return time.clone(), done & (episode % 2 == 1), done & (episode % 2 == 0)
 
 
+def info_of(reward, terminated, truncated):
+    return {"time": reward, "success": terminated}
+
+
 class Single(gym.Env):
     observation_space, action_space = SEEN, ACTION
 
@@ -62,11 +67,11 @@ class Single(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         self.counter.restart(self.counter.everyone)
-        return self.counter.seen[0].numpy().copy(), {}
+        return self.counter.seen[0].numpy().copy(), info_of(0.0, False, False)
 
     def step(self, action):
         outcome = [value.item() for value in self.counter.advance()]
-        return self.counter.seen[0].numpy().copy(), *outcome, {}
+        return self.counter.seen[0].numpy().copy(), *outcome, info_of(*outcome)
 
 
 def vector(mode, together, kind=gym.vector.SyncVectorEnv, **options):
@@ -94,7 +99,7 @@ class NativeVector(gym.vector.VectorEnv):
         self.counter.seen[self.ended, 2] -= 1
         self.counter.restart(self.ended)
         self.ended = outcome[1] | outcome[2]
-        return self.counter.seen.numpy(), *(value.numpy() for value in outcome), {}
+        return self.counter.seen.numpy(), *(value.numpy() for value in outcome), info_of(*outcome)
 
 
 class UndeclaredVector(NativeVector):
@@ -105,6 +110,7 @@ class UndeclaredVector(NativeVector):
         done = outcome[1] | outcome[2]
         info = {"final_obs": self.counter.seen.numpy().copy()} if done.any() else {}
         self.counter.restart(done)
+        info |= info_of(*outcome)
         return self.counter.seen.numpy(), *(value.numpy() for value in outcome), info
 
 
@@ -126,7 +132,7 @@ class IsaacLike(gym.Env):
     def step(self, action):
         assert (action.shape, action.device) == ((COPIES, 1), self.counter.seen.device)
         reward, terminated, truncated = self.counter.advance()
-        info = self.end(terminated | truncated)
+        info = info_of(reward, terminated, truncated) | self.end(terminated | truncated)
         return {"policy": self.counter.seen}, reward, terminated, truncated, info
 
     def end(self, done):
@@ -179,6 +185,8 @@ class Native(EnvBase):
     def __init__(self, together, batch=(COPIES,)):
         super().__init__(batch_size=batch)
         self.observation_spec = Composite(seen=Unbounded((*batch, 3)), shape=batch)
+        told = {"time": Unbounded((*batch, 1)), "success": Binary(1, (*batch, 1), dtype=torch.bool)}
+        self.observation_spec["info"] = Composite(told, shape=batch)
         self.action_spec, self.reward_spec = Bounded(-1, 1, (*batch, 1)), Unbounded((*batch, 1))
         self.counter = Counter(together, range(COPIES) if batch else [len(COUNTERS)])
 
@@ -186,7 +194,9 @@ class Native(EnvBase):
         pass
 
     def shown(self, **columns):
-        values = {"seen": self.counter.seen, **columns}
+        time = self.counter.seen[:, 2].clone()
+        told = {("info", "time"): time, ("info", "success"): columns.get("terminated", time < 0)}
+        values = {"seen": self.counter.seen, **told, **columns}
         shaped = {key: value.reshape(*self.batch_size, -1) for key, value in values.items()}
         return TensorDict(shaped, self.batch_size)
 

@@ -93,7 +93,11 @@ def test_the_files_that_a_page_names_exist(page):
 def keys_of(values, prefix=""):
     for name, value in values.items():
         key = prefix + name
-        if isinstance(value, dict) and key not in ("env.kwargs", "collector.ray_init"):
+        if isinstance(value, dict) and key not in (
+            "env.kwargs",
+            "eval.env.kwargs",
+            "collector.ray_init",
+        ):
             yield from keys_of(value, f"{key}.")
         else:
             yield key

@@ -287,6 +287,12 @@ def test_with_wrapper():
     assert len(env.rollout(5)) == 2
 
 
+def test_wrapped_by_and_the_name_of_the_inner_step():
+    env = GymEnv("Pendulum-v1")
+    assert _private.wrapped_by(env).spec.id == "Pendulum-v1"
+    assert "reward" in getattr(env, _private.STEP)(env.rand_action(env.reset()))
+
+
 def test_time_limit_of():
     assert _private.time_limit_of(gym.wrappers.TimeLimit(counting.Single(False), 7)) == 7
 

@@ -68,6 +68,21 @@ class Numbered(Clock):
         return self.observe(), *outcome
 
 
+class Wide(Clock):
+    """A few hundred of its steps fill megabytes."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = spaces.Box(0, 1, (5000,))
+
+    def reset(self, **options):
+        super().reset(**options)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), *super().step(action)[1:]
+
+
 class Point(EnvBase):
     """A TorchRL environment with nested observations."""
 

@@ -8,10 +8,11 @@ import sys
 
 import pytest
 import yaml
-from commands import TINY, TINY_ON_POLICY, call, refusal, run, start, wait_for
+from commands import TINY, TINY_ON_POLICY, call, refusal, resume, run, start, wait_for
 from folders import config, metric, result
+from wandb_files import read_wandb
 
-from torchrl_wpo import train
+from torchrl_wpo import fit, train
 
 SHORT = [*TINY_ON_POLICY, "total_frames=100"]
 
@@ -42,15 +43,62 @@ def test_a_users_config_extends_ours_and_has_a_helper_key(name, parent, tmp_path
     assert config(tmp_path / "run")["algo"]["actor_hidden"] == [5]
 
 
-def test_optuna_finds_the_highest_return(tmp_path):
+def test_experiments_name_their_runs_and_sort_them_in_wandb(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    for name in "ab":
+        (tmp_path / f"experiment/{name}.yaml").write_text("# @package _global_\nseed: 3\n")
+    jobs = ["+experiment=a,b", "logger=wandb", f"hydra.sweep.dir={tmp_path}"]
+    call(train, "-m", f"--config-dir={tmp_path}", "algo=trpo", *SHORT, *jobs)
+    for job, name in zip("01", "ab", strict=True):
+        assert config(tmp_path / job)["experiment"] == name
+        logged = next(x.run for x in read_wandb(tmp_path / job) if x.HasField("run"))
+        assert (logged.display_name, logged.run_group) == (f"{name}-trpo-Pendulum-v1-3", name)
+    assert resume(tmp_path / "0", "+experiment=a")["frames"] == 100
+    assert "experiment is a in this run" in refusal(resume, tmp_path / "0", "+experiment=b")
+    assert "--config-dir" in refusal(run, tmp_path / "new", "+experiment=a")
+
+
+def test_a_saved_config_keeps_text_and_numbers_apart_whoever_reads_it(tmp_path):
+    fit("algo=trpo", *SHORT, experiment="1e3", folder=tmp_path / "a")
+    path = tmp_path / "a/config.yaml"
+    edited = (
+        path.read_text().replace("kwargs: {}", "kwargs: {g: 1e1}", 1).replace("info: []", "info:")
+    )
+    path.write_bytes(edited.replace("\n", "\r\n").encode("utf-8-sig"))
+    run(tmp_path / "b", f"--config-path={tmp_path / 'a'}")
+    resume(tmp_path / "a")
+    for values in (config(tmp_path / "a"), config(tmp_path / "b")):
+        assert (values["experiment"], values["env"]["kwargs"]) == ("1e3", {"g": 10.0})
+
+
+def test_submitit_may_requeue_a_job_that_meets_its_time_limit(tmp_path, monkeypatch):
+    submitit = pytest.importorskip("submitit")
+
+    def executor(**options):
+        raise SystemExit(f"{options['slurm_max_num_timeout']} timeouts")
+
+    monkeypatch.setattr(submitit, "AutoExecutor", executor)
+    launcher = ["-m", "hydra/launcher=submitit_slurm", f"hydra.sweep.dir={tmp_path}"]
+    assert refusal(call, train, *launcher) == "100 timeouts"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key", "choose"),
+    [
+        ([], "eval_return", max),
+        (["eval.metric=episode_length", "eval.direction=minimize"], "eval_episode_length", min),
+    ],
+)
+def test_optuna_finds_the_best_value_of_the_metric(overrides, key, choose, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
-    sweeper = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=5", "hydra.sweeper.n_jobs=1"]
-    space = ["env.factory=toy_envs.Clock", "+env.kwargs.length=range(2,9)"]
+    sweeper = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=1"]
+    space = ["env.factory=reporting.Scored", "+env.kwargs.length=range(2,9)", *overrides]
     seeded = ["hydra.sweeper.sampler.seed=0", f"hydra.sweep.dir={tmp_path}"]
     call(train, "-m", "algo=trpo", *SHORT, *sweeper, *space, *seeded)
-    returns = [result(tmp_path / str(job))["eval_return"] for job in range(5)]
+    returns = [result(tmp_path / str(job))[key] for job in range(3)]
     best = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())["best_value"]
-    assert best == max(returns) > min(returns)
+    assert best == choose(returns)
+    assert len(set(returns)) > 1
 
 
 def test_the_joblib_launcher_runs_jobs_that_have_workers(tmp_path):

@@ -44,10 +44,18 @@ def assert_counted(rows, together, gives_last):
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_step_is_stored_once_and_each_episode_is_reset_once(route, together, tmp_path):
     make, gives_last = ROUTES[route]
-    result = fit(lambda: make(together), *RAW, "eval.share_env=false", folder=tmp_path)
+    options = ["eval.share_env=false", "env.info=[time]"]
+    result = fit(lambda: make(together), *RAW, *options, folder=tmp_path)
     rows = replay(tmp_path)
     assert_counted(rows, together, gives_last)
     assert len(rows) == result.frames
+
+    ends = rows["next"][rows["next", "done"][:, 0]]
+    length, success = ends["reward"], ends["terminated"].float()
+    expected = {"episode_length": length, "time": length, "success": success}
+    for name, values in (expected | {"return": length * (length + 1) / 2}).items():
+        assert metric(tmp_path, f"train/{name}")[-1][1] == pytest.approx(values.mean().item())
+    assert result.metrics["eval/time"] == result.metrics["eval/episode_length"]
 
     for copy in rows["observation"][:, 0].unique().tolist():
         own = rows["observation"][rows["observation"][:, 0] == copy, 1:].tolist()

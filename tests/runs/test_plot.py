@@ -1,5 +1,7 @@
 """The plot command."""
 
+import re
+
 import pytest
 import yaml
 from commands import TINY, TINY_ON_POLICY, refusal, run, run_plot
@@ -55,6 +57,17 @@ def test_the_interquartile_mean_ignores_a_freak_seed(finished_run, figures, tmp_
     frames, edges = panel.collections[0].get_paths()[0].vertices.T
     assert 1 < edges[frames == 1].min() < 4.5 < edges[frames == 1].max()
     assert set(edges[frames == 2]) == {2}
+
+
+def test_a_table_gives_each_arms_final_score_and_its_interval(finished_run, tmp_path, capsys):
+    for name, scores in {"slow": [1, 2, 6], "quick": [7]}.items():
+        for seed, score in enumerate(scores):
+            values = config(finished_run) | {"seed": seed, "experiment": name}
+            write_run(tmp_path / f"{name}{seed}", values, {1: 50, 2 + seed: score})
+    run_plot(tmp_path, "--output", tmp_path / "arms.png")
+    _, quick, slow, _ = (re.split(r"  +", x) for x in capsys.readouterr().out.splitlines())
+    assert quick == ["Pendulum-v1", "quick wpo", "1", "2", "7", "none, from one run"]
+    assert slow == ["Pendulum-v1", "slow wpo", "3", "2 to 4", "3", "1 to 6"]
 
 
 def test_a_dozen_arms_look_different_and_their_legend_hides_nothing(

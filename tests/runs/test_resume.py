@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from commands import (
     QUICK,
     TINY,
@@ -43,14 +44,19 @@ from toy_envs import Clock
 from torchrl_wpo import load
 
 ENDLESS = [*TINY, "total_frames=1e9", "checkpoint.interval=100"]
+NORMALIZERS = "[gymnasium.wrappers.NormalizeObservation,gymnasium.wrappers.NormalizeReward]"
 
 
 class Repeating(Clock):
     """It draws no random number, and its episodes end where a batch does."""
 
+    def __init__(self, pays=True, **options):
+        super().__init__(**options)
+        self.pays = pays
+
     def step(self, action):
         observation, _, *flags = super().step(action)
-        return observation, float(np.sin(np.sum(action) + self.time)), *flags
+        return observation, self.pays * float(2 + np.sin(np.sum(action) + self.time)), *flags
 
 
 def every_number(folder):
@@ -73,7 +79,11 @@ def every_number(folder):
             "algo.loss.kl_mean_bound=0.1",
             "algo.replay_size=250",
         ],
-        ["algo=sac", *TINY],
+        ["algo=sac", *TINY, "+env.kwargs.truncate=true", "log_interval=200"],
+        [*TINY, "network=lstm", "network.memory_size=4", "network.sequence_length=8"],
+        [*TINY, "+env.kwargs.truncate=true", "+env.kwargs.pays=false"],
+        [*TINY_TRPO, f"env.wrappers={NORMALIZERS}", "+env.kwargs.truncate=true"],
+        [*TINY_TRPO, "collector=sync", "env.num_envs=2"],
         TINY_TRPO,
         ["algo=ppo", *TINY_ON_POLICY, "algo.epochs=2"],
         [
@@ -84,7 +94,9 @@ def every_number(folder):
         ],
     ],
 )
-def test_a_resumed_run_ends_with_every_number_of_an_unbroken_one(overrides, tmp_path):
+def test_a_resumed_run_ends_with_every_number_of_an_unbroken_one(
+    overrides, quick_workers, tmp_path
+):
     whole, halves = tmp_path / "whole", tmp_path / "halves"
     run(whole, *overrides, f"env.factory={__name__}.Repeating", "total_frames=400")
     run(halves, *overrides, f"env.factory={__name__}.Repeating")
@@ -94,7 +106,7 @@ def test_a_resumed_run_ends_with_every_number_of_an_unbroken_one(overrides, tmp_
     assert expected.keys() == actual.keys()
     assert any("exp_avg_sq" in path for path in expected)
     for path, value in expected.items():
-        assert np.array_equal(value, actual[path]), path
+        np.testing.assert_array_equal(value, actual[path], path)
 
 
 def test_an_exact_run_resumes_to_the_same_policy(tmp_path):
@@ -104,6 +116,48 @@ def test_an_exact_run_resumes_to_the_same_policy(tmp_path):
     assert (
         resume(tmp_path / "halves", "total_frames=20")["optimality_gap"] == whole["optimality_gap"]
     )
+
+
+def test_a_command_line_is_the_same_however_its_values_are_written(tmp_path):
+    forms = ["env.wrappers=[gymnasium.wrappers.ClipAction]", "env.observations=observation"]
+    sizes = ["algo.frames_per_batch=25*envs", "algo.warmup_frames=auto", "log_interval=25*envs"]
+    run(tmp_path, *TINY, *forms, *sizes)
+    before = config(tmp_path)
+    assert resume(tmp_path, *TINY, *forms, *sizes, "total_frames=2e4", "stop.seconds=1e-9")
+    assert config(tmp_path)["algo"] == before["algo"]
+    assert "is 100 in this run" in refusal(resume, tmp_path, "algo.frames_per_batch=20*envs")
+    assert "cannot change" in refusal(resume, tmp_path, "env.wrappers=[]")
+
+
+@pytest.mark.parametrize(
+    "damage", [shutil.rmtree, lambda x: [y.write_text("") for y in x.iterdir()]]
+)
+def test_the_best_policy_needs_no_other_checkpoint(damage, trained, capsys):
+    action = load(trained, "best").predict([1.0, 0.0, 0.0])
+    damage(trained / "checkpoints")
+    assert load(trained, "best").predict([1.0, 0.0, 0.0]) == action
+    run_evaluate(trained, "checkpoint=best")
+    assert capsys.readouterr().out.startswith("return")
+    (trained / "result.json").unlink()
+    assert "already holds a run" in refusal(run, trained, *TINY)
+
+
+def test_a_replay_is_read_in_pieces_and_only_to_resume(tmp_path, monkeypatch):
+    wide = ["env.factory=toy_envs.Wide", *TINY, "algo.updates_per_step=0.01"]
+    run(tmp_path / "a", *wide)
+    rows, sizes, read = replay(tmp_path / "a"), [], torch.load
+
+    def measured(path, *arguments, **options):
+        sizes.append(os.path.getsize(path))
+        return read(path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "load", measured)
+        run(tmp_path / "b", *wide, f"init_from={tmp_path / 'a'}", "total_frames=100")
+        assert sum(sizes) < rows.bytes() / 2
+        resume(tmp_path / "a", "total_frames=400")
+    assert max(sizes) < rows.bytes() / 2
+    assert (replay(tmp_path / "a")[:300] == rows).all()
 
 
 def test_a_moved_folder_resumes_under_its_whole_command_line(tmp_path):
@@ -262,8 +316,8 @@ def test_an_older_run_takes_the_newer_keys_that_describe_it(tmp_path):
 
 
 def test_overrides_on_resume_meet_the_runs_own_groups_and_values(tmp_path):
-    run(tmp_path, *TINY_TRPO, "+logger.project=mine")
-    resume(tmp_path, "algo.gae_lambda=0.97", "eval={episodes:3}", "logger=csv")
+    run(tmp_path, *TINY_TRPO, "logger=wandb", "logger.project=mine")
+    resume(tmp_path, "algo.gae_lambda=0.97", "eval={episodes:3}", "logger=wandb")
     values = config(tmp_path)
     assert (values["eval"]["episodes"], values["eval"]["max_steps"]) == (3, 10)
     assert values["logger"]["project"] == "mine"

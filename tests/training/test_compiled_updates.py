@@ -1,13 +1,15 @@
 """A compiled update takes the steps of an eager one, and a run goes on if it cannot compile."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
-from commands import TINY, TINY_ON_POLICY, resume, run
+from commands import TINY, TINY_ON_POLICY, TINY_TRPO, resume, run
 from cue import with_form
 from folders import actor_weights, chosen, saved
 from update_options import FAMILIES, FEW_ROWS, LOSS_OPTIONS
 
-from torchrl_wpo import fit
+from torchrl_wpo import WPOLoss, fit
 
 # It is long enough for update.compile=auto to compile, and it ends at its first evaluation.
 WORTH_COMPILING = [
@@ -62,8 +64,9 @@ def test_a_traced_update_is_the_eager_one(family, options, compiled, tmp_path):
 def test_a_traced_run_is_the_eager_one_through_a_resume(overrides, compiled, tmp_path):
     for switch in ("false", "true"):
         switches = [f"update.compile={switch}", "update.bfloat16=false", "eval.interval=1e6"]
+        switches += ["algo.lr_schedule=cosine"]
         run(tmp_path / switch, *overrides, *switches)
-        resume(tmp_path / switch, "total_frames=400")
+        resume(tmp_path / switch, "total_frames=400", "algo.lr=0.01")
     assert compiled
     expected, actual = (actor_weights(tmp_path / switch) for switch in ("false", "true"))
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=1e-3)
@@ -103,6 +106,37 @@ def test_auto_goes_on_without_a_compiler_that_fails_and_says_so(
     assert errors.count("cannot be compiled") == 1
     assert len(errors.splitlines()) < 4
     assert chosen(tmp_path)["update"]["compile"] is False
+
+
+def test_a_compiler_that_fails_costs_no_second_step_on_a_batch(tmp_path, monkeypatch, short_stacks):
+    def broken(graph, inputs, **options):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr("torch._inductor.standalone_compile", broken)
+    for switch in ("auto", "false"):
+        run(
+            tmp_path / switch, *WORTH_COMPILING, "update.bfloat16=false", f"update.compile={switch}"
+        )
+    actual, expected = (saved(tmp_path / x)["learner"]["update"] for x in ("auto", "false"))
+    torch.testing.assert_close(actual["optimizer"]["state"], expected["optimizer"]["state"])
+
+
+def test_a_run_trains_in_a_thread_while_another_traces(compiled, before_each_call, tmp_path):
+    frames = []
+
+    def train_beside(loss, batch):
+        if torch.compiler.is_compiling() and not frames:
+            frames.append(None)
+            with ThreadPoolExecutor() as pool:
+                assert not pool.submit(lambda: bool(torch.compiler.is_compiling())).result()
+                for name, overrides in {"wpo": TINY, "trpo": TINY_TRPO}.items():
+                    frames.append(
+                        pool.submit(fit, *overrides, folder=tmp_path / name).result().frames
+                    )
+
+    before_each_call(WPOLoss, "critic_loss", train_beside)
+    frames.append(fit(*TINY, "update.compile=true", folder=tmp_path / "traced").frames)
+    assert frames == [None, 300, 300, 300]
 
 
 def test_a_bug_is_not_taken_for_a_compiler_that_fails(tmp_path, monkeypatch, short_stacks):
