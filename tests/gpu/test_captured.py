@@ -39,6 +39,10 @@ def test_a_compiled_and_captured_update_is_the_eager_one(family, real, tmp_path)
     assert_agree(tmp_path, [f"policy={family}"], "update.compile=true", "update.cuda_graph=true")
 
 
+def test_a_captured_update_follows_the_schedule_of_the_rate(tmp_path):
+    assert_agree(tmp_path, ["algo.lr=0.03", "algo.lr_schedule=linear"], "update.cuda_graph=true")
+
+
 @pytest.mark.parametrize("compiles", [False, True])
 def test_noise_differs_between_replays(compiles, request, tmp_path):
     """The state is always the same and the weights stay, so only noise changes the estimate."""

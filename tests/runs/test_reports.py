@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reporting import Fading, FarCue, Scored, normalized
 from torchrl.envs import GymWrapper
+from toy_envs import Clock
 
 from torchrl_wpo import RunError, fit, load
 from torchrl_wpo.collectors.episodes import EpisodeTracker
@@ -66,9 +67,9 @@ def test_a_bonus_shapes_training_and_meets_no_goal(tmp_path):
             12,
         ),
         (
-            lambda: GymWrapper(gym.vector.SyncVectorEnv([Scored] * 2, autoreset_mode="SameStep")),
+            lambda: GymWrapper(gym.vector.SyncVectorEnv([Clock] * 2, autoreset_mode="SameStep")),
             SCALED,
-            10,
+            5,
         ),
         (
             lambda: gym.vector.SyncVectorEnv([Scored] * 2),
