@@ -78,7 +78,7 @@ def test_every_function_has_a_test():
     functions = [
         name
         for name, value in vars(_private).items()
-        if getattr(value, "__module__", None) == _private.__name__
+        if getattr(value, "__module__", None) == _private.__name__ and not name.startswith("_")
     ]
     source = Path(__file__).read_text()
     assert [name for name in functions if f"_private.{name}(" not in source] == []

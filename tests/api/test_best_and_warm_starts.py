@@ -67,7 +67,7 @@ def test_returns_of_other_episodes_are_not_compared(tmp_path):
     done = fit(make, *other, resume=tmp_path, callbacks=[change, keep])
     assert dict(metric(tmp_path, "eval/return"))[400] == pytest.approx(50, abs=3)
     assert kept[500] == before
-    assert metadata(best)["best"]["eval_return"] == done.eval_return > 140
+    assert metadata(best)["best"]["metrics"]["return"] == done.eval_return > 140
 
 
 def test_a_run_ends_at_its_goal(tmp_path):

@@ -42,7 +42,7 @@ def test_fit_is_the_command(tmp_path):
 
 def test_keywords_are_config_keys_and_text_stays_text(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    settings = {"algo.gamma": np.float32(0.5), "logger.name": "1.10, é='"}
+    settings = {"algo.gamma": np.float32(0.5), "logger": "wandb", "logger.name": "1.10, é='"}
     done = fit(
         *TINY_ON_POLICY, algo="trpo", total_frames=1e2, eval={"episodes": np.int64(1)}, **settings
     )

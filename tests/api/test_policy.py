@@ -50,7 +50,6 @@ def made(env):
 def play(policy, env, seed):
     """The return of one episode, in the loop that a user would write."""
     observation, total = env.reset(seed=seed)[0], 0.0
-    observation = env.reset()[0]  # an evaluation seeds with one reset, and starts with another
     policy.reset()
     for _ in range(10):
         action = policy.predict(observation)

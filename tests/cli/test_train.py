@@ -177,7 +177,8 @@ def test_a_users_own_primary_config(tmp_path):
 @pytest.mark.parametrize("text", ["1.10", "1e5", "true", "Zoë's run, (2) = a\\"])
 def test_names_and_paths_stay_text(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    call_once(train, *TINY, "total_frames=100", f"+logger.name={text}", f"hydra.run.dir={text}")
+    named = ["logger=wandb", f"logger.name={text}", f"hydra.run.dir={text}"]
+    call_once(train, *TINY, "total_frames=100", *named)
     call_once(train, f"resume={text}", "total_frames=200")
     assert result(tmp_path / text)["frames"] == 200
     assert config(tmp_path / text)["logger"]["name"] == text

@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 from commands import TINY, TINY_ON_POLICY, TINY_TRPO, refusal, run, run_evaluate, start
-from folders import saved
+from folders import metric, replay, saved
 from torch import nn
 
 from torchrl_wpo import RunError, fit, load
@@ -222,8 +222,12 @@ def test_wrappers_and_transforms_apply_in_order_and_need_no_trust(tmp_path):
         {"_target_": "torchrl.envs.RewardScaling", "loc": 0, "scale": 3},
         {"_target_": "torchrl.envs.StepCounter", "max_steps": 4},
     ]
-    done = fit(*TINY_TRPO, **{"env.wrappers": wrappers}, folder=tmp_path)
-    assert done.eval_return == load(tmp_path).evaluate().mean() == 12
+    done = fit(*TINY, **{"env.wrappers": wrappers}, folder=tmp_path)
+    assert (
+        metric(tmp_path, "train/episode_length")[-1][1] == done.metrics["eval/episode_length"] == 4
+    )
+    assert done.eval_return == load(tmp_path).evaluate().mean() < 0  # the task's own
+    assert replay(tmp_path)["next", "reward"].unique().tolist() == [3]
 
 
 def render_with_no_display():

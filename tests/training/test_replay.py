@@ -8,7 +8,7 @@ import pytest
 import torch
 from batched_envs import Drift
 from commands import CLOCK, NO_UPDATES, NUMBERED, QUICK, TINY, resume, run
-from folders import replay, saved
+from folders import pieces, replay
 from tensordict import TensorDict
 from torch import nn
 from toy_envs import Clock, Numbered
@@ -147,8 +147,8 @@ def test_every_row_keeps_its_images_through_overwrites_and_a_resume(
     assert len(rows) == 20 * 16
     assert torch.equal(rows["next", "observation"], rows["next", "reward"] + torch.arange(3))
     assert torch.equal(rows["observation"], rows["next", "observation"] - 1)
-    (pool,) = saved(tmp_path)["learner"]["images"].values()
-    assert sum(map(len, pool["slabs"])) <= 2 * capacity + 10 + 2 * batch
+    _, *slabs = pieces(tmp_path, "images")
+    assert 0 < sum(len(piece["slab"]) for piece in slabs) <= 2 * capacity + 10 + 2 * batch
 
 
 @pytest.mark.parametrize(("envs", "steps", "capacity"), [(1, 5, 20), (3, 1, 31), (4, 3, 50)])

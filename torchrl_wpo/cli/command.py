@@ -26,7 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError, needs_traceback
 from torchrl_wpo.cli.overrides import as_hydra_reads, open_swept_groups
-from torchrl_wpo.config.parsing import unknown_key
+from torchrl_wpo.config.parsing import GROUPS, unknown_key
 from torchrl_wpo.config.schema import Config, maximizes
 
 _PACKAGE = Path(__file__).parents[1]
@@ -76,18 +76,20 @@ def _set_plugin_defaults() -> None:
 
 
 def _without_namesakes(stored: dict[str, Any], folder: Path = CONF) -> dict[str, Any]:
+    keys = set(Config.model_fields) - {"experiment", *GROUPS} if folder == CONF else set()
     return {
         name: _without_namesakes(entry, folder / name) if isinstance(entry, dict) else entry
         for name, entry in stored.items()
-        if not (folder / name).is_file()
+        if name not in keys and not (folder / name).is_file()
     }
 
 
 @contextmanager
 def namesakes_hidden() -> Iterator[None]:
-    """Hide each config in Hydra's store that has the name of one of our files.
+    """Hide each config or group in Hydra's store that has the name of one of our files or keys.
 
-    Hydra would take it for that file's schema, and TorchRL stores a ``logger/csv`` of its own.
+    Hydra would take it for that file's schema, or take the key for that group. TorchRL stores a
+    ``logger/csv`` and a ``checkpoint`` group of its own.
     """
     Plugins.instance()  # plugins store their configs once, and those must outlive this block
     store = ConfigStore.instance()

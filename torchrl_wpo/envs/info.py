@@ -64,7 +64,8 @@ def column(info: Any, key: str, copies: int) -> Tensor | None:
     """Each copy's value in a simulator's ``info``. It is NaN for a copy that gave none."""
     info, key = _holder(info, key)
     if holds_objects(info):
-        return _as_column(np.array([number(own, key) for own in info], float), copies)
+        numbers = [number(own, key) for own in info]
+        return None if set(numbers) == {None} else _as_column(np.array(numbers, float), copies)
     if not isinstance(info, Mapping) or (value := info.get(key, None)) is None:
         return None
     values = _as_column(value, copies)

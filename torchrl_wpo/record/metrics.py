@@ -39,14 +39,12 @@ class Metrics:
 
     Args:
         reported: the names of those reports.
-
-    Attributes:
-        given: the names of those that some episode has given.
     """
 
     def __init__(self, reported: Sequence[str]) -> None:
         self._reported = reported
-        self.given: set[str] = set()
+        self._given: set[str] = set()
+        self._unread: list[tuple[Tensor, Tensor]] = []  # they stay on their device until needed
         self._values: dict[str, list[float]] = defaultdict(list)
         self._episodes: dict[str, list[float]] = defaultdict(list)
         self._recent: dict[str, list[float]] = defaultdict(list)
@@ -60,17 +58,30 @@ class Metrics:
 
     def add_episodes(self, ended: Tensor, unfinished: Tensor) -> None:
         """Take the reports, ``[episodes, columns]``, of a batch's episodes."""
-        for name, values in zip(self._reported, ended.mT.tolist(), strict=True):
-            self._episodes[name] += values
-            self._recent[name] = (self._recent[name] + values)[-max(_RECENT_EPISODES, len(ended)) :]
-        self._note(self._recent)
-        if not self._recent[RETURN]:
-            self._unfinished = dict(zip(self._reported, unfinished.mT.tolist(), strict=True))
+        self._unread.append((ended, unfinished.clone()))
+
+    def _read(self) -> None:
+        for ended, unfinished in self._unread:
+            kept = max(_RECENT_EPISODES, len(ended))
+            for name, values in zip(self._reported, ended.mT.tolist(), strict=True):
+                self._episodes[name] += values
+                self._recent[name] = (self._recent[name] + values)[-kept:]
+            self._note(self._recent)
+            if not self._recent[RETURN]:
+                self._unfinished = dict(zip(self._reported, unfinished.mT.tolist(), strict=True))
+        self._unread.clear()
+
+    @property
+    def given(self) -> set[str]:
+        """The names of the reports that some episode has given."""
+        self._read()
+        return self._given
 
     def _note(self, episodes: Mapping[str, Any]) -> None:
-        self.given |= {name for name, values in episodes.items() if has_given(values)}
+        self._given |= {name for name, values in episodes.items() if has_given(values)}
 
     def take(self) -> dict[str, float]:
+        self._read()
         means = {name: fmean(values) for name, values in self._values.items()}
         means |= episode_means(self._episodes, SUCCESS in self.given)
         self._values.clear()
@@ -84,12 +95,14 @@ class Metrics:
 
     def of_recent_episodes(self) -> dict[str, float]:
         """As for an evaluation, over the latest ten in training, or all of the last batch's."""
+        self._read()
         if self._recent[RETURN]:
             return self.of_evaluation(self._recent)
         _log.warning("No training episode has ended, so the result is that of unfinished ones.")
         return self.of_evaluation(self._unfinished or {RETURN: [math.nan]})
 
     def state_dict(self) -> dict[str, Any]:
+        self._read()
         parts = {"values": self._values, "episodes": self._episodes, "recent": self._recent}
         state = {name: dict(part) for name, part in parts.items()}
         return state | {"unfinished": self._unfinished, "given": sorted(self.given)}
@@ -98,7 +111,7 @@ class Metrics:
         self._values.update(state_dict["values"])
         self._episodes.update(state_dict["episodes"])
         self._recent.update(state_dict["recent"])
-        self._unfinished, self.given = state_dict["unfinished"], set(state_dict["given"])
+        self._unfinished, self._given = state_dict["unfinished"], set(state_dict["given"])
 
 
 def covariance_metrics(distribution: Any) -> dict[str, Tensor]:
