@@ -207,6 +207,7 @@ def test_fit_beside_stored_configs_that_have_our_files_names(tmp_path, monkeypat
     monkeypatch.setattr(store, "repo", dict(store.repo))
     store.store("config", {"seed": 9, "own": 1})
     assert fit(*TINY_TRPO, folder=tmp_path).frames == 300
+    run_evaluate(tmp_path, "checkpoint=best")  # TorchRL also stores a group of that name
     assert store.load("config.yaml").node.own == 1
     assert store.load("logger/csv.yaml").node._target_.startswith("torchrl.")
 

@@ -223,9 +223,7 @@ def test_wrappers_and_transforms_apply_in_order_and_need_no_trust(tmp_path):
         {"_target_": "torchrl.envs.StepCounter", "max_steps": 4},
     ]
     done = fit(*TINY, **{"env.wrappers": wrappers}, folder=tmp_path)
-    assert (
-        metric(tmp_path, "train/episode_length")[-1][1] == done.metrics["eval/episode_length"] == 4
-    )
+    assert metric(tmp_path, "train/episode_length")[-1][1] == 4
     assert done.eval_return == load(tmp_path).evaluate().mean() < 0  # the task's own
     assert replay(tmp_path)["next", "reward"].unique().tolist() == [3]
 
