@@ -140,7 +140,9 @@ algo:
 """
 
 
-@pytest.mark.parametrize("prefix", [b"", codecs.BOM_UTF8, b"---\n"])
+@pytest.mark.parametrize(
+    "prefix", [b"", codecs.BOM_UTF8, b"---\n", "# Zoë's\n\n# @ home\n".encode()]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_users_experiment_file_as_people_save_it(prefix, newline, tmp_path):
     (tmp_path / "experiment").mkdir()

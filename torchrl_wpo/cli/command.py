@@ -54,12 +54,15 @@ class _PackageConfigs(SearchPathPlugin):
         search_path.append("torchrl_wpo", f"file://{CONF}")
 
 
+def _package_line(text: str) -> str:
+    """Hydra misses a ``# @package`` that follows a byte-order mark, a ``---`` or a comment."""
+    found = re.match(r"\ufeff?(?:[ \t]*(?:#.*|---)?\n)*?\s*(#\s*@package .*)", text)
+    return found[1] if found else ""
+
+
 def _prepare_hydra() -> None:
     Plugins.instance().register(_PackageConfigs)
-    # Hydra misses a "# @package" line that follows a byte-order mark or a "---".
-    _private.clean_config_headers(
-        ConfigSource, lambda text: text.removeprefix("\ufeff").removeprefix("---")
-    )
+    _private.clean_config_headers(ConfigSource, _package_line)
     _private.mend_hydras_parser(sys.modules["hydra.main"])
     _set_plugin_defaults()
     register_resolvers()
