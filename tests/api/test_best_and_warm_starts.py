@@ -56,6 +56,31 @@ def test_evaluate_may_choose_the_best(tmp_path, capsys):
     assert f"after {frames} frames" in said
 
 
+def test_a_callbacks_metric_outlives_a_resume(tmp_path):
+    def falling(report):
+        if "eval/return" in report.metrics:
+            report.metrics["eval/mine"] = 1000 - report.frames
+
+    options = {"callbacks": falling, "eval.metric": "mine"}
+    first = fit(cue.Cue, *TRPO, **options, folder=tmp_path)
+    assert fit(cue.Cue, **options, resume=tmp_path).metrics["eval/mine"] == 1000 - first.frames
+    fit(cue.Cue, "eval.episodes=3", "total_frames=500", **options, resume=tmp_path)
+    assert metadata(tmp_path / "best.torchrl")["best"]["metrics"]["mine"] == 900
+
+
+def test_another_eval_env_judges_the_best_policy_again(tmp_path):
+    fit(cue.Cue, *TRPO, eval_env=paying({}, first=100)[0], folder=tmp_path)
+    make, change = paying({300: 0, 400: 7})
+    fit(cue.Cue, eval_env=make, callbacks=change, total_frames=500, resume=tmp_path)
+    assert 5 < metadata(tmp_path / "best.torchrl")["best"]["metrics"]["return"] < 8
+
+
+def test_a_run_that_has_reached_its_goal_goes_on_only_to_a_higher_one(tmp_path):
+    command = [*TRPO, "stop.eval_return=-1e4"]
+    assert fit(*command, folder=tmp_path).frames == fit(*command, resume=tmp_path).frames == 100
+    assert fit("stop.eval_return=1e4", resume=tmp_path).frames == 300
+
+
 def test_returns_of_other_episodes_are_not_compared(tmp_path):
     """The best policy got about 0 in the old episodes, and gets about 100 in the new ones."""
     fit(paying({})[0], *TRPO, total_frames=200, folder=tmp_path)

@@ -1,6 +1,7 @@
 """The plot command."""
 
 import re
+from unittest import mock
 
 import pytest
 import yaml
@@ -68,6 +69,16 @@ def test_a_table_gives_each_arms_final_score_and_its_interval(finished_run, tmp_
     _, quick, slow, _ = (re.split(r"  +", x) for x in capsys.readouterr().out.splitlines())
     assert quick == ["Pendulum-v1", "quick wpo", "1", "2", "7", "none, from one run"]
     assert slow == ["Pendulum-v1", "slow wpo", "3", "2 to 4", "3", "1 to 6"]
+
+
+def test_a_run_without_the_metric_is_named(finished_run, tmp_path):
+    for name, curve in {"judged": {1: 5}, "unjudged": {}}.items():
+        write_run(tmp_path / name, config(finished_run), curve)
+    with mock.patch("logging.Logger.warning") as warning:
+        run_plot(tmp_path, "--output", tmp_path / "one.png")
+    warning.assert_called_once_with(
+        f"{tmp_path / 'unjudged'} has not logged eval/return, so it is left out."
+    )
 
 
 def test_a_dozen_arms_look_different_and_their_legend_hides_nothing(

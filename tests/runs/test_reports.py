@@ -22,6 +22,7 @@ from torchrl_wpo.collectors.episodes import EpisodeTracker
 SHORT = [*NO_UPDATES, "total_frames=80", "algo.frames_per_batch=8", "eval.episodes=4"]
 ALONE = [*SHORT, "env.num_envs=1"]
 SCORED = "env.factory=reporting.Scored"
+UNJUDGED = ["eval.episodes=0", "eval.interval=auto"]
 SCALED = "{_target_:torchrl.envs.RewardScaling,loc:1,scale:5}"
 
 
@@ -48,6 +49,15 @@ def test_the_tasks_own_return_length_success_and_info(overrides, quick_workers, 
     for name, value in expected.items():
         assert last(tmp_path, f"train/{name}") == last(tmp_path, f"eval/{name}") == value
         assert done[f"eval_{name}"] == value
+
+
+def test_a_key_of_info_may_have_the_name_of_a_learners_metric(tmp_path):
+    class WithRate(Clock):
+        def step(self, action):
+            return *super().step(action)[:4], {"lr": 7}
+
+    fit(WithRate, *TINY, "env.info=[lr]", folder=tmp_path)
+    assert (last(tmp_path, "train/lr"), last(tmp_path, "train/learner_lr")) == (7, 1e-3)
 
 
 def test_a_bonus_shapes_training_and_meets_no_goal(tmp_path):
@@ -148,6 +158,8 @@ def test_any_metric_chooses_the_best_checkpoint(overrides, frames, tmp_path, cap
             ["env.wrappers=[gymnasium.wrappers.NormalizeObservation]", "eval.env.wrappers=[]"],
             "obs_rms",
         ),
+        (["eval.episodes=0"], "eval.interval=1000000 would have no effect"),
+        ([*UNJUDGED, "eval.env.name=Nope-v0"], "Nope-v0 would have no effect"),
         (["eval.episodes=0", "stop.eval_return=1"], "stop.eval_return=1.0 would have no effect"),
     ],
 )
@@ -198,7 +210,7 @@ def test_with_no_evaluation_the_result_is_that_of_the_training_episodes(tmp_path
         made.append(Scored(length=None))
         return made[-1]
 
-    done = fit(make, *ALONE, "eval.episodes=0", folder=tmp_path)
+    done = fit(make, *ALONE, *UNJUDGED, folder=tmp_path)
     assert [env.steps for env in made] == [80]
     ends = replay(tmp_path)["next"]
     lengths = ends["observation"][ends["done"]][-10:] + 0.0
@@ -230,6 +242,10 @@ def test_a_policy_is_judged_and_deployed_with_the_statistics_of_its_training(tmp
         assert env.step(policy.predict(env.reset(seed=seed)[0]))[1] > -0.05
     with pytest.raises(RunError, match="normalises its observations"):
         policy.evaluate(FarCue)
+    with pytest.raises(RunError, match="normalises its observations"):
+        fit(FarCue, *TRPO, init_from=tmp_path, folder=tmp_path / "unwrapped")
+    warm = fit(normalized, *TRPO, "total_frames=1", init_from=tmp_path, folder=tmp_path / "warm")
+    assert warm.eval_return > -0.05
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,14 @@ _RULES = [
         "a critic: use algo.exact=false and algo.sampler=visited",
     ),
     _Rule(
-        {"stop.eval_return": (None,), "eval.share_env": ("auto", False)},
+        {
+            "stop.eval_return": (None,),
+            "eval.share_env": ("auto", False),
+            "eval.interval": ("auto", None),
+            **{f"eval.env.{key}": (None,) for key in ("name", "factory", "wrappers")},
+            "eval.env.kwargs": ({},),
+            "eval.env.from_python": (False,),
+        },
         lambda cfg: cfg.eval.episodes > 0,
         "an evaluation, and eval.episodes is 0",
     ),

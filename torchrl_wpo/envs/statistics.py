@@ -169,8 +169,8 @@ def write_statistics(env: Any, statistics: Statistics, worker: int = 0) -> None:
                 holder.write(statistics[name][index % len(statistics[name])])
 
 
-def fix_statistics(env: Any, statistics: Statistics) -> None:
-    """Give every copy the mean of the training copies' values, and stop it changing them."""
+def check_wrappers(env: Any, statistics: Statistics) -> None:
+    """Refuse an environment that lacks a wrapper through which a policy has learned to see."""
     with _holders(env) as found:
         if missing := [x for x in statistics if x not in found and not x.startswith(_OF_REWARDS)]:
             raise RunError(
@@ -178,6 +178,12 @@ def fix_statistics(env: Any, statistics: Statistics) -> None:
                 f"({missing[0].partition('.')[0]}), and this environment has none. Apply the same "
                 "wrapper, and it will be given the statistics of training."
             )
+
+
+def fix_statistics(env: Any, statistics: Statistics) -> None:
+    """Give every copy the mean of the training copies' values, and stop it changing them."""
+    check_wrappers(env, statistics)
+    with _holders(env) as found:
         for name in found.keys() & statistics.keys():
             mean = _averaged(statistics[name])
             for holder in found[name]:

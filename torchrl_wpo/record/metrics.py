@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.reports import RETURN, SUCCESS
 
 _log = logging.getLogger(__name__)
@@ -39,10 +38,14 @@ class Metrics:
 
     Args:
         reported: the names of those reports.
+
+    Attributes:
+        latest_evaluation: plain values that describe it, for a resumed run.
     """
 
     def __init__(self, reported: Sequence[str]) -> None:
         self._reported = reported
+        self.latest_evaluation: dict[str, Any] = {}
         self._given: set[str] = set()
         self._unread: list[tuple[Tensor, Tensor]] = []  # they stay on their device until needed
         self._values: dict[str, list[float]] = defaultdict(list)
@@ -52,9 +55,7 @@ class Metrics:
 
     def add(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
-            if name in self._reported:
-                raise RunError(f"env.info names {name!r}, and train/{name} is already a metric.")
-            self._values[name].append(float(value))
+            self._values[f"learner_{name}" if name in self._reported else name].append(float(value))
 
     def add_episodes(self, ended: Tensor, unfinished: Tensor) -> None:
         """Take the reports, ``[episodes, columns]``, of a batch's episodes."""
@@ -105,9 +106,11 @@ class Metrics:
         self._read()
         parts = {"values": self._values, "episodes": self._episodes, "recent": self._recent}
         state = {name: dict(part) for name, part in parts.items()}
+        state["latest_evaluation"] = self.latest_evaluation
         return state | {"unfinished": self._unfinished, "given": sorted(self.given)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.latest_evaluation = state_dict.get("latest_evaluation", {})
         self._values.update(state_dict["values"])
         self._episodes.update(state_dict["episodes"])
         self._recent.update(state_dict["recent"])

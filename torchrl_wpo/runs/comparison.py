@@ -55,6 +55,8 @@ def group_runs(paths: list[Path], metric: str) -> dict[str, dict[str, list[Curve
             exact = ALGORITHMS[cfg.algo.name].needs_table(cfg)
             title = cfg.env.title + _EXACT if exact else cfg.env.title
             runs[title].append((_settings(cfg), cfg.seed, curve))
+        else:
+            _log.warning(f"{folder.path} has not logged {metric}, so it is left out.")
     panels: dict[str, dict[str, list[Curve]]] = {env: defaultdict(list) for env in runs}
     for env, members in runs.items():
         seeds = defaultdict(list)

@@ -165,6 +165,7 @@ class Run(Loop):
         cfg, envs, falls = self.cfg, self.envs, LR_SCHEDULES[self.cfg.algo.lr_schedule]
         # By default, an evaluation does not keep the training episodes from ever ending.
         waits = envs.shared and cfg.eval.interval in (None, "auto") and self._own_collector is None
+        episodes = f"{envs.judge and envs.judge.episodes()[:4]} in {cfg.eval.env.model_dump()}"
         return RunPlan(
             task=cfg.env.title,
             algorithm=cfg.algo.name,
@@ -185,7 +186,7 @@ class Run(Loop):
             shares_env=envs.shared,
             awaits_episodes=waits,
             mdp=mdp,
-            episodes=f"{envs.judge and envs.judge.episodes()[:4]} in {cfg.eval.env.model_dump()}",
+            episodes=None if cfg.eval.env.from_python else episodes,
             choices=lambda: choices(cfg, learner, envs),
             goal=cfg.stop.eval_return,
             seconds=cfg.stop.seconds,

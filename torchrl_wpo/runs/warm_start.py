@@ -14,7 +14,7 @@ from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs import masks
 from torchrl_wpo.envs.spaces import ObservationField, Spaces
-from torchrl_wpo.envs.statistics import Statistics
+from torchrl_wpo.envs.statistics import Statistics, check_wrappers
 from torchrl_wpo.migrations import read_spaces, upgrade_policy_state, upgrade_warm_start
 from torchrl_wpo.record.checkpoints import Attribute
 from torchrl_wpo.runs.saved_run import SavedRun
@@ -86,6 +86,7 @@ class WarmStart:
 
     def spaces(self, new: Spaces, env: Any) -> Spaces:
         """The new run's spaces, with observations measured as the old run measured them."""
+        check_wrappers(env, self.statistics)
         asked, repeat = self._cfg.env, self._old.env.action_repeat
         is_plain = asked.frame_stack == 1 and not (asked.observations or asked.critic_observations)
         stored = read_spaces(self._folder.checkpoints.spaces())

@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.envs.reports import RETURN
@@ -34,11 +34,10 @@ class Best:
         progress: the run's counters.
         criterion: ranks the evaluations.
         evaluate: gives an agent's metrics.
-        episodes: says which episodes those are of. If a resumed run plays others, or ranks them by
-            a new metric, the saved policy plays them too, so that the two can be compared.
+        episodes: says which episodes those are of, or is ``None`` if no config can tell.
 
     Attributes:
-        has_played: whether it did.
+        has_played: whether :meth:`recall` has played any episode.
     """
 
     def __init__(
@@ -48,27 +47,38 @@ class Best:
         progress: Progress,
         criterion: Criterion,
         evaluate: Callable[[Agent], dict[str, float]],
-        episodes: str,
+        episodes: str | None,
     ) -> None:
         self._checkpoints, self._criterion, self._episodes = checkpoints, criterion, episodes
         self._spaces = agent.observations.spaces
         self._parts = policy_components(agent) | {"progress": progress}
         self._highest, self.has_played = (-math.inf, -math.inf), False
+        self._evaluate = evaluate
         if notes := checkpoints.best_notes():
-            evaluation = notes["metrics"] if notes["episodes"] == episodes else {}
-            self.has_played = criterion.metric not in evaluation
-            if self.has_played:
-                checkpoints.load_best(policy_components(saved := copy.deepcopy(agent)))
-                evaluation = evaluate(saved)
-            self._highest = criterion.rank(evaluation)
+            checkpoints.load_best(policy_components(saved := copy.deepcopy(agent)))
+            self._highest = criterion.rank(self.recall(notes, saved))
+
+    def notes(self, evaluation: Mapping[str, float]) -> dict[str, Any]:
+        """An evaluation as it is stored."""
+        finite = {name: value for name, value in evaluation.items() if math.isfinite(value)}
+        return {"metrics": finite, "episodes": self._episodes}
+
+    def recall(self, notes: Mapping[str, Any], agent: Agent) -> dict[str, float]:
+        """A stored evaluation of ``agent``, which plays again for new episodes or a new metric.
+
+        What a watcher added to it is kept.
+        """
+        is_current = self._episodes is not None and notes["episodes"] == self._episodes
+        if is_current and self._criterion.metric in notes["metrics"]:
+            return notes["metrics"]
+        self.has_played = True
+        return notes["metrics"] | self._evaluate(agent)
 
     def offer(self, evaluation: dict[str, float]) -> None:
         if (rank := self._criterion.rank(evaluation)) < self._highest:
             return
-        finite = {name: value for name, value in evaluation.items() if math.isfinite(value)}
         try:
-            notes = {"metrics": finite, "episodes": self._episodes}
-            self._checkpoints.save_best(self._parts, self._spaces, notes)
+            self._checkpoints.save_best(self._parts, self._spaces, self.notes(evaluation))
             self._highest = rank
         except OSError as error:
             _log.warning(f"The best policy so far was not saved: {error}.")

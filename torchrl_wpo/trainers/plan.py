@@ -66,7 +66,7 @@ class RunPlan:
     shares_env: bool
     awaits_episodes: bool
     mdp: FiniteMDP | None
-    episodes: str
+    episodes: str | None
     choices: Callable[[], dict[str, Any]] = dict
     goal: float | None = None
     seconds: float | None = None

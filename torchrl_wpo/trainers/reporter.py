@@ -1,6 +1,7 @@
 """Evaluating a run as it goes, and telling its user."""
 
 import logging
+import math
 from typing import Any
 
 from tqdm import tqdm
@@ -47,11 +48,10 @@ class Reporter:
             unit=plan.unit,
             disable=not plan.show_progress,
         )
-        self.ended = progress.frames > 0 and self._is_out_of_time()
+        limit = self._limit_reached()
+        self.ended = limit is not None
         if self.ended and progress.frames < plan.schedule.total:
-            _log.warning(
-                f"The run has trained for stop.seconds={plan.seconds:g}: raise it to go on."
-            )
+            _log.warning(f"The run has reached {limit}: raise it to go on.")
         self._last_row = (progress.frames, progress.tick())
         self._evaluation: dict[str, float] = {}
         self._result: dict[str, Any] | None = None
@@ -61,6 +61,22 @@ class Reporter:
 
     def _is_out_of_time(self) -> bool:
         return self._plan.seconds is not None and self._progress.seconds >= self._plan.seconds
+
+    def _recalled(self) -> dict[str, float]:
+        """The evaluation that a resumed run made at this very frame, if it made one."""
+        notes = self._metrics.latest_evaluation
+        if self.best is None or notes.get("frames") != self._progress.frames:
+            return {}
+        return self.best.recall(notes, self._agent)
+
+    def _limit_reached(self) -> str | None:
+        """The setting at which a resumed run has ended already."""
+        plan = self._plan
+        if self._progress.frames and self._is_out_of_time():
+            return f"stop.seconds={plan.seconds:g}"
+        if plan.goal is not None and self._recalled().get(RETURN, -math.inf) >= plan.goal:
+            return f"stop.eval_return={plan.goal:g}"
+        return None
 
     def advance(self, before: int, may_evaluate: bool) -> bool:
         """Report on a batch that began at frame ``before``, and say whether it evaluated.
@@ -116,6 +132,8 @@ class Reporter:
         self._evaluation, goal = evaluation, self._plan.goal
         self._plan.schedule.note_evaluation(self._progress.frames)
         self.best.offer(evaluation)
+        notes = self.best.notes(evaluation)
+        self._metrics.latest_evaluation = notes | {"frames": self._progress.frames}
         self.ended |= goal is not None and evaluation[RETURN] >= goal
 
     def record_choices(self) -> None:
@@ -128,7 +146,7 @@ class Reporter:
         if self._plan.evaluate is None:
             self._evaluation = self._metrics.of_recent_episodes()
         elif not self._evaluation:
-            self._conclude(self._judge(self._agent))
+            self._conclude(self._recalled() or self._judge(self._agent))
         self._result = {
             "frames": self._progress.frames,
             **{f"eval_{name}": x for name, x in self._evaluation.items() if name != GAP},
