@@ -224,6 +224,7 @@ def test_wrappers_and_transforms_apply_in_order_and_need_no_trust(tmp_path):
     ]
     done = fit(*TINY, **{"env.wrappers": wrappers}, folder=tmp_path)
     assert metric(tmp_path, "train/episode_length")[-1][1] == 4
+    assert done.metrics["eval/episode_length"] == 4
     assert done.eval_return == load(tmp_path).evaluate().mean() < 0  # the task's own
     assert replay(tmp_path)["next", "reward"].unique().tolist() == [3]
 

@@ -6,7 +6,7 @@ with them.
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -169,21 +169,25 @@ def write_statistics(env: Any, statistics: Statistics, worker: int = 0) -> None:
                 holder.write(statistics[name][index % len(statistics[name])])
 
 
+def _refuse_missing(found: Collection[str], statistics: Statistics) -> None:
+    if missing := [x for x in statistics if x not in found and not x.startswith(_OF_REWARDS)]:
+        raise RunError(
+            f"The policy was trained behind a wrapper that normalises its observations "
+            f"({missing[0].partition('.')[0]}), and this environment has none. Apply the same "
+            "wrapper, and it will be given the statistics of training."
+        )
+
+
 def check_wrappers(env: Any, statistics: Statistics) -> None:
     """Refuse an environment that lacks a wrapper through which a policy has learned to see."""
     with _holders(env) as found:
-        if missing := [x for x in statistics if x not in found and not x.startswith(_OF_REWARDS)]:
-            raise RunError(
-                f"The policy was trained behind a wrapper that normalises its observations "
-                f"({missing[0].partition('.')[0]}), and this environment has none. Apply the same "
-                "wrapper, and it will be given the statistics of training."
-            )
+        _refuse_missing(found, statistics)
 
 
 def fix_statistics(env: Any, statistics: Statistics) -> None:
     """Give every copy the mean of the training copies' values, and stop it changing them."""
-    check_wrappers(env, statistics)
     with _holders(env) as found:
+        _refuse_missing(found, statistics)
         for name in found.keys() & statistics.keys():
             mean = _averaged(statistics[name])
             for holder in found[name]:

@@ -55,8 +55,15 @@ class Best:
         self._highest, self.has_played = (-math.inf, -math.inf), False
         self._evaluate = evaluate
         if notes := checkpoints.best_notes():
-            checkpoints.load_best(policy_components(saved := copy.deepcopy(agent)))
-            self._highest = criterion.rank(self.recall(notes, saved))
+            evaluation = notes["metrics"]
+            if not self._is_current(notes):
+                checkpoints.load_best(policy_components(saved := copy.deepcopy(agent)))
+                evaluation = self.recall(notes, saved)
+            self._highest = criterion.rank(evaluation)
+
+    def _is_current(self, notes: Mapping[str, Any]) -> bool:
+        same_episodes = self._episodes is not None and notes["episodes"] == self._episodes
+        return same_episodes and self._criterion.metric in notes["metrics"]
 
     def notes(self, evaluation: Mapping[str, float]) -> dict[str, Any]:
         """An evaluation as it is stored."""
@@ -68,8 +75,7 @@ class Best:
 
         What a watcher added to it is kept.
         """
-        is_current = self._episodes is not None and notes["episodes"] == self._episodes
-        if is_current and self._criterion.metric in notes["metrics"]:
+        if self._is_current(notes):
             return notes["metrics"]
         self.has_played = True
         return notes["metrics"] | self._evaluate(agent)
