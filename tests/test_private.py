@@ -238,6 +238,11 @@ def test_as_if_compiling():
     assert not torch.compiler.is_compiling()
 
 
+def test_onednn_product():
+    left, right, bias = torch.randn(2, 3), torch.randn(3, 4), torch.randn(4)
+    torch.testing.assert_close(_private.onednn_product(left, right, bias), left @ right + bias)
+
+
 def test_compile_graph():
     left, right = torch.randn(2, 3, 3)
     graph = make_fx(lambda x, y: [x @ y])(left, right)

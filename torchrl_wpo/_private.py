@@ -273,6 +273,11 @@ def compile_graph(graph: Any, inputs: list[Any]) -> Any:
     return standalone_compile(graph, inputs, dynamic_shapes="from_example_inputs", options=options)
 
 
+def onednn_product(left: Any, right: Any, bias: Any = None) -> Any:
+    """Return ``left @ right + bias``, by oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")
+
+
 def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 

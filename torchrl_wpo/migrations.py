@@ -3,7 +3,7 @@
 Format 2 of the checkpoints added the run's spaces to their metadata. Format 3 added a head's limits
 to its weights. Format 4 added a normaliser's, and lets a mask be several arrays. Format 5 took the
 replay out of the learner's state, and added the wrappers' statistics and what lasts from batch to
-batch.
+batch. Format 6 added the state of ``algo.reward_rules=bulk``, and the critics' chosen ensemble.
 """
 
 import io
@@ -68,6 +68,8 @@ _OFF_POLICY = {
     "entropy_per_action": -1,
     "search_frames": 0,
     "squash_unbounded": False,
+    "reward_rules": "extremes",
+    "many_actions": 0,
 }
 _WPO_LOSS = {
     "reweight": "auto",

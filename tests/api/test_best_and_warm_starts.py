@@ -178,6 +178,12 @@ def test_a_critic_that_does_not_fit_starts_afresh(source, tmp_path, capfd):
     assert "algo.critic_hidden is [8] there, and [9] here" in capfd.readouterr().err
 
 
+def test_an_automatic_critic_has_the_layers_of_the_one_that_it_starts_from(tmp_path, capfd):
+    run(tmp_path / "old", *TINY, "algo.critic_normalization=layer")
+    run(tmp_path / "new", *TINY, "algo.many_actions=1", f"init_from='{tmp_path / 'old'}'")
+    assert "Only the policy" not in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("version", [2, 3])
 def test_init_from_takes_a_heads_limits_with_its_weights(version, tmp_path):
     stored = Path(__file__).parents[1] / f"fixtures/format_{version}/cholesky"

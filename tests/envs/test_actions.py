@@ -20,6 +20,7 @@ TASKS = {kind: partial(Signs, kind) for kind in ACTIONS}
 TASKS |= {"masked": MaskedSigns, "torchrl": TorchSigns, "batched": partial(TorchSigns, 4)}
 # An action that has a continuous part takes longer to learn than choices alone.
 FRAMES = {"boxes": 1600, "hybrid": 1100, "nested": 1100, "torchrl": 1000, "batched": 1000}
+FRAMES["masked"] = 1200
 
 
 @pytest.mark.parametrize("kind", TASKS)

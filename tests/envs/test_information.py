@@ -120,7 +120,8 @@ def test_the_cue_is_learned_from_an_image(space, show, tmp_path):
             return super().draw() if self.has_begun else -0.8
 
     small = ["network.channels=[4]", "network.image_features=8", "algo.lr=3e-3"]
-    policy = fit(partial(BlackAtFirst, space, show), *WPO, *small, folder=tmp_path).policy
+    task = partial(BlackAtFirst, space, show)
+    policy = fit(task, *WPO, *small, total_frames=1200, folder=tmp_path).policy
     assert policy.evaluate(Shown(space, show)).mean() > -0.08
 
 
@@ -257,7 +258,6 @@ def test_an_unbounded_action_stays_of_order_one_where_more_does_nothing(tmp_path
 
 
 def test_an_unbounded_action_reaches_far(tmp_path):
-    policy = fit(
-        partial(Scaled, lambda a: a[0] / 20), *WPO, "total_frames=2000", folder=tmp_path
-    ).policy
+    steady = ["total_frames=3000", "algo.lr=3e-3"]
+    policy = fit(partial(Scaled, lambda a: a[0] / 20), *WPO, *steady, folder=tmp_path).policy
     assert policy.predict([0.8])[0] > 8

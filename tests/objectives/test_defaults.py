@@ -266,6 +266,7 @@ def test_our_squashed_distributions_take_tanh_normals_keywords(family):
 # The first two follow the trainer's own critics. The others decide the step on a fresh batch,
 # which the trainer tunes to its own size of batch and its normalised returns.
 OF_THE_TRAINER = {"loss_function", "alpha_init", "max_kl", "entropy_coeff", "normalize_advantage"}
+OF_THE_TRAINER.add("ensemble")  # only the trainer sees whether any episode has terminated
 
 
 @pytest.mark.parametrize(

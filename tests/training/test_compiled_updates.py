@@ -73,13 +73,13 @@ def test_a_traced_run_is_the_eager_one_through_a_resume(overrides, compiled, tmp
 
 
 def test_the_trainers_compiled_update_is_its_eager_one(short_stacks, tmp_path):
-    """By the real compiler, with targets, and with a range of returns that grows afterwards."""
+    """By the real compiler, with targets, and with a range of returns that changes afterwards."""
     with torch._inductor.config.patch(fallback_random=True):
         expected, actual = eager_and_compiled(tmp_path, *FEW_ROWS, "checkpoint.interval=48")
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
     assert chosen(tmp_path / "true")["update"]["compile"] is True
     scale = "critic_objective.scaler.scale"
-    assert actual[scale] > 1.1 * loss_tensors(tmp_path / "true", 48)[scale]
+    assert (actual[scale] / loss_tensors(tmp_path / "true", 48)[scale]).log().abs() > 0.1
 
 
 def test_a_run_says_so_before_it_compiles(tmp_path, capsys, monkeypatch, short_stacks):

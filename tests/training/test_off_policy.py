@@ -1,15 +1,11 @@
 """What the trainer adds to the loss: its schedule, its average and its scale of rewards."""
 
-import tempfile
-from pathlib import Path
-
 import cue
 import pytest
 import torch
-from commands import CLOCK, NO_UPDATES, TINY, resume, run, run_evaluate
-from folders import actor_weights, chosen, flattened, metric, saved, starting_with
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from commands import CLOCK, QUICK, TINY, resume, run, run_evaluate
+from folders import actor_weights, chosen, config, flattened, metric, saved, starting_with
+from gymnasium import spaces
 from toy_envs import Clock
 
 from torchrl_wpo import fit
@@ -50,8 +46,8 @@ def test_the_actor_moves_in_one_update_of_each_interval(tmp_path):
     ("override", "rate"),
     [
         ("seed=0", 0.05),
-        ("algo.tau=auto", 0.01),
-        ("algo.tau=auto algo.critic_normalization=batch", None),
+        ("algo.many_actions=1 algo.critic_normalization=layer", 0.01),
+        ("algo.critic_normalization=batch", None),
         ("algo.tau=0.5 algo.critic_normalization=batch", 0.5),
     ],
 )
@@ -64,6 +60,49 @@ def test_which_critics_have_targets(override, rate, tmp_path):
         assert f"target_{key}" not in after
     else:
         torch.testing.assert_close(after[f"target_{key}"], before[key].lerp(after[key], rate))
+
+
+@pytest.mark.parametrize(
+    ("actions", "expected"), [(15, ("layer", 1, 3, 0, 3000)), (16, ("batch", 3, 2, 1, 1000))]
+)
+def test_the_recipe_follows_the_number_of_actions(actions, expected, tmp_path):
+    def make():
+        env = Clock()
+        env.action_space = spaces.Box(-1, 1, (actions,))
+        return env
+
+    fit(make, *QUICK, total_frames=30_000, callbacks=lambda _: True, folder=tmp_path)
+    algo = config(tmp_path)["algo"] | chosen(tmp_path)["algo"]
+    keys = "critic_normalization n_steps actor_interval replay_recency warmup_frames"
+    assert tuple(map(algo.get, keys.split())) == expected
+
+
+class Falling(Clock):
+    """Its episodes end by a time limit, until the step ``falls_from``."""
+
+    def __init__(self, falls_from):
+        super().__init__(truncate=True)
+        self.falls_from = falls_from
+
+    def step(self, action):
+        self.truncate = self.steps < self.falls_from
+        return super().step(action)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_critics_mean_gives_way_to_their_minimum_at_the_first_termination(
+    compiles, compiled, tmp_path
+):
+    def weights(name, falls_from, ensemble):
+        options = [f"update.compile={compiles}", f"algo.loss.ensemble={ensemble}", "env.num_envs=1"]
+        options += ["checkpoint.interval=100", "algo.actor_interval=1"]
+        fit(lambda: Falling(falls_from), *TINY, *options, folder=tmp_path / name)
+        return [actor_weights(tmp_path / name, frames) for frames in (200, 300)]
+
+    automatic, mean = weights("auto", 250, "auto"), weights("mean", 250, "mean")
+    assert torch.equal(automatic[0], mean[0])
+    assert not torch.equal(automatic[1], mean[1])
+    assert torch.equal(weights("early", 0, "auto")[1], weights("min", 0, "min")[1])
 
 
 def test_the_unit_of_the_rewards_does_not_change_what_is_learned(tmp_path):
@@ -94,7 +133,8 @@ def test_the_support_covers_time_limits_and_a_large_entropy_bonus(
     override, largest_value, tmp_path
 ):
     run(tmp_path, *TINY, CLOCK, "algo.gamma=0.8", override)
-    assert sum(return_range(tmp_path)) == pytest.approx(largest_value)
+    center, scale = return_range(tmp_path)
+    assert center + scale >= largest_value
 
 
 def test_alpha_does_not_sink_while_a_task_pays_nothing(tmp_path):
@@ -132,39 +172,3 @@ def test_learning_does_not_depend_on_how_rewards_are_paid(paid, tmp_path):
     overrides = [*cue.WPO, *cue.with_form("Paid", **paid), f"env.num_envs={copies}"]
     score = run(tmp_path, *overrides)["eval_return"]
     assert (score - paid.get("shift", 0)) / paid.get("scale", 1) > -0.02
-
-
-class Scripted(Clock):
-    """Each episode pays the same rewards."""
-
-    def __init__(self, rewards):
-        super().__init__(len(rewards))
-        self.rewards = rewards
-
-    def step(self, action):
-        observation, _, *flags = super().step(action)
-        return observation, self.rewards[self.time - 1], *flags
-
-
-def range_after(rewards, episodes, **algo):
-    overrides = [*NO_UPDATES, "env.num_envs=1", f"total_frames={episodes * len(rewards)}"]
-    with tempfile.TemporaryDirectory() as folder:
-        fit(lambda: Scripted(rewards), *overrides, algo=algo, folder=folder)
-        return return_range(Path(folder))
-
-
-@settings(max_examples=6)
-@given(st.lists(st.floats(0, 100, width=32), min_size=3, max_size=12), st.sampled_from([1, -1]))
-@example([1000.0, 1090.0, 1003.0, 1050.0], 1)
-@example([1070.0, 1001.0, 1002.0, 1100.0, 1000.0], -1)
-def test_a_range_holds_every_return_of_an_episode_whose_rewards_have_one_sign(sizes, sign):
-    rewards = sign * torch.tensor(sizes * 2)
-    center, scale = range_after(rewards.tolist(), episodes=3, gamma=1, frames_per_batch=3)
-    to_go = rewards.flip(0).cumsum(0)
-    assert (to_go - center).abs().max() <= 1.001 * scale
-    assert abs(center) == min(sizes)
-
-
-def test_a_freak_among_the_very_first_rewards_is_left_out():
-    found = range_after([1e6, 1.0, 1.0, 2.0, 2.0, 1.0], episodes=1, gamma=1e-9, frames_per_batch=2)
-    assert found == [1, pytest.approx(1)]

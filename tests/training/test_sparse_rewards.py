@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from commands import TINY, resume, run
-from folders import by_environment, replay
+from folders import by_environment, metric, replay
+from gymnasium import spaces
 from toy_envs import Numbered
 
 from torchrl_wpo import fit
@@ -11,21 +12,26 @@ from torchrl_wpo import fit
 FEW_UPDATES = [*TINY, "algo.updates_per_step=0.001", "eval.interval=1e6"]
 
 
-class Sparse(Numbered):
-    """Pays a constant less a charge for the action, and 1 more in the step ``paid``."""
+CHARGES = {
+    "square, in the policy's units": lambda x: np.square((x - [1, 2.25]) / [2, 0.25]).sum(),
+    "square": lambda x: np.square(x).sum(),
+    "length": np.linalg.norm,
+    "sum of sizes": lambda x: np.abs(x).sum(),
+}
 
-    def __init__(self, paid=None, actions="box"):
+
+class Sparse(Numbered):
+    """Pays a constant less a charge for the action, and 1 more in each of the steps ``paid``."""
+
+    def __init__(self, paid=(), actions="box", charge="square", space=None):
         super().__init__(length=10**6, actions=actions)
-        self.paid = paid
+        self.paid, self.charge = paid, CHARGES[charge]
+        self.action_space = space or self.action_space
 
     def step(self, action):
         observation, _, *flags = super().step(action)
-        reward = 1000.0
-        if self.action_space.shape:
-            reward -= 0.1 * float(np.square((action - [1, 2.25]) / [2, 0.25]).sum())
-        if self.steps == self.paid:
-            reward += 1
-        return observation, reward, *flags
+        charge = 0.1 * float(self.charge(action)) if self.action_space.shape else 0
+        return observation, 1000.0 - charge + (self.steps in self.paid), *flags
 
 
 def repeated_shares(folder):
@@ -35,16 +41,46 @@ def repeated_shares(folder):
     return (batches.diff(dim=2) == 0).all(-1).float().mean((0, 2))
 
 
-@pytest.mark.parametrize(("paid", "end"), [(0, 0), (100, 0), (400, 800), (700, 1100), (None, 1100)])
-def test_it_lasts_to_twice_the_frame_of_the_first_reward(paid, end, tmp_path):
-    """The state first earns a reward in the batch that starts at the frame ``paid``."""
-    step = None if paid is None else paid // 4 + 12
-    algo = {"warmup_frames": 300, "search_frames": 800, "replay_size": 2000}
-    fit(lambda: Sparse(step), *FEW_UPDATES, algo=algo, total_frames=1300, folder=tmp_path)
-    shares = repeated_shares(tmp_path)
-    searched = [100 * batch for batch, share in enumerate(shares) if share > 0]
-    assert searched == list(range(300, end, 100))
+def searched_batches(make, folder, **algo):
+    """The frame at which each batch of held actions began. Four copies share the frames."""
+    algo = {"warmup_frames": 300, "search_frames": 800, "replay_size": 2000} | algo
+    fit(make, *FEW_UPDATES, algo=algo, total_frames=1300, folder=folder)
+    shares = repeated_shares(folder)
     assert (shares[shares > 0] > 0.5).all()
+    return [100 * batch for batch, share in enumerate(shares) if share > 0]
+
+
+@pytest.mark.parametrize(
+    ("paid", "end"),
+    [
+        pytest.param((), 1100, id="never"),
+        pytest.param([30], 1100, id="one lucky step in the warm-up"),
+        pytest.param(range(0, 400, 10), 0, id="a tenth of the steps"),
+        pytest.param(range(130, 140), 600, id="a long stay at the goal"),
+        pytest.param([110, 160, 210, 235, 260], 1100, id="too few in all"),
+    ],
+)
+def test_it_lasts_while_rewards_are_rare(paid, end, tmp_path, capsys):
+    assert searched_batches(lambda: Sparse(paid), tmp_path) == list(range(300, end, 100))
+    said = capsys.readouterr().out
+    assert ("from frame 300 random actions search" in said) == bool(end)
+    assert (f"from frame {end:,} the policy acts again" in said) == bool(end)
+    logged = [frames for frames, share in metric(tmp_path, "train/random_actions") if share]
+    assert logged == list(range(400, end + 1, 100))
+
+
+@pytest.mark.parametrize("charge", CHARGES)
+def test_a_charge_for_the_action_is_no_reward_and_held_actions_lie_at_the_bounds(charge, tmp_path):
+    space = None if "units" in charge else spaces.Box(0, 1, (2,))
+    assert searched_batches(lambda: Sparse(charge=charge, space=space), tmp_path)
+    actions = by_environment(replay(tmp_path))["action"][:, 75:275]
+    assert sorted(actions.round(decimals=3).unique().tolist()) == [-1, 1]
+
+
+@pytest.mark.parametrize(("paid", "end"), [(100, 0), (400, 800), (700, 1100)])
+def test_a_saved_runs_search_lasts_to_twice_the_frame_of_the_first_reward(paid, end, tmp_path):
+    make = lambda: Sparse([paid // 4 + 12], charge="square, in the policy's units")  # noqa: E731
+    assert searched_batches(make, tmp_path, reward_rules="extremes") == list(range(300, end, 100))
 
 
 @pytest.mark.parametrize(

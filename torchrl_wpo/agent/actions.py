@@ -112,11 +112,17 @@ class ActionWriter(nn.Module):
         pairs = zip(self.action.low, self.action.high, strict=True)
         self.stretched = torch.tensor([None in pair for pair in pairs])
 
-    def uniform_like(self, action: Tensor) -> Tensor:
-        """Uniformly random actions of the policy's, one for each row of ``action``."""
+    def random_like(self, action: Tensor, at_bounds: bool) -> Tensor:
+        """Uniformly random actions of the policy's, one for each row of ``action``.
+
+        With ``at_bounds``, each element that has two bounds lies at one of them.
+        """
         shares = torch.rand(action.shape, device=action.device).reshape(len(action), -1)
         vector, rest = shares.split([self.dimensions, len(self.classes)], -1)
         indices = (rest * rest.new_tensor(self.classes)).floor()
+        if at_bounds:
+            ends = vector.round()
+            vector = ends if self.stretched is None else vector.where(self.stretched, ends)
         vector = self._least + (1 - self._least) * vector
         return self.join([vector, indices]).reshape(action.shape).to(action.dtype)
 

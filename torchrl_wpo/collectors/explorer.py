@@ -72,8 +72,9 @@ class Explorer(nn.Module):
             record[MEMORY] = self._memory = self._memory.masked_fill(record[RESTART], 0)
         distributions, self._memory = agent.distributions(flat, images, self._memory)
         choice = agent.sample(distributions)
-        if searches:
-            choice = self._held_actions(agent.actions.uniform_like(choice), starts)
+        if searches and self.search is not None:
+            fresh = agent.actions.random_like(choice, self.search.at_bounds)
+            choice = self._held_actions(fresh, starts)
         record[CHOICE] = choice
         if self._log_prob:
             record |= agent.log_probs(distributions, choice)

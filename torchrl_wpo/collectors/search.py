@@ -1,5 +1,7 @@
 """Searching for a sparse reward with random actions that are held for several steps."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -7,53 +9,88 @@ from torchrl_wpo.geometry.shapes import align
 
 _LONGEST_HOLD = 40
 _KEPT_ROWS = 64
+_RARE_SHARE = 0.02
+_ENOUGH_FINDS = 20
 
 
-def _is_a_cost(reward: Tensor, vector: Tensor) -> bool:
-    """Whether the rewards are a constant, less some charge for the size of the actions."""
-    sizes = [torch.ones_like(reward), vector.square().sum(-1), vector.abs().sum(-1)]
-    features, centred = torch.stack(sizes, -1), reward - reward[0]
-    fitted = features @ (torch.linalg.pinv(features) @ centred)
-    return bool((centred - fitted).abs().max() <= 1e-3 * centred.abs().max())
+def _is_paid(reward: Tensor, sizes: Tensor) -> Tensor:
+    """Which rewards differ from a constant less some charge for the ``sizes`` of the action.
+
+    The charge is fitted by least absolute deviations, so the few that differ do not move it.
+    """
+    centred = reward - reward.median()
+    if not (usual := centred.abs().quantile(0.9)):
+        return centred != 0
+    centred = centred.clamp(-100 * usual, 100 * usual)
+    features, weights = torch.cat([torch.ones_like(reward), sizes], 1), torch.ones_like(reward)
+    for _ in range(30):
+        fit = torch.linalg.pinv(weights * features) @ (weights * centred)
+        error = (centred - features @ fit).abs()
+        weights = error.clamp_min(1e-6 * usual).rsqrt()
+    rounding = 1e-6 * reward.median().abs()
+    return error > 1e-3 * usual + rounding
 
 
 class SparseRewardSearch(nn.Module):
     """Decides when random actions take the policy's place.
 
-    Until a reward depends on the state or an episode terminates, a policy can only learn to do
-    nothing. So if the warm-up shows neither, the search begins. It goes on to twice the frame at
-    which it first finds one, in order to find several. A task with a dense reward is never
-    searched, because held actions lead it into worse gaits.
+    A step is *paid* if its reward depends on the state, or if it terminates an episode. While such
+    steps are rare, a policy mostly learns to do nothing. So if under 2% of the warm-up's steps are
+    paid, the search begins. It ends once 2% are, or once it has found 20 separate runs of them. A
+    task with a dense reward is never searched, because held actions lead it into worse gaits.
 
     Args:
         start: the frame at which the warm-up ends.
         limit: the most frames that the search may take.
 
     Attributes:
+        at_bounds: whether the actions lie at their bounds, where they move a system the furthest.
         active: whether the search is on. It is a tensor, so that it reaches a collector's workers.
-        recent: the latest rewards, each beside its action.
+        recent: the latest rewards, each beside the sizes of its action.
     """
 
+    at_bounds = True
     active: Tensor
-    found_at: Tensor
+    is_over: Tensor
+    counts: Tensor
 
     def __init__(self, start: int, limit: int) -> None:
         super().__init__()
         self._start, self._end = start, start + limit
         self.register_buffer("active", torch.tensor(False))
-        self.register_buffer("found_at", torch.tensor(-1))
         self.recent: Tensor | None = None
+        self._add_state()
 
-    def update(self, reward: Tensor, vector: Tensor, terminated: Tensor, frames: range) -> None:
-        """Take the batch that holds ``frames``. ``vector`` is the actions' continuous part."""
-        if self.found_at < 0 and frames.start < self._end:
-            rows = torch.cat([reward, vector], -1).flatten(0, -2).double()
-            rows = rows if self.recent is None else torch.cat([self.recent.to(rows.device), rows])
-            self.recent = rows[-_KEPT_ROWS:]
-            if terminated.any() or not _is_a_cost(rows[:, 0], rows[:, 1:]):
-                self.found_at.fill_(frames.start)
-        end = self._end if self.found_at < 0 else min(2 * int(self.found_at), self._end)
-        self.active.fill_(self._start <= frames.stop < end)
+    def _add_state(self) -> None:
+        self.register_buffer("is_over", torch.tensor(False))
+        self.register_buffer("counts", torch.zeros(3, dtype=torch.long))  # steps, paid ones, finds
+
+    @property
+    def has_seen_few_payments(self) -> bool:
+        steps, paid, _ = self.counts.tolist()
+        return bool(paid < _RARE_SHARE * steps)
+
+    def update(
+        self, reward: Tensor, vectors: Sequence[Tensor], terminated: Tensor, frames: range
+    ) -> None:
+        """Take the steps that hold ``frames``, one environment after another.
+
+        ``vectors`` are the actions' continuous part, in the policy's units and in the task's.
+        """
+        if self.is_over:
+            return
+        squares = [x.double().square() for x in vectors]
+        sizes = [y for x in squares for y in (x.sum(-1), x.sum(-1).sqrt(), x.sqrt().sum(-1))]
+        rows = torch.stack([reward.squeeze(-1).double(), *sizes], -1)
+        rows = rows if self.recent is None else torch.cat([self.recent.to(rows.device), rows])
+        self.recent = rows[-_KEPT_ROWS:]
+        paid = _is_paid(rows[:, :1], rows[:, 1:])[len(rows) - len(reward) :] | terminated
+        finds = torch.cat([paid[:1], paid[1:] & ~paid[:-1]])
+        self.counts += self.counts.new_tensor([len(paid), int(paid.sum()), int(finds.sum())])
+        if frames.stop >= self._start:
+            is_rare = self.has_seen_few_payments and bool(self.counts[2] < _ENOUGH_FINDS)
+            self.active.fill_(is_rare and frames.stop < self._end)
+            self.is_over.copy_(~self.active)
 
 
 class HeldActions:

@@ -61,7 +61,7 @@ class SACLossConfig(Schema):
     alpha_init: Positive | Literal["auto"]
     fixed_alpha: bool
     target_entropy: Literal["auto"] | float
-    ensemble: Literal["min", "mean"]
+    ensemble: Literal["auto", "min", "mean"]
     bootstrap: Literal["mean", "max"]
     bootstrap_samples: Size
 
@@ -81,6 +81,8 @@ class OffPolicyConfig(AlgoConfig):
     averaging_steps: Natural
     replay_recency: NonNegative
     robust_range: bool
+    reward_rules: Literal["bulk", "extremes"]
+    many_actions: Natural
     entropy_per_action: float
     search_frames: Natural
     squash_unbounded: bool

@@ -34,9 +34,11 @@ SIZES = (
     "algo.replay_size",
     "algo.updates_per_step",
     "algo.n_steps",
+    "algo.actor_interval",
+    "algo.replay_recency",
     "algo.loss.fisher_fraction",
 )
-"""The keys that may follow the number of environments."""
+"""The keys that may follow the number of environments, or of the action's dimensions."""
 
 
 def value_at(values: Any, path: list[str], absent: Any = None) -> Any:
@@ -94,12 +96,12 @@ def parse_config(values: Any) -> Config:
     return cfg
 
 
-def resolve_sizes(cfg: Config, envs: int, is_simulator: bool) -> None:
+def resolve_sizes(cfg: Config, envs: int, is_simulator: bool, dimensions: int) -> None:
     """Work out the sizes for ``envs`` copies, separate or in a simulator. A run saves them."""
     for key, text in cfg.per_env.items():
         *parents, name = key.split(".")
         if text == "auto":
-            value = automatic_size(key, cfg, envs, is_simulator)
+            value = automatic_size(key, cfg, envs, is_simulator, dimensions)
         else:
             value = value_for(key, text, envs)
         setattr(reduce(getattr, parents, cfg), name, value)

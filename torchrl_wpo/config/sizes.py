@@ -1,6 +1,7 @@
 """The sizes that follow the number of copies that share a batch, where a config says ``auto``.
 
-Each keeps the value that suits a few copies until another rule passes it, so none has a jump.
+Each keeps the value that suits a few copies until another rule passes it, so none has a jump. A few
+also follow whether the action has many dimensions.
 """
 
 import math
@@ -33,7 +34,7 @@ def share_of_growth(envs: int) -> float:
     return min(max(math.log2(envs / _FEW), 0), 1)
 
 
-def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool) -> float:
+def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool, dimensions: int) -> float:
     """The value of ``key``. The keys before it in ``parsing.SIZES`` have theirs already."""
     algo = cfg.algo
     sizes: dict[str, float] = {
@@ -44,6 +45,8 @@ def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool) -> floa
         # Many copies fill the replay quickly, so there are fewer updates, on larger batches.
         # A reward must then travel further in each.
         warm_up = min(max(cfg.total_frames // 10, _LEAST_WARM_UP), _MOST_WARM_UP)
+        if has_many := dimensions >= algo.many_actions:
+            warm_up = _LEAST_WARM_UP
         sizes |= {
             "total_frames": max(5000, round(_between(625, 1200, envs) * envs)),
             "algo.frames_per_batch": max(100, 8 * envs),
@@ -51,7 +54,9 @@ def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool) -> floa
             "algo.search_frames": max(20_000, 250 * envs),
             "algo.updates_per_step": min(1, _between(_FEW, 2, envs) / envs),
             "algo.batch_size": 16 * round(_between(128, 2048, envs) / 16),
-            "algo.n_steps": round(_between(1, 3, envs)),
+            "algo.n_steps": 3 if has_many else round(_between(1, 3, envs)),
+            "algo.actor_interval": 2 if has_many else 3,
+            "algo.replay_recency": 1.0 if has_many else 0.0,
         }
     else:
         total, batch, horizon = _ON_POLICY[algo.name]

@@ -130,72 +130,28 @@ class RewardScaler(nn.Module):
                 "reward and terminated must both have shape [*environments, time, 1], got "
                 f"{list(reward.shape)} and {list(terminated.shape)}."
             )
-        reward = self._counted(reward, mask)
         shape = (*reward.shape[:-2], 1)
-        if reward.numel() and self.running.shape != shape:  # other environments than before
-            self.running = reward.new_zeros(shape)
-        self.running = self.running.to(reward.device)
-        reach, returns = torch.zeros_like(self.scale), []
+        reach = torch.zeros_like(self.scale)
         if reward.numel():  # with no rows, it still takes part in the ranks' exchange
-            steps = zip(reward.unbind(-2), terminated.unbind(-2), strict=True)
-            for time, (earned, ended) in enumerate(steps):
-                latest = self.gamma * self.running + earned
-                running = latest.masked_fill(ended, 0)
-                if mask is not None:
-                    latest = latest.where(mask[..., time, None], self.origin())
-                    running = running.where(mask[..., time, None], self.running)
-                returns.append(latest)
-                self.running = running
-            reach = (torch.stack(returns) - self.origin()).abs().max().to(self.scale)
+            if self.running.shape != shape:  # other environments than before
+                self.running = reward.new_zeros(shape)
+            distances = (self._follow(reward, terminated, mask) - self.origin()).abs()
+            distances = distances if mask is None else distances.where(mask.unsqueeze(-1), 0.0)
+            reach = distances.max().to(self.scale)
         with ranks.together():
             self.scale.clamp_(min=ranks.largest(reach))
+
+    def _follow(self, reward: Tensor, terminated: Tensor, mask: Tensor | None) -> Tensor:
+        """Add the rewards to the running returns, and give those as they stand after each step."""
+        self.running, returns = self.running.to(reward.device), []
+        for time in range(reward.shape[-2]):
+            returns.append(self.gamma * self.running + reward[..., time, :])
+            running = returns[-1].masked_fill(terminated[..., time, :], 0)
+            self.running = (
+                running if mask is None else running.where(mask[..., time, None], self.running)
+            )
+        return torch.stack(returns, -2)
 
     def origin(self) -> Tensor | float:
         """The return from which ``scale`` is measured."""
         return 0.0
-
-    def _counted(self, reward: Tensor, mask: Tensor | None) -> Tensor:
-        return reward
-
-
-class ReturnRange(RewardScaler):
-    """A range for a categorical critic that neither an offset nor one freak reward can blur.
-
-    The returns lie within ``scale`` of ``center``. If all rewards have one sign, no return is
-    nearer to 0 than the reward that is nearest, so that reward is the centre. Otherwise 0 is. The
-    highest reward so far counts as the second highest, and the lowest as the second lowest.
-
-    Examples:
-        >>> returns = ReturnRange()
-        >>> reward = torch.tensor([[100.0], [100.0], [102.0], [102.0], [1e6]])
-        >>> returns.update(reward, terminated=torch.ones(5, 1, dtype=torch.bool))
-        >>> returns.center, returns.scale
-        (tensor(100.), tensor(2.))
-    """
-
-    center: Tensor
-    extremes: Tensor
-
-    def __init__(self, gamma: float = 0.99, *, min_scale: float | None = None) -> None:
-        super().__init__(gamma, min_scale=min_scale)
-        self.register_buffer("center", torch.zeros(()))
-        # The two highest of the rewards' negatives, and the two highest of the rewards.
-        self.register_buffer("extremes", torch.full((2, 2), torch.finfo(torch.float32).min))
-
-    def origin(self) -> Tensor:
-        return self.center
-
-    def _counted(self, reward: Tensor, mask: Tensor | None) -> Tensor:
-        with ranks.together():
-            seen = ranks.gathered((reward if mask is None else reward[mask]).flatten()).to(
-                self.extremes
-            )
-        candidates = torch.cat([self.extremes, torch.stack([-seen, seen])], 1)
-        second = self.extremes.copy_(candidates.topk(2).values)[:, 1]
-        low, high = torch.where(second.sum() >= 0, second, 0.0)  # else fewer than three are known
-        center = torch.zeros_like(low).clamp(-low, high)
-        # What the range has reached stays in it. Its bins must also stay apart in float32.
-        moved = torch.where(self.center == 0, 0.0, (self.center - center).abs())
-        self.scale.add_(moved).clamp_(min=1e-4 * center.abs())
-        self.center.copy_(center)
-        return reward.clamp(-low, high)

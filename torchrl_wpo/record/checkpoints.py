@@ -23,7 +23,7 @@ from torchrl.checkpoint import (
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.spaces import Spaces
 
-FORMAT_VERSION = 5  # migrations.py says what each format changed
+FORMAT_VERSION = 6  # migrations.py says what each format changed
 _log = logging.getLogger(__name__)
 
 

@@ -57,7 +57,7 @@ _TRAINING_PER_EVALUATION = 10  # frames
 def _resolve_sizes(cfg: Config, envs: RunEnvs) -> Schedule:
     """Give the config its sizes for these environments, and plan the run's evaluations."""
     count, is_default = count_envs(cfg, envs), cfg.per_env.get("total_frames") == "auto"
-    resolve_sizes(cfg, count, has_own_batch(envs.first))
+    resolve_sizes(cfg, count, has_own_batch(envs.first), len(envs.spaces.action.low))
     if cfg.eval.interval != "auto":
         return Schedule(cfg.total_frames, cfg.eval.interval)
     if envs.judge is None:
@@ -236,7 +236,7 @@ class Run(Loop):
             claim.enter_context(self.folder.claimed())
             if self.cfg.summary:
                 tqdm.write(summary(self.cfg, self.learner, self.folder.path))
-                self.learner.update.announce = tqdm.write
+                self.learner.announce = self.learner.update.announce = tqdm.write
             try:
                 return super().train()
             except Stopped as stop:

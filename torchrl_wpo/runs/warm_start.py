@@ -11,6 +11,7 @@ from torchrl_wpo.agent.actions import ActionWriter
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
+from torchrl_wpo.config.algorithms import OffPolicyConfig
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs import masks
 from torchrl_wpo.envs.spaces import ObservationField, Spaces
@@ -23,7 +24,7 @@ from torchrl_wpo.trainers.learners.base import Learner
 _log = logging.getLogger(__name__)
 _CRITICS = ("qvalue_network_params.", "critic_network_params.", "critic_objective.")
 _WITH_THE_CRITIC = ("critic_encoder", "rewards", "returns")
-_MEANING_OF_OUTPUTS = ("robust_range", "center_values", "squash_unbounded")
+_MEANING_OF_OUTPUTS = ("robust_range", "reward_rules", "center_values", "squash_unbounded")
 # Settings that may explain a difference between two networks' weights.
 _POLICY_KEYS = (
     "algo.actor_hidden algo.normalize_observations network.channels network.image_features "
@@ -56,6 +57,10 @@ class WarmStart:
         for key in _MEANING_OF_OUTPUTS:
             if hasattr(cfg.algo, key):
                 setattr(cfg.algo, key, getattr(self._old.algo, key))
+        old, new = self._old.algo, cfg.algo
+        if isinstance(new, OffPolicyConfig) and new.critic_normalization == "auto":
+            assert isinstance(old, OffPolicyConfig)
+            new.critic_normalization = old.critic_normalization  # so that the stored critics fit
         self._agent, self._learner = _State(), _State()
         self.statistics: Statistics = {}
         parts = {"agent": self._agent, "learner": self._learner}

@@ -113,7 +113,7 @@ class Loop:
             folder.worker_error.unlink(missing_ok=True)
             self._trainer = self._make_trainer()
             stack.callback(self._trainer.shutdown)
-            stack.callback(self.learner.close)
+            stack.callback(self.learner.release)
             stop = stack.enter_context(self._trainer.stop_on_signal())
             warnings = stack.enter_context(hearing_warnings(self._trainer.request_stop))
             self._reporter = Reporter(self._plan, folder, progress, self.evaluated, self.metrics)

@@ -19,11 +19,14 @@ from torchrl_wpo.builders.custom_networks import has_custom_critic
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.networks import make_encoder
 from torchrl_wpo.builders.replay import make_replay
+from torchrl_wpo.collectors.search import SparseRewardSearch
 from torchrl_wpo.config.algorithms import OffPolicyConfig, WPOConfig
 from torchrl_wpo.config.schema import Config
+from torchrl_wpo.earlier_recipe import FirstRewardSearch, TrimmedRange
 from torchrl_wpo.modules import RewardScaler, project_weights
 from torchrl_wpo.modules.critics import EveryChoice
-from torchrl_wpo.modules.normalizers import LEAST_SCALE, ReturnRange
+from torchrl_wpo.modules.normalizers import LEAST_SCALE
+from torchrl_wpo.modules.return_range import ReturnRange
 from torchrl_wpo.objectives import CategoricalObjective, WPOLoss
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.objectives.wpo import is_gaussian
@@ -32,8 +35,7 @@ from torchrl_wpo.trainers.learners.off_policy import OffPolicyLearner
 from torchrl_wpo.trainers.steppers.line_search import LineSearchStepper
 from torchrl_wpo.trainers.steppers.update import UpdateStepper, bfloat16_pays, compiling_pays
 
-_AUTO_TAU = 0.01
-_FIRST_ALPHA = 2e-3  # as a share of the largest return
+_FIRST_ALPHA = 2e-3  # as a share of the returns' range
 
 
 def make_sac(cfg: Config, agent: Agent) -> OffPolicyLearner:
@@ -96,13 +98,14 @@ class _OffPolicyBuilder:
                 "algo.line_search.enabled=true cannot train an encoder: use network=mlp."
             )
 
+        has_many = agent.actions.dimensions >= algo.many_actions
         self.normalization: str = algo.critic_normalization
         if has_custom_critic(cfg):
             self.normalization = "none"
         elif self.normalization == "auto":
-            self.normalization = "layer" if self.critic_encoder else "batch"
+            self.normalization = "batch" if has_many and not self.critic_encoder else "layer"
         self.has_targets = algo.tau != "auto" or self.normalization != "batch" or line_search
-        self.tau = _AUTO_TAU if algo.tau == "auto" else algo.tau
+        self.tau = (0.01 if has_many else 0.05) if algo.tau == "auto" else algo.tau
 
         steps = (cfg.total_frames - algo.warmup_frames) / cfg.env.action_repeat
         capturable = FAMILIES[cfg.policy.name].capturable and not has_custom_critic(cfg)
@@ -122,8 +125,6 @@ class _OffPolicyBuilder:
         targets = None
         if loss.delay_qvalue or loss.delay_actor:
             targets = SoftUpdate(loss, tau=self.tau)
-        # A trained policy needs no search, and a mask may forbid an action that is held.
-        searches = cfg.init_from is None and agent.observations.spaces.mask is None
         learner = OffPolicyLearner(
             agent,
             self._stepper(loss, targets, replay.sampler.trained if agent.memory_size else None),
@@ -138,12 +139,13 @@ class _OffPolicyBuilder:
             action_repeat=cfg.env.action_repeat,
             averaging_steps=algo.averaging_steps,
             images=images,
-            search_frames=algo.search_frames if searches else 0,
+            search=self._search(),
+            chooses_ensemble=algo.loss.ensemble == "auto",
             critic_encoder=self.critic_encoder if agent.privileged else None,
         )
         first_alpha: Any = algo.loss.alpha_init
         if first_alpha == "auto":
-            first_alpha = f"{_FIRST_ALPHA} of the largest return so far"
+            first_alpha = f"{_FIRST_ALPHA} of the returns' range"
         learner.chosen = {
             "critic_normalization": self.normalization,
             "tau": self.tau if targets else None,
@@ -151,12 +153,21 @@ class _OffPolicyBuilder:
         }
         return learner
 
+    def _search(self) -> SparseRewardSearch | None:
+        # A trained policy needs no search, and a mask may forbid an action that is held.
+        searches = self.cfg.init_from is None and self.agent.observations.spaces.mask is None
+        start, limit = self.algo.warmup_frames, self.algo.search_frames if searches else 0
+        if self.algo.reward_rules == "extremes":
+            return FirstRewardSearch(start, limit) if limit else None
+        return SparseRewardSearch(start, limit)  # it also tells the range whether rewards are rare
+
     def _reward_scaler(self) -> RewardScaler:
         algo, min_scale = self.algo, LEAST_SCALE
         if algo.loss.entropy_bonus and algo.loss.alpha_init != "auto":  # room for that bonus
             horizon = 1 / max(1 - algo.gamma, 1e-3)
             min_scale = algo.loss.alpha_init * self.agent.actions.entries * horizon
-        kind = ReturnRange if algo.robust_range else RewardScaler
+        robust = ReturnRange if algo.reward_rules == "bulk" else TrimmedRange
+        kind = robust if algo.robust_range else RewardScaler
         return kind(algo.gamma, min_scale=min_scale).to(self.agent.device)
 
     def _loss(self, loss_class: Any, rewards: RewardScaler, keywords: dict[str, Any]) -> Any:
@@ -176,6 +187,8 @@ class _OffPolicyBuilder:
         if options["loss_function"] == "categorical":
             del options["loss_function"]
             options["critic_objective"] = CategoricalObjective(rewards, algo.critic_bins)
+        if options["ensemble"] == "auto":
+            options["ensemble"] = "mean"
         if options["alpha_init"] == "auto":
             options["alpha_init"] = _FIRST_ALPHA * float(rewards.scale)
         if options["target_entropy"] == "auto" and actions.dimensions:

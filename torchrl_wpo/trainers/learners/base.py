@@ -1,5 +1,6 @@
 """What every algorithm is to the trainer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class Learner(OptimizationStepper):
         reads_log_prob: whether it needs each action's log-probability under the policy that acted.
         search: says when the collector takes random actions, if it ever does.
         components: what a checkpoint holds of it apart from its state dict, by name.
+        announce: is given each sentence that the user should hear.
         chosen: plain values of the settings that its builder worked out.
     """
 
@@ -41,6 +43,7 @@ class Learner(OptimizationStepper):
     def __init__(self, agent: Agent, update: Any, **parts: Any) -> None:
         self.agent, self.update, self.loss = agent, update, update.loss
         self.device = agent.device
+        self.announce: Callable[[str], Any] = lambda _: None
         self.chosen: dict[str, Any] = {}
         self.components: dict[str, Any] = {}
         self.parts = {"loss": self.loss, "update": update, **parts}
@@ -82,8 +85,8 @@ class Learner(OptimizationStepper):
             else:
                 group["lr"] = lr
 
-    def close(self) -> None:
-        """Free what only training needs."""
+    def release(self) -> None:
+        """Free any compiled and captured updates. The next one prepares them again."""
         if isinstance(self.update, UpdateStepper):
             self.update.release()
 

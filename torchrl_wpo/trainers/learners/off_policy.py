@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.data import MultiStep
@@ -20,6 +21,7 @@ from torchrl_wpo.data.replay import Replay
 from torchrl_wpo.data.sequences import SequenceSampler
 from torchrl_wpo.migrations import pieces_in_learner, upgrade_update_state
 from torchrl_wpo.modules import RewardScaler
+from torchrl_wpo.modules.return_range import ReturnRange
 from torchrl_wpo.record.checkpoints import Attribute
 from torchrl_wpo.trainers.learners.base import Learner, mean_of
 
@@ -84,7 +86,9 @@ class OffPolicyLearner(Learner):
         action_repeat: the frames in a step.
         averaging_steps: the policy that users get is an average over about this many steps.
         images: holds the buffer's images, if it has any.
-        search_frames: the most frames to spend in a search for a sparse reward.
+        search: decides when to search for a sparse reward.
+        chooses_ensemble: the loss takes its critics' minimum from the first termination on. Until
+            then no mistake ends an episode, and the minimum's caution only slows learning.
         critic_encoder: the encoder that only the critics have, if there is one.
     """
 
@@ -106,13 +110,14 @@ class OffPolicyLearner(Learner):
         action_repeat: int,
         averaging_steps: int,
         images: ReplayImages | None = None,
-        search_frames: int = 0,
+        search: SparseRewardSearch | None = None,
+        chooses_ensemble: bool = False,
         critic_encoder: nn.Module | None = None,
     ) -> None:
         super().__init__(agent, update)
         self.images = images
         self._sequences = replay.sampler if isinstance(replay.sampler, SequenceSampler) else None
-        self.search = SparseRewardSearch(warmup_frames, search_frames) if search_frames else None
+        self.search = search
         optional = {"critic_encoder": critic_encoder, "search": self.search}
         self.parts |= {name: part for name, part in optional.items() if part is not None}
         apart = {
@@ -121,11 +126,12 @@ class OffPolicyLearner(Learner):
             "running_returns": Attribute(reward_scaler, "running"),
             "sequence_ends": self._sequences and Attribute(self._sequences, "ends"),
             "recent_rewards": self.search and Attribute(self.search, "recent"),
+            "ensemble": Attribute(self.loss, "ensemble") if chooses_ensemble else None,
         }
         self.components = {name: part for name, part in apart.items() if part is not None}
         self.replay, self.reward_scaler = replay, reward_scaler
         self.n_steps, self.averaging_steps = n_steps, averaging_steps
-        self._batch_size = batch_size
+        self._batch_size, self._chooses_ensemble = batch_size, chooses_ensemble
         self._updates_per_step, self._warmup_frames = updates_per_step, warmup_frames
         self._actor_interval, self._repeat = actor_interval, action_repeat
         self._n_step = MultiStep(reward_scaler.gamma, n_steps)
@@ -181,26 +187,43 @@ class OffPolicyLearner(Learner):
             return self.normalized(rows).reshape(shape).unbind(0)
         return map(self.normalized, map(self.images.unpack, rows.reshape(shape).unbind(0)))
 
-    def _follow_search(
-        self, search: SparseRewardSearch, batch: TensorDictBase, frames: int
-    ) -> None:
-        vector = batch[CHOICE].reshape(*batch.shape, -1)[..., : self.agent.actions.dimensions]
-        collected = range(frames - batch.numel() * self._repeat, frames)
-        search.update(batch["next", "reward"], vector, batch["next", "terminated"], collected)
+    def _follow_search(self, search: SparseRewardSearch, rows: TensorDictBase, frames: int) -> None:
+        actions, was_active = self.agent.actions, bool(search.active)
+        vectors = [rows[CHOICE].reshape(len(rows), -1)[:, : actions.dimensions]]
+        if actions.dimensions:
+            vectors.append(actions(rows[CHOICE].to(self.device)).flatten(1).to(vectors[0].device))
+        collected = range(frames - len(rows) * self._repeat, frames)
+        search.update(rows["next", "reward"], vectors, rows["next", "terminated"], collected)
+        if isinstance(self.reward_scaler, ReturnRange):
+            self.reward_scaler.counts_outliers = search.has_seen_few_payments
+        if search.active and not was_active:
+            self.announce(f"Rewards are rare, so from frame {frames:,} random actions search.")
+        elif was_active and not search.active:
+            self.announce(f"The search is over, and from frame {frames:,} the policy acts again.")
+
+    def _choose_ensemble(self, terminated: Tensor) -> None:
+        if self._chooses_ensemble and self.loss.ensemble == "mean" and terminated.any():
+            self.loss.ensemble = "min"
+            self.release()
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
-        self.store(sub_batch)
         rows = transitions_in(sub_batch, sub_batch)
+        searched = self.search is not None and bool(self.search.active)
+        if self.search is not None and len(rows):
+            self._follow_search(self.search, rows, trainer.collected_frames)
+        self._choose_ensemble(rows["next", "terminated"])
+        self.store(sub_batch)
         if (stretched := self.agent.actions.stretched) is not None:
             self._follow_stretch(stretched, rows.get(CHOICE))
-        if self.search is not None:
-            self._follow_search(self.search, rows, trainer.collected_frames)
         steps = (trainer.collected_frames - self._warmup_frames) / self._repeat
         before, after = (
             int(max(n, 0) * self._updates_per_step) for n in (steps - len(rows), steps)
         )
         with self._temperature.amplifying_discrete_steps() if self._temperature else nullcontext():
-            return self._learn(range(before, after))
+            outputs = self._learn(range(before, after))
+        if steps > 0:
+            outputs.set("random_actions", torch.tensor(float(searched)))
+        return outputs
 
     def _learn(self, numbers: range) -> TensorDictBase:
         """Take the updates that have these numbers, and return the means of their outputs."""

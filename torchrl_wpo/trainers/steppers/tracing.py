@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchrl_wpo import _private
+from torchrl_wpo.trainers.steppers.products import multiply_with_onednn, onednn_pays
 
 _ONE_AT_A_TIME = threading.Lock()  # tracing changes global state
 
@@ -71,6 +72,8 @@ class _Program:
         inputs = [x.detach().contiguous().clone().requires_grad_(x.requires_grad) for x in values]
         with _private.as_if_compiling():
             module = make_fx(call)(*inputs)
+        if onednn_pays():
+            multiply_with_onednn(module.graph)
         self._module, self._state = module, _state_as_inputs(module)
         self._compiled: Any = None
         module.recompile()
