@@ -46,14 +46,6 @@ mujoco:
     wpo:
       envs: [Humanoid-v4, Ant-v4, Hopper-v4, Walker2d-v4, HalfCheetah-v4]
       overrides: total_frames=100000
-    sac: {envs: [HalfCheetah-v4, Walker2d-v4], overrides: total_frames=100000 algo=sac}
-    wpo n_steps=3: {envs: [Humanoid-v4], overrides: total_frames=100000 algo.n_steps=3}
-    wpo batch-norm settings:
-      envs: [Humanoid-v4]
-      overrides: >-
-        total_frames=100000 algo.critic_normalization=auto algo.tau=auto algo.n_steps=3
-        algo.replay_recency=1 algo.actor_interval=2 algo.warmup_frames=1000 algo.search_frames=0
-        algo.robust_range=false
 
 dm_control:
   seeds: 3
@@ -65,6 +57,18 @@ dm_control:
         - dm_control/finger-spin
         - dm_control/walker-run
         - dm_control/cheetah-run
+      overrides: ""
+
+dm_control_hard:
+  seeds: 3
+  overrides: total_frames=100000 env.action_repeat=2
+  arms:
+    wpo:
+      envs:
+        - dm_control/pendulum-swingup
+        - dm_control/cartpole-swingup_sparse
+        - dm_control/hopper-stand
+        - dm_control/dog-stand
       overrides: ""
 
 sparse:
@@ -87,7 +91,9 @@ hybrid:
 # Where does WPO's step, or a covariance, beat SAC with a diagonal Gaussian? Only the named keys differ.
 coupled:
   seeds: 5
-  overrides: total_frames=60000 eval.interval=5000
+  overrides: >-
+    algo.many_actions=1e6 algo.loss.ensemble=min algo.reward_rules=extremes
+    total_frames=60000 eval.interval=5000
   arms:
     sac:
       envs: &coupled [Humanoid-v4, dm_control/dog-stand, "myosuite:myoHandReachRandom-v0"]
@@ -95,23 +101,11 @@ coupled:
     sac cholesky: {envs: *coupled, overrides: algo=sac policy=cholesky policy.max_condition=10}
     wpo cholesky: {envs: *coupled, overrides: policy=cholesky policy.max_condition=10}
 
-# Does the limit on the covariance's condition number matter in short runs?
-condition:
-  seeds: 1
-  overrides: total_frames=20000 eval.interval=2000
-  arms:
-    sac:
-      envs: &screened [Humanoid-v4, "myosuite:myoHandReachRandom-v0"]
-      overrides: algo=sac
-    wpo cholesky 3: {envs: *screened, overrides: policy=cholesky policy.max_condition=3}
-    wpo cholesky 10: {envs: *screened, overrides: policy=cholesky policy.max_condition=10}
-    wpo cholesky 30: {envs: *screened, overrides: policy=cholesky policy.max_condition=30}
-    wpo low_rank: {envs: *screened, overrides: policy=low_rank policy.max_condition=10}
-
 # Can a mixture find the best of several peaks, where a Gaussian settles on a wide one?
 peaks:
   seeds: 5
   overrides: >-
+    algo.reward_rules=extremes
     total_frames=4000 eval.interval=500 eval.episodes=50 algo.actor_hidden=[64,64]
     algo.critic_hidden=[64,64]
   arms:

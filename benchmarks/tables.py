@@ -7,7 +7,6 @@ the page or the README shows is drawn.
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -30,9 +29,9 @@ def arms(suite: str) -> dict[tuple[str, str], list[Row]]:
     return groups
 
 
-def with_mean(values: list[float], digits: int = 0) -> str:
-    each = ", ".join(f"{value:.{digits}f}" for value in values)
-    return each if len(values) == 1 else f"**{mean(values):.{digits}f}** ({each})"
+def with_mean(values: list[float]) -> str:
+    each = ", ".join(f"{value:.0f}" for value in values)
+    return each if len(values) == 1 else f"**{mean(values):.0f}** ({each})"
 
 
 def learning_rows(suite: str) -> Iterator[Row]:
@@ -58,25 +57,28 @@ def score_rows(suite: str) -> Iterator[Row]:
             env.removeprefix("dm_control/"): with_mean(values[env]) if env in values else ""
             for env in best
         }
-        ratios = ([x / best[env] for x in values.get(env, ())] for env in best)
-        scores = [mean(seed) for seed in zip(*ratios, strict=False)]  # of the finished seeds
-        yield {"": name, **cells, "Score": with_mean(scores, 2) if scores else ""}
+        score = mean(mean(x) / best[env] for env, x in values.items())
+        yield {"": name, **cells, "Score": f"{score:.2f}" if len(values) == len(best) else ""}
 
 
-def area_rows(suite: str, digits: int = 0) -> Iterator[Row]:
-    """The mean of all of a run's evaluations, which rewards learning early."""
+def area_rows(suite: str) -> Iterator[Row]:
+    """The mean of all of a run's evaluations, which rewards learning early, and its interval."""
+    rows: dict[str, Row] = defaultdict(dict)
     for (env, label), runs in arms(suite).items():
         areas = [mean(run["curve"].values()) for run in runs]
-        interval = ""
-        if len(areas) > 2:
-            ends = stats.t.interval(0.95, len(areas) - 1, mean(areas), stats.sem(areas))
-            interval = " to ".join(f"{end:.{digits}f}" for end in ends)
+        margin = stats.t.ppf(0.975, len(areas) - 1) * stats.sem(areas)
+        rows[label][env] = f"{mean(areas):.0f} ± {margin:.0f}"
+    return ({"": f"`{label}`", **cells} for label, cells in rows.items())
+
+
+def time_rows(suite: str) -> Iterator[Row]:
+    for (env, label), runs in arms(suite).items():
         yield {
-            "Task": env.rpartition(":")[2],
-            "Arm": f"`{label}`",
-            "Final return": with_mean([run["eval_return"] for run in runs], digits),
-            "Mean of the evaluations": with_mean(areas, digits),
-            "Its 95% interval": interval,
+            "Task": env,
+            "Trainer": label,
+            "CPU-seconds": with_mean([run["seconds"] for run in runs]),
+            "Frames": with_mean([run["frames"] for run in runs]),
+            "Last evaluation": with_mean([run["eval_return"] for run in runs]),
         }
 
 
@@ -84,9 +86,8 @@ def table(suites: list[str]) -> str:
     special = {
         "mujoco": score_rows,
         "dm_control": score_rows,
-        "coupled": area_rows,
         "discrete": area_rows,
-        "peaks": partial(area_rows, digits=2),
+        "time_to_return": time_rows,
     }
     rows = [row for suite in suites for row in special.get(suite, learning_rows)(suite)]
     if not rows:

@@ -18,7 +18,7 @@ from timing import machine_kind, report
 
 LIKE_THE_PEER = (
     "algo.critic_normalization=none algo.loss.loss_function=l2 algo.batch_size=256 "
-    "algo.actor_interval=1 algo.averaging_steps=0"
+    "algo.actor_interval=1 algo.averaging_steps=0 algo.loss.ensemble=min algo.many_actions=1e6"
 )
 WARM_FRAMES, ROUND = 1500, 100
 GoOn = Callable[[int], bool]
