@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -40,9 +41,10 @@ def test_a_recurrent_actor(capsys, monkeypatch):
     assert 8 <= steps <= 500
 
 
-def test_a_flow_holds_both_good_actions(capsys, monkeypatch):
-    lower, upper, reward = numbers_printed(
-        capsys, monkeypatch, "flow_two_actions.py", "--updates 500", r": (-?[\d.]+)"
-    )
+def test_a_flow_holds_both_good_actions():
+    # The actions' shares turn on the last bits of every step, so it gets a process of its own.
+    command = [sys.executable, EXAMPLES / "flow_two_actions.py", "--updates", "500"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    lower, upper, reward = map(float, re.findall(r"(?:action|reward): (-?[\d.]+)", printed))
     assert min(lower, upper) > 25
     assert reward > -0.085  # the best policy at this temperature gets −0.05
