@@ -5,7 +5,7 @@ defaults:
   - network: auto
   - logger: csv
   - collector: local
-  - preset: null # or many_envs
+  - preset: null # or many_envs, or paper
   - optional _presets: ${preset}_${algo}
   - override hydra/job_logging: none
 

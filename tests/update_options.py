@@ -28,7 +28,7 @@ FAMILIES = [
 LOSS_OPTIONS = {
     "per state": [
         "algo.loss.control_variate=true",
-        "algo.loss.num_samples=2",
+        "algo.loss.num_samples=6",
         "algo.loss.antithetic=true",
         "algo.loss.velocity=radial",
     ],

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchrl_wpo.collectors.search import SparseRewardSearch
+from torchrl_wpo.collectors.search import Search
 from torchrl_wpo.modules.normalizers import RewardScaler
 
 
@@ -41,13 +41,14 @@ class TrimmedRange(RewardScaler):
         super().update(reward.clamp(-low, high), terminated, mask)
 
 
-class FirstRewardSearch(SparseRewardSearch):
+class FirstRewardSearch(Search):
     """Holds uniform actions until twice the frame at which a step is first paid."""
 
-    at_bounds = False
+    at_bounds = is_over = False
     found_at: Tensor
 
-    def _add_state(self) -> None:
+    def __init__(self, start: int, limit: int) -> None:
+        super().__init__(start, limit)
         self.register_buffer("found_at", torch.tensor(-1))
 
     def update(

@@ -75,6 +75,7 @@ _WPO_LOSS = {
     "reweight": "auto",
     "max_log_odds": None,
     "metric": "fisher",
+    "control_variate_shrinkage": None,
     "target_entropy_weight": 0.98,
 }
 _BY_NAME: list[tuple[str, tuple[str, ...], dict[str, Any]]] = [
@@ -82,6 +83,7 @@ _BY_NAME: list[tuple[str, tuple[str, ...], dict[str, Any]]] = [
     ("algo", ("wpo",), {"loss": _WPO_LOSS}),
     ("algo", ("trpo", "npg", "ppo"), {"center_values": False}),
     ("algo", ("trpo", "npg"), {"critic_batch_size": None, "recent_share": 0}),
+    ("algo", ("trpo", "npg"), {"epochs": 1, "batch_size": None, "loss": {"regression": None}}),
     ("algo", ("log_linear_npg", "q_npg"), {"backtrack": False}),
     ("policy", ("cholesky",), {"limit": "entries"}),
     ("policy", ("mixture", "custom"), {"block_fisher": False}),

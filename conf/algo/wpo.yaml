@@ -9,6 +9,7 @@ algo:
     num_samples: 1
     antithetic: false
     control_variate: false
+    control_variate_shrinkage: 1 # the fit over all states counts as this many samples in each
     reweight: auto # the rate of the flow's second term; auto is 1 for discrete parts, else 0
     max_log_odds: 10 # the widest gap between logits that a discrete part is drawn towards
     target_entropy_weight: 0.3 # the discrete parts' target, as a share of their largest entropy

@@ -41,6 +41,7 @@ ON_DEVICE = ["env.factory=batched_envs.Drift", "+env.kwargs.device=cuda", "+env.
         [*OFF, "network=lstm", "network.memory_size=4", "algo.updates_per_step=0.02"],
         TRPO,
         [*TRPO, "algo=npg", "env.name=CartPole-v1"],
+        [*TRPO, "algo.batch_size=40", "algo.loss.regression=npg"],
         [
             *ON,
             "algo=ppo",

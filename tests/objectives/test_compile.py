@@ -28,7 +28,7 @@ def assert_same_gradients(family, options, run, backend="aot_eager"):
 
 PENALISED = {"kl_mean_weight": 1.0, "kl_scale_bound": 0.1, "min_alpha": 0.1}
 OTHER_CRITICS = {"deactivate_vmap": True, "bootstrap": "max", "bootstrap_samples": 2}
-PAIRED = {"num_samples": 2, "antithetic": True, "control_variate": True, "velocity": "radial"}
+PAIRED = {"num_samples": 6, "antithetic": True, "control_variate": True, "velocity": "radial"}
 ESTIMATED = {"fisher_samples": 16, "block_fisher": False}
 
 

@@ -322,7 +322,7 @@ def test_errors_name_their_cause():
         with pytest.raises(ValueError, match=name):
             NPGLoss(actor, **{name: value})
     with pytest.raises(TypeError, match="LogLinearPolicy"):
-        NPGLoss(actor, regression="npg")
+        NPGLoss(actor, regression="q_npg")
 
 
 def test_a_ppo_loop_with_only_the_class_changed_learns_cartpole():

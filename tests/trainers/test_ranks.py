@@ -83,6 +83,7 @@ AS_ONE = {
     "normalised": partial(natural, normalize_advantage=True, entropy_coeff=0.1),
     "backtracking": partial(natural, max_kl=2.0),
     "chunks": partial(natural, stepper={"chunk_size": 8}),
+    "regression": partial(natural, regression="npg", cg_iterations=40),
     "wrapped": wrapped,
     "statistics": statistics,
     "empty_ranks": empty_ranks,

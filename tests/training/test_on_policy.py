@@ -99,3 +99,20 @@ def test_the_critic_takes_its_later_steps_on_some_rows(before_each_call, tmp_pat
     options = ["algo.critic_steps=4", "algo.critic_batch_size=7", "total_frames=100"]
     fit(*TINY_TRPO, *options, folder=tmp_path)
     assert sizes[-3:] == [7, 7, 7]
+
+
+@pytest.mark.parametrize("algo", ["trpo", "npg"])
+@pytest.mark.parametrize(("size", "steps"), [("30", 12), ("null", 3)])
+def test_several_natural_steps_share_the_limit_and_are_clipped(
+    algo, size, steps, before_each_call, tmp_path
+):
+    seen = []
+    before_each_call(NPGLoss, "forward", lambda loss, rows: seen.append((loss.chosen_clip(), rows)))
+    passes = ["algo.epochs=3", f"algo.batch_size={size}", "algo.recent_share=0.5"]
+    run(tmp_path, *TINY_TRPO, f"algo={algo}", "total_frames=200", *passes)
+    assert [float(clip) for clip, _ in seen] == pytest.approx([0.2] * 2 * steps)
+    _, uses = torch.cat([rows["action"] for _, rows in seen[steps:]]).unique(return_counts=True)
+    assert uses.tolist() == [3] * 150  # with the states of the earlier batch
+    limit = max(0.01 / steps, 0.003)
+    assert chosen(tmp_path)["algo"]["loss"]["max_kl"] == pytest.approx(limit)
+    assert limit / 3 < metric(tmp_path, "train/kl")[0][1] < 1.3 * limit

@@ -6,10 +6,11 @@ from torch import nn
 from torchrl_wpo.agent.actions import ActionWriter
 from torchrl_wpo.agent.agent import RESTART, Agent
 from torchrl_wpo.builders.custom_networks import custom_critic, has_custom_critic, redraw_copies
+from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.networks import make_encoder, make_network
 from torchrl_wpo.config.algorithms import OffPolicyConfig
 from torchrl_wpo.config.schema import Config
-from torchrl_wpo.modules.critics import EveryChoice, ReadsChoices
+from torchrl_wpo.modules.critics import ClipsAction, EveryChoice, ReadsChoices
 from torchrl_wpo.modules.encoders import Encoded
 from torchrl_wpo.modules.networks import Relu, orthogonal_init
 from torchrl_wpo.trainers.learners.on_policy import CRITIC_MEMORY
@@ -53,6 +54,8 @@ def make_q_networks(
     else:
         sizes = [sum(inputs), *algo.critic_hidden, outputs]
         critics = [make_network(cfg, sizes, Relu, normalization) for _ in range(count)]
+    if FAMILIES[cfg.policy.name].clips:
+        critics = [ClipsAction(critic) for critic in critics]
     if actions.classes:
         critics = [ReadsChoices(critic, actions.classes) for critic in critics]
     return critics, outputs

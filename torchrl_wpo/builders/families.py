@@ -1,5 +1,6 @@
 """The values of ``policy=``: a head, and the distribution that takes its outputs."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -46,6 +47,7 @@ class FamilyBuilder:
         discrete: whether it also serves discrete actions.
         capturable: whether its update compiles as one graph and never waits for the GPU.
         squashes: whether it can also draw an unbounded action through a tanh.
+        clips: whether it draws beyond the bounds, so that a critic must clip its actions.
         width: the length of the interval on which it draws each bounded action.
     """
 
@@ -55,6 +57,7 @@ class FamilyBuilder:
     discrete: bool = False
     capturable: bool = True
     squashes: bool = True
+    clips: bool = False
     width: float = 2.0
 
 
@@ -68,6 +71,16 @@ def _gaussian(cfg: PolicyConfig, actions: ActionWriter, off_policy: bool) -> Pol
     head = GaussianHead(size) if off_policy else SharedScaleHead(size, _INITIAL_LOG_SCALE)
     distribution = TanhDiagonalNormal if _is_squashed(actions, off_policy) else diagonal_normal
     return PolicyOutput(head, ["loc", "scale"], distribution)
+
+
+def _clipped(cfg: PolicyConfig, actions: ActionWriter, off_policy: bool) -> PolicyOutput:
+    if not actions.bounded:
+        raise RunError("policy=clipped needs bounded actions: use policy=gaussian.")
+
+    def halve_scale(bias: Tensor) -> None:
+        bias[actions.size :] = math.log(math.expm1(0.5) / math.expm1(1))
+
+    return PolicyOutput(GaussianHead(actions.size), ["loc", "scale"], diagonal_normal, halve_scale)
 
 
 def _cholesky(cfg: PolicyConfig, actions: ActionWriter, off_policy: bool) -> PolicyOutput:
@@ -126,6 +139,7 @@ def _custom(cfg: PolicyConfig, actions: ActionWriter, off_policy: bool) -> Polic
 FAMILIES = {
     "auto": FamilyBuilder(_gaussian, gaussian=True, diagonal=True, discrete=True),
     "gaussian": FamilyBuilder(_gaussian, gaussian=True, diagonal=True),
+    "clipped": FamilyBuilder(_clipped, gaussian=True, diagonal=True, squashes=False, clips=True),
     "cholesky": FamilyBuilder(_cholesky, gaussian=True),
     "low_rank": FamilyBuilder(_low_rank, gaussian=True),
     "mixture": FamilyBuilder(_mixture),

@@ -31,6 +31,18 @@ def _perceptron(
     return Mlp(sizes, activation, normalization)
 
 
+def _layer_norm_first(
+    sizes: Sequence[int], activation: type[nn.Module], normalization: str = "none"
+) -> Mlp:
+    """The perceptron of Pfau et al., whose first layer bounds observations of any scale."""
+    if normalization == "batch":
+        return _perceptron(sizes, activation, normalization)
+    network = Mlp(sizes, nn.ELU)
+    if network.hidden:
+        network.hidden[1] = nn.Sequential(nn.LayerNorm(sizes[1]), nn.Tanh())
+    return network
+
+
 @dataclass(frozen=True)
 class NetworkBuilder:
     """How to make the networks of an actor or a critic.
@@ -82,6 +94,7 @@ def _custom(cfg: EncoderConfig, reader: ObservationReader) -> Encoder | None:
 NETWORKS = {
     "auto": NetworkBuilder(make_encoder=_encoder, least_side=16),
     "mlp": NetworkBuilder(),
+    "layer_norm": NetworkBuilder(_layer_norm_first),
     "cnn": NetworkBuilder(make_encoder=_cnn, least_side=2),
     "lstm": NetworkBuilder(make_encoder=partial(_encoder, cell=nn.LSTMCell), least_side=16),
     "gru": NetworkBuilder(make_encoder=partial(_encoder, cell=nn.GRUCell), least_side=16),

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.agent.observations import pushed
-from torchrl_wpo.collectors.search import HeldActions, SparseRewardSearch
+from torchrl_wpo.collectors.search import HeldActions, Search
 from torchrl_wpo.envs.layout import EnvLayout, with_batch_of
 
 CHOICE = "policy_action"
@@ -34,7 +34,7 @@ class Explorer(nn.Module):
         agent: Agent,
         layout: EnvLayout,
         log_prob: bool = False,
-        search: SparseRewardSearch | None = None,
+        search: Search | None = None,
     ) -> None:
         super().__init__()
         self.agent, self.layout, self.search = agent, layout, search

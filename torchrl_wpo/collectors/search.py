@@ -1,5 +1,6 @@
 """Searching for a sparse reward with random actions that are held for several steps."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
@@ -31,13 +32,8 @@ def _is_paid(reward: Tensor, sizes: Tensor) -> Tensor:
     return error > 1e-3 * usual + rounding
 
 
-class SparseRewardSearch(nn.Module):
+class Search(nn.Module, ABC):
     """Decides when random actions take the policy's place.
-
-    A step is *paid* if its reward depends on the state, or if it terminates an episode. While such
-    steps are rare, a policy mostly learns to do nothing. So if under 2% of the warm-up's steps are
-    paid, the search begins. It ends once 2% are, or once it has found 20 separate runs of them. A
-    task with a dense reward is never searched, because held actions lead it into worse gaits.
 
     Args:
         start: the frame at which the warm-up ends.
@@ -46,22 +42,45 @@ class SparseRewardSearch(nn.Module):
     Attributes:
         at_bounds: whether the actions lie at their bounds, where they move a system the furthest.
         active: whether the search is on. It is a tensor, so that it reaches a collector's workers.
+        is_over: whether it needs no more updates.
         recent: the latest rewards, each beside the sizes of its action.
     """
 
-    at_bounds = True
+    at_bounds: bool
     active: Tensor
-    is_over: Tensor
-    counts: Tensor
+    is_over: Tensor | bool
 
     def __init__(self, start: int, limit: int) -> None:
         super().__init__()
         self._start, self._end = start, start + limit
         self.register_buffer("active", torch.tensor(False))
         self.recent: Tensor | None = None
-        self._add_state()
 
-    def _add_state(self) -> None:
+    @abstractmethod
+    def update(
+        self, reward: Tensor, vectors: Sequence[Tensor], terminated: Tensor, frames: range
+    ) -> None:
+        """Take the steps that hold ``frames``, one environment after another.
+
+        ``vectors`` are the actions' continuous part, in the policy's units and in the task's.
+        """
+
+
+class SparseRewardSearch(Search):
+    """Searches while rewards are rare.
+
+    A step is *paid* if its reward depends on the state, or if it terminates an episode. While such
+    steps are rare, a policy mostly learns to do nothing. So if under 2% of the warm-up's steps are
+    paid, the search begins. It ends once 2% are, or once it has found 20 separate runs of them. A
+    task with a dense reward is never searched, because held actions lead it into worse gaits.
+    """
+
+    at_bounds = True
+    is_over: Tensor
+    counts: Tensor
+
+    def __init__(self, start: int, limit: int) -> None:
+        super().__init__(start, limit)
         self.register_buffer("is_over", torch.tensor(False))
         self.register_buffer("counts", torch.zeros(3, dtype=torch.long))  # steps, paid ones, finds
 
@@ -73,12 +92,6 @@ class SparseRewardSearch(nn.Module):
     def update(
         self, reward: Tensor, vectors: Sequence[Tensor], terminated: Tensor, frames: range
     ) -> None:
-        """Take the steps that hold ``frames``, one environment after another.
-
-        ``vectors`` are the actions' continuous part, in the policy's units and in the task's.
-        """
-        if self.is_over:
-            return
         squares = [x.double().square() for x in vectors]
         sizes = [y for x in squares for y in (x.sum(-1), x.sum(-1).sqrt(), x.sqrt().sum(-1))]
         rows = torch.stack([reward.squeeze(-1).double(), *sizes], -1)

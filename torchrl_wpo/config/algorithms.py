@@ -87,6 +87,10 @@ class OffPolicyConfig(AlgoConfig):
     search_frames: Natural
     squash_unbounded: bool
 
+    def has_many(self, dimensions: int) -> bool:
+        """Whether an action with these continuous dimensions gets the recipe for large tasks."""
+        return dimensions >= self.many_actions
+
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         samples = max(self.loss.bootstrap_samples, getattr(self.loss, "num_samples", 1))
@@ -98,6 +102,7 @@ class WPOLossConfig(SACLossConfig):
     num_samples: Size
     antithetic: bool
     control_variate: bool
+    control_variate_shrinkage: Positive | None
     velocity: str
     velocity_exponent: Positive
     transport: Literal["latent", "action"]
@@ -152,6 +157,7 @@ class NaturalStepConfig(OnPolicyConfig):
 
 
 class NPGLossConfig(Schema):
+    regression: Literal["npg"] | None
     max_kl: Positive | Literal["auto"] | None
     damping: NonNegative
     cg_iterations: Size
@@ -163,6 +169,8 @@ class NPGLossConfig(Schema):
 
 class NPGConfig(NaturalStepConfig):
     loss: NPGLossConfig
+    epochs: Size
+    batch_size: BatchSize | None
     center_values: bool
     recent_share: Share
     critic_batch_size: BatchSize | None

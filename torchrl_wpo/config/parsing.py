@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo.config.natural_recipe import FOLLOW_THE_EPOCHS
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.config.sizes import automatic_size
 from torchrl_wpo.config.values import Schema
@@ -39,11 +40,15 @@ SIZES = (
     "algo.loss.fisher_fraction",
 )
 """The keys that may follow the number of environments, or of the action's dimensions."""
+AUTOMATIC = ("algo.epochs", *SIZES, *FOLLOW_THE_EPOCHS)
+"""Every key whose ``auto`` a run saves as a plain value, in the order of working them out."""
 
 
 def value_at(values: Any, path: list[str], absent: Any = None) -> Any:
     """The value at a path in a plain config, or ``absent`` if there is none."""
     for name in path:
+        if isinstance(values, list):
+            values = {str(index): x for index, x in enumerate(values)}
         values = values.get(name, absent) if isinstance(values, dict) else absent
     return values
 
@@ -83,14 +88,16 @@ def parse(schema: type[SchemaT], values: Any) -> SchemaT:
 def parse_config(values: Any) -> Config:
     """A run's config. A size such as ``auto`` or ``8*envs`` is 1 until :func:`resolve_sizes`."""
     values, per_env = upgrade_config(copy.deepcopy(values)), {}
-    for key in SIZES:
+    is_natural = value_at(values, ["algo", "name"]) in ("trpo", "npg")
+    for key in AUTOMATIC if is_natural else SIZES:
         *parents, name = key.split(".")
         text = value_at(values, [*parents, name])
-        if isinstance(text, str) and "envs" in text:
+        if key in SIZES and isinstance(text, str) and "envs" in text:
             value_for(key, text, envs=1)  # so that a wrong form is refused at once
         elif text != "auto" or key == "eval.interval":  # which follows the episodes too
             continue
-        value_at(values, parents)[name], per_env[key] = 1, text
+        section, per_env[key] = value_at(values, parents), text
+        section[int(name) if name.isdigit() else name] = None if name == "regression" else 1
     cfg = parse(Config, values)
     cfg.per_env.update(per_env)
     return cfg
@@ -104,7 +111,11 @@ def resolve_sizes(cfg: Config, envs: int, is_simulator: bool, dimensions: int) -
             value = automatic_size(key, cfg, envs, is_simulator, dimensions)
         else:
             value = value_for(key, text, envs)
-        setattr(reduce(getattr, parents, cfg), name, value)
+        section: Any = reduce(getattr, parents, cfg)
+        if name.isdigit():
+            section[int(name)] = value
+        else:
+            setattr(section, name, value)
     cfg.per_env.clear()
     parse(Config, cfg.model_dump())  # the numbers must keep their limits
 

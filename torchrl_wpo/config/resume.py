@@ -3,7 +3,15 @@
 from typing import Any
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.config.parsing import GROUPS, SIZES, parse_config, unknown_key, value_at, value_for
+from torchrl_wpo.config.parsing import (
+    AUTOMATIC,
+    GROUPS,
+    SIZES,
+    parse_config,
+    unknown_key,
+    value_at,
+    value_for,
+)
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.config.unused import refuse_unused
 
@@ -60,10 +68,14 @@ def resumed_config(
             raise _refusal(key, before[key][GROUPS[key]])
         if key == "experiment" and stored.experiment is None:  # it was saved with no name
             continue
-        if key in SIZES and not _may_change(key) and isinstance(new, str):
-            if new != "auto":  # which the run has worked out
-                sizes[key] = new
+        if key in AUTOMATIC and not _may_change(key) and new == "auto":  # it has been worked out
             continue
+        if key in SIZES and not _may_change(key) and isinstance(new, str):
+            sizes[key] = new
+            continue
+        if f"{key}.0" in AUTOMATIC and isinstance(new, list):
+            saved = [value_at(before, [*path, str(index)], x) for index, x in enumerate(new)]
+            new = [old if x == "auto" else x for x, old in zip(new, saved, strict=True)]
         section = values
         for parent in path[:-1]:
             if not isinstance(section := section.setdefault(parent, {}), dict):

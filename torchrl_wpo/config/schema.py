@@ -212,6 +212,7 @@ SCHEMAS: Mapping[Any, dict[str, Any]] = {
     "policy": {
         "auto": PolicyConfig,
         "gaussian": PolicyConfig,
+        "clipped": PolicyConfig,
         "cholesky": PolicyConfig,
         "low_rank": PolicyConfig,
         "mixture": PolicyConfig,
@@ -221,6 +222,7 @@ SCHEMAS: Mapping[Any, dict[str, Any]] = {
     "network": {
         "auto": EncoderConfig,
         "mlp": NetworkConfig,
+        "layer_norm": NetworkConfig,
         "cnn": EncoderConfig,
         "lstm": RecurrentConfig,
         "gru": RecurrentConfig,

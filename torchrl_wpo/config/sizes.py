@@ -1,13 +1,15 @@
 """The sizes that follow the number of copies that share a batch, where a config says ``auto``.
 
-Each keeps the value that suits a few copies until another rule passes it, so none has a jump. A few
-also follow whether the action has many dimensions.
+Each keeps the value that suits a few copies until another rule passes it, so it grows with no jump.
+Some also follow the choice of a recipe for an action with many dimensions.
 """
 
 import math
+from typing import Any
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.config.algorithms import OffPolicyConfig
+from torchrl_wpo.config.algorithms import NPGConfig, OffPolicyConfig
+from torchrl_wpo.config.natural_recipe import natural_recipe
 from torchrl_wpo.config.schema import Config
 
 _FEW, _MANY = 8, 1024
@@ -21,7 +23,6 @@ _ON_POLICY = {
     "q_npg": (500_000, 5000, 32),  # a pair that a batch lacks is fitted as Q = 0
 }
 _ON_POLICY_STEPS = 4800  # of each of many copies
-_FISHER_ROWS = 4000
 
 
 def _between(few: float, many: float, envs: int) -> float:
@@ -34,10 +35,10 @@ def share_of_growth(envs: int) -> float:
     return min(max(math.log2(envs / _FEW), 0), 1)
 
 
-def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool, dimensions: int) -> float:
-    """The value of ``key``. The keys before it in ``parsing.SIZES`` have theirs already."""
+def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool, dimensions: int) -> Any:
+    """The value of ``key``. The keys before it in ``parsing.AUTOMATIC`` have theirs."""
     algo = cfg.algo
-    sizes: dict[str, float] = {
+    sizes: dict[str, Any] = {
         "log_interval": max(1000, 32 * envs),
         "checkpoint.interval": max(50_000, 500 * envs),
     }
@@ -45,7 +46,7 @@ def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool, dimensi
         # Many copies fill the replay quickly, so there are fewer updates, on larger batches.
         # A reward must then travel further in each.
         warm_up = min(max(cfg.total_frames // 10, _LEAST_WARM_UP), _MOST_WARM_UP)
-        if has_many := dimensions >= algo.many_actions:
+        if has_many := algo.has_many(dimensions):
             warm_up = _LEAST_WARM_UP
         sizes |= {
             "total_frames": max(5000, round(_between(625, 1200, envs) * envs)),
@@ -67,8 +68,9 @@ def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool, dimensi
             "total_frames": max(total, round(steps * envs)),
             "algo.frames_per_batch": max(batch, horizon * envs),
             "algo.batch_size": max(100, rows // 10),
-            "algo.loss.fisher_fraction": min(1, _FISHER_ROWS / rows),
         }
+        if isinstance(algo, NPGConfig):
+            sizes |= natural_recipe(cfg, sizes["algo.frames_per_batch"], dimensions)
     if key not in sizes:
         raise RunError(f"{key}=auto is not valid: it should be a number.")
     return sizes[key]

@@ -75,9 +75,24 @@ _RULES = [
         "algo.loss.fisher=parameters",
     ),
     _Rule(
+        {"algo.loss.fisher_fraction": ("auto", 1)},
+        lambda cfg: getattr(cfg.algo.loss, "regression", None) is None,
+        "algo.loss.regression=null",
+    ),
+    _Rule(
         {"algo.loss.velocity_exponent": (1 / 3,)},
         lambda cfg: cfg.algo.loss.velocity in ("power", "radial"),
         "algo.loss.velocity=power or algo.loss.velocity=radial",
+    ),
+    _Rule(
+        {"algo.loss.control_variate_shrinkage": (1, None)},
+        lambda cfg: cfg.algo.loss.control_variate,
+        "algo.loss.control_variate=true",
+    ),
+    _Rule(
+        {"algo.critic_normalization": ("auto", "layer", "batch")},
+        lambda cfg: cfg.network.name != "layer_norm",
+        "another network than layer_norm",
     ),
     _Rule(
         {"algo.critic_bins": (51,)},

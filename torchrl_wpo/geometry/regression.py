@@ -72,3 +72,17 @@ def compatible_fit(
         stop_early=True,
     )
     return w if joint else w.view(-1, mix.shape[1]), weight @ (predict(w) - target).square()
+
+
+def dual_coefficients(gram: Tensor, target: Tensor, weight: Tensor, ridge: float) -> Tensor:
+    """Return the ``c`` for which ``w = Σ weight·c·x`` solves the same fit on any features ``x``.
+
+    The system is ``(gram·diag(weight) + ridge·I) c = target``, with ``gram`` holding the inner
+    products of the rows' features. It is as large as the batch, however many features there are.
+    """
+    root = weight.double().sqrt()
+    system = (gram * root).mul_(root.unsqueeze(-1))
+    system.diagonal().add_(ridge)
+    factor = torch.linalg.cholesky_ex(system).L
+    solution = torch.cholesky_solve((root * target).unsqueeze(-1), factor).squeeze(-1)
+    return torch.where(root > 0, solution / root, 0.0).to(gram.dtype)

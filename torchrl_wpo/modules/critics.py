@@ -1,4 +1,4 @@
-"""Critics: one that is batch-normalised, and two for discrete actions."""
+"""Critics: one that is batch-normalised, and the wrappers for clipped and discrete actions."""
 
 import re
 from collections.abc import Sequence
@@ -37,6 +37,17 @@ class BatchNormCritic(Mlp):
     def forward(self, *inputs: Tensor) -> Tensor:
         output = super().forward(*(x.reshape(-1, x.shape[-1]) for x in inputs))
         return output.reshape(*inputs[0].shape[:-1], -1)
+
+
+class ClipsAction(nn.Module):
+    """Gives a critic of (features, action) the action within ``[-1, 1]``, as the task got it."""
+
+    def __init__(self, critic: nn.Module) -> None:
+        super().__init__()
+        self.critic = critic
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        return self.critic(features, action.clamp(-1, 1))
 
 
 class ReadsChoices(nn.Module):

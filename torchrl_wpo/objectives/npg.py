@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -29,6 +30,7 @@ from torchrl_wpo.objectives.batch_weights import BatchWeights
 from torchrl_wpo.objectives.families.base import FisherOptions
 from torchrl_wpo.objectives.keys import as_list, as_path, require_keys
 from torchrl_wpo.objectives.policy import FactoredPolicy
+from torchrl_wpo.objectives.score_regression import ScoreRegression
 from torchrl_wpo.objectives.surrogate import AUTO_CLIP, Clipping, Surrogate, Terms, clip_range
 from torchrl_wpo.objectives.weight_space import FrozenObjective, Step, WeightSpace
 
@@ -54,16 +56,18 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         damping: added to the diagonal of ``F`` in the solve.
         cg_iterations: iterations of the solve.
         fisher_fraction: the share of the batch's first dimension, drawn at random, that ``F`` is
-            averaged over. A recurrent actor on a batch with one dimension uses all of it.
+            averaged over. A recurrent actor on a batch with one dimension uses all of it, and so
+            does a ``regression``.
         fisher_samples: draws in each state, for a family whose ``F`` has no closed form.
         clip_epsilon: ``g`` is the gradient of PPO's objective, clipped to this range (one number,
             or one for each side). ``"auto"`` is 0.2, except under ``LineSearchStepper``, whose
             one step needs no clipping. ``None`` never clips. A schedule may write to the attribute.
         entropy_coeff: one number or, for a composite action, a mapping from each part's key.
-        regression: for a :class:`~torchrl_wpo.modules.LogLinearPolicy`, replaces the solve with
-            a least-squares fit: ``"npg"`` fits the advantage on centred features, and ``"q_npg"``
-            fits Q, read from ``value_target``, on raw ones. Adds ``regression_error``.
-        ridge: that fit's damping.
+        regression: replaces the solve with a least-squares fit. ``"npg"`` fits the advantage on
+            the scores of the batch's actions, for any actor, and exactly if the batch is small.
+            ``"q_npg"`` fits Q, read from ``value_target``, on the features of a
+            :class:`~torchrl_wpo.modules.LogLinearPolicy`. That policy adds ``regression_error``.
+        ridge: that fit's damping. At 0, any other actor takes ``damping``.
         functional: off, each call reads the tensors that the networks hold then, even if you have
             replaced some. ``actor_network_params`` and the state dict's keys stay either way.
 
@@ -199,7 +203,7 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         clip = self.chosen_clip() if self.in_stepper else self.clip_epsilon
         surrogate = self._surrogate(tensordict, clip, update_norm=True)
         actor, batch_weights = DeterministicActor(self, surrogate.batch), surrogate.batch_weights
-        take_step = self._natural_step if self.regression is None else self._regression_step
+        take_step = self._log_linear_step if self._log_linear else self._natural_step
         wants_step = torch.is_grad_enabled()
         with actor.active(), torch.no_grad():
             policy = actor.policy().over(batch_weights.shape)
@@ -209,7 +213,7 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
                 step, terms = take_step(surrogate, space)
             else:
                 step, terms = Step((), surrogate.shares.new_zeros(0)), surrogate.terms(policy)
-                if self.regression is not None:
+                if self._log_linear:
                     _, terms["regression_error"] = self._fit(surrogate, space)
         loss = batch_weights.reduce(-terms["objective"]) + fault
         loss = loss + space.loss(step, solve_again=lambda other: take_step(surrogate, other)[0])
@@ -232,6 +236,8 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         φ is the parameters of the policy's distribution, and ``J = ∂φ/∂θ``. The Fisher matrix over
         the weights is ``F = JᵀFφJ``. Both it and the gradient are means over the states.
         """
+        if self.regression is not None:
+            return self._regression_step(surrogate, space)
         per_state, terms = surrogate.gradient(space.policy)  # ∇φ of A·π/π_old + β·entropy
 
         def solve(space: WeightSpace) -> Tensor:
@@ -247,17 +253,29 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         return space.step(solve), terms
 
     def _regression_step(self, surrogate: Surrogate, space: WeightSpace) -> tuple[Step, Terms]:
+        """Return a network's step by least squares, and the surrogate's terms."""
+        terms, ridge = surrogate.terms(space.policy), self.ridge or self.damping
+        target = surrogate.soft_signal(space.policy, terms["is_stopped"])
+
+        def solve(space: WeightSpace) -> Tensor:
+            regression = ScoreRegression(space, terms["ratio"], target, ridge)
+            return self._sized(regression.solve(self.cg_iterations), space)
+
+        return space.step(solve), terms
+
+    def _log_linear_step(self, surrogate: Surrogate, space: WeightSpace) -> tuple[Step, Terms]:
         """Return a log-linear policy's step by least squares, and the surrogate's terms."""
-        terms, max_kl = surrogate.terms(space.policy), self.max_kl
+        terms = surrogate.terms(space.policy)
         direction, terms["regression_error"] = self._fit(surrogate, space)
-        if max_kl is None:
-            return Step(space.actor.weights(), space.batch_weights.from_mean(direction)), terms
+        if self.max_kl is None:  # which needs no Jacobian
+            return Step(space.actor.weights(), self._sized(direction, space)), terms
+        return space.step(partial(self._sized, direction)), terms
 
-        def size(space: WeightSpace) -> Tensor:
-            unit = direction / peak(direction)
-            return size_to_kl(unit, space.product(unit), max_kl)
-
-        return space.step(size), terms
+    def _sized(self, direction: Tensor, space: WeightSpace) -> Tensor:
+        if self.max_kl is None:
+            return space.batch_weights.from_mean(direction)
+        unit = direction / peak(direction)
+        return size_to_kl(unit, space.product(unit), self.max_kl)
 
     def _fit(self, surrogate: Surrogate, space: WeightSpace) -> tuple[Tensor, Tensor]:
         """Return the flat fit of the advantage on the policy's features, and its mean error."""
@@ -407,8 +425,13 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
                     checks.check_finite(entropy_coeff=number)
                 self._entropy_coeffs, value = {as_path(k): x for k, x in value.items()}, 0.0
         super().__setattr__(name, value)
-        if name == "regression" and value is not None:
-            self._log_linear = [_log_linear_module(self.actor_network)]  # a list is no submodule
+        if name == "regression":  # a list is no submodule
+            self._log_linear = [] if value is None else _log_linear_modules(self.actor_network)
+            if value == "q_npg" and not self._log_linear:
+                raise TypeError(
+                    "regression='q_npg' needs an actor with one "
+                    "TensorDictModule(LogLinearPolicy(...)), and no other trainable weights."
+                )
         if name in ("entropy_bonus", "critic_coeff", "clip_value") and "_listed" in vars(self):
             if self.critic_network is not None and self.critic_coeff:
                 _private.enable_critic_loss(self)
@@ -426,17 +449,13 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
             self.out_keys, self._listed = keys, list(keys)
 
 
-def _log_linear_module(actor: Any) -> Any:
-    """Return the module around the actor's ``LogLinearPolicy``, which must hold all its weights."""
+def _log_linear_modules(actor: Any) -> list[Any]:
+    """Return the module around the actor's one ``LogLinearPolicy``, if that has all its weights."""
     wrappers = (module for module in actor.modules() if isinstance(module, TensorDictModule))
     found = [wrapper for wrapper in wrappers if isinstance(wrapper.module, LogLinearPolicy)]
     trainable = (weight for weight in actor.parameters() if weight.requires_grad)
-    if len(found) != 1 or any(weight is not found[0].module.weight for weight in trainable):
-        raise TypeError(
-            "regression needs an actor with one TensorDictModule(LogLinearPolicy(...)), "
-            "and no other trainable weights."
-        )
-    return found[0]
+    is_whole = len(found) == 1 and all(weight is found[0].module.weight for weight in trainable)
+    return found if is_whole else []
 
 
 def _entropy_by_part(policy: FactoredPolicy, entropies: Tensor) -> TensorDictBase:

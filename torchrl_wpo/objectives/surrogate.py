@@ -94,7 +94,7 @@ class Surrogate:
         clipped = ratio.clamp(*self._clip)
         gain = torch.minimum(ratio * signal, clipped * signal)
         terms = {"log_ratio": log_ratio.detach(), "is_clipped": clipped != ratio}
-        terms["ratio"], is_stopped = ratio.detach(), gain < ratio * signal
+        terms["ratio"], terms["is_stopped"] = ratio.detach(), gain < ratio * signal
         if loss.delay_actor or loss.max_importance_ratio is not None:
             correction = self._correction(terms["log_ratio"])
             gain, terms["ratio"] = gain * correction, terms["ratio"] * correction
@@ -102,17 +102,23 @@ class Surrogate:
         if loss.entropy_bonus:
             entropies = {k: x.entropy(draws[k], policy.ndim) for k, x in policy.parts.items()}
             bonus = total([loss.entropy_coeff_of(key) * x for key, x in entropies.items()])
-            gain = gain + (bonus * self._share_left(is_stopped) if sized else bonus)
+            gain = gain + (bonus * self._share_left(terms["is_stopped"]) if sized else bonus)
             terms["bonus"] = bonus.detach()
             terms["entropies"] = torch.stack(list(entropies.values())).detach()
         return gain, terms
 
-    def soft_signal(self, policy: FactoredPolicy) -> Tensor:
-        """Return the advantage less ``β log π``, which a regression fits for a one-part policy."""
-        if not self._loss.entropy_bonus:
-            return self._signal
-        log_prob = policy.stored_log_prob(self.batch).clamp_min(-_MAX_LOG_RATIO)
-        return self._signal - self._loss.entropy_coeff_of(*policy.parts) * log_prob
+    def soft_signal(self, policy: FactoredPolicy, is_stopped: Tensor | None = None) -> Tensor:
+        """Return a regression's target: the advantage, unless ``is_stopped``, less ``β log π``."""
+        loss, signal = self._loss, self._signal
+        share: Tensor | float = 1.0
+        if is_stopped is not None:
+            signal = signal.where(~is_stopped, 0.0)
+            share = 1.0 if loss.max_kl is None else self._share_left(is_stopped)
+        for key, family in policy.parts.items() if loss.entropy_bonus else ():
+            log_prob = family.stored_log_prob(self.batch.get(key), policy.ndim)
+            log_prob = log_prob.clamp_min(-_MAX_LOG_RATIO).where(self._counted, 0.0)
+            signal = signal - share * loss.entropy_coeff_of(key) * log_prob
+        return signal
 
     def _share_left(self, is_stopped: Tensor) -> Tensor:
         """Return the share of the advantages' size whose gradient clipping has not stopped."""

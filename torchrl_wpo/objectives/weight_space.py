@@ -35,13 +35,13 @@ class WeightSpace:
 
     _kind: Any
     _jacobian: Any
-    _weights: Tensors
+    weights: Tensors
 
     def __init__(
         self, actor: Any, policy: FactoredPolicy, batch_weights: BatchWeights, metric: str
     ) -> None:
         self.actor, self.policy, self.batch_weights = actor, policy, batch_weights
-        self._metric, self._shares = metric, batch_weights.shares()
+        self._metric, self.shares = metric, batch_weights.shares()
 
     def step(self, solve: Callable[[Self], Tensor]) -> Step:
         """Return the step that ``solve`` finds in this space.
@@ -53,15 +53,19 @@ class WeightSpace:
 
     def pull(self, vectors: Tensors) -> Tensor:
         """Return the mean of ``Jᵀx`` over the states, for ``x`` laid out like φ."""
-        vectors = tuple(x * align(self._shares, x) for x in vectors)
+        vectors = tuple(x * align(self.shares, x) for x in vectors)
         if self.batch_weights.is_weighted:  # what a masked state holds may not be finite
-            vectors = tuple(torch.where(align(self._shares > 0, x), x, 0.0) for x in vectors)
+            vectors = tuple(torch.where(align(self.shares > 0, x), x, 0.0) for x in vectors)
         pulled = pack([as_real(x) for x in self._jacobian.pull(vectors)], 0)
         return ranks.total(at_least_float32(pulled))
 
+    def push(self, vector: Tensor) -> Tensors:
+        """Return ``J x`` in each state."""
+        return self._jacobian.push(unflatten(vector, self.weights))
+
     def product(self, vector: Tensor) -> Tensor:
         """Return ``F x``."""
-        pushed = self._jacobian.push(unflatten(vector, self._weights))
+        pushed = self.push(vector)
         if self._metric == "w2":  # W₂ is Euclidean in a diagonal Gaussian's means and scales
             return self.pull(pushed)
         return self.pull(self.policy.fisher_product(pushed))
@@ -71,11 +75,11 @@ class WeightSpace:
         batch, twin = self.actor.batch, copy.copy(self)
         if fraction == 1 or not batch.ndim or is_one_sequence(batch, self.actor.network):
             return self
-        rows = torch.randperm(len(batch), device=self._shares.device)
+        rows = torch.randperm(len(batch), device=self.shares.device)
         rows = rows[: math.ceil(fraction * len(batch))]
-        twin.actor, twin._shares = self.actor.on(batch[rows]), normalized(self._shares[rows])
-        twin.policy = twin.actor.policy().over(twin._shares.shape)
-        return twin._using(self._kind, self._weights)
+        twin.actor, twin.shares = self.actor.on(batch[rows]), normalized(self.shares[rows])
+        twin.policy = twin.actor.policy().over(twin.shares.shape)
+        return twin._using(self._kind, self.weights)
 
     def loss(self, step: Step, solve_again: Callable[["WeightSpace"], Step]) -> Tensor:
         """Return a loss that is 0, and whose gradient in the weights is minus the step.
@@ -94,8 +98,8 @@ class WeightSpace:
     def _using(self, kind: Any, weights: Tensors) -> Self:
         """Return this space with a Jacobian of the class ``kind``, in ``weights``."""
         twin = copy.copy(self)
-        twin._kind, twin._weights = kind, weights
-        twin._jacobian = jacobian_of(self.actor, self._shares.shape, kind, weights)
+        twin._kind, twin.weights = kind, weights
+        twin._jacobian = jacobian_of(self.actor, self.shares.shape, kind, weights)
         return twin
 
 
@@ -103,7 +107,7 @@ class _SolvedInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, space: WeightSpace, solve: Any, *weights: Tensor) -> Tensor:
         ctx.space, ctx.solve = space, solve
-        return torch.zeros_like(space._shares)
+        return torch.zeros_like(space.shares)
 
     @staticmethod
     def backward(ctx: Any, *factors: Tensor) -> Any:

@@ -20,11 +20,12 @@ from torchrl_wpo.objectives.actor import Actor
 from torchrl_wpo.objectives.adapters.deterministic import DeterministicActor, deterministic_mode
 from torchrl_wpo.objectives.batch_weights import BatchWeights
 from torchrl_wpo.objectives.choices import gives_table
+from torchrl_wpo.objectives.control_variate import ScoreControlVariate
 from torchrl_wpo.objectives.critic_objective import CriticObjective
 from torchrl_wpo.objectives.critics import Critics
 from torchrl_wpo.objectives.families.base import FisherOptions
 from torchrl_wpo.objectives.families.gaussian import DiagonalGaussian
-from torchrl_wpo.objectives.flow import Flow, ScoreControlVariate, reweights_samples
+from torchrl_wpo.objectives.flow import Flow, reweights_samples
 from torchrl_wpo.objectives.kl_penalty import KLPenalty, KLSetting, KLWeight
 from torchrl_wpo.objectives.policy import FactoredPolicy, Samples
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
@@ -77,7 +78,11 @@ class WPOLoss(SoftCriticLoss):
             function of the gradient, ``[..., action_dim]``.
         velocity_exponent: the exponent of ``"power"`` and ``"radial"``.
         transport: move a squashed policy's ``"latent"`` sample, or its ``"action"``.
-        control_variate: subtract a multiple of the score, fitted on earlier batches.
+        control_variate: subtract a multiple of the score, which lowers the variance and adds no
+            bias. From three independent samples or pairs, the multiple is fitted in each state,
+            unless the samples are reweighted.
+        control_variate_shrinkage: that fit is drawn towards the one over all states and earlier
+            batches, which counts as this many samples. With ``None``, only that one is used.
         fisher: solve in each state, over the ``"distribution"``'s parameters, or once over the
             network's ``"parameters"``.
         metric: that of the solve over the weights, ``"fisher"`` or, for a diagonal Gaussian,
@@ -139,6 +144,7 @@ class WPOLoss(SoftCriticLoss):
         "velocity": lambda velocity: velocity_map(velocity, 1.0),  # it refuses an unknown name
         "velocity_exponent": checks.check_positive,
         "transport": checks.one_of("latent", "action"),
+        "control_variate_shrinkage": checks.optional(checks.check_positive),
         "fisher": checks.one_of("distribution", "parameters"),
         "target_entropy_weight": checks.check_fraction,
         "metric": checks.one_of("fisher", "w2"),
@@ -168,6 +174,7 @@ class WPOLoss(SoftCriticLoss):
         velocity_exponent: float = 1 / 3,
         transport: Literal["latent", "action"] = "latent",
         control_variate: bool = False,
+        control_variate_shrinkage: float | None = 1.0,
         fisher: Literal["distribution", "parameters"] = "distribution",
         metric: Literal["fisher", "w2"] = "fisher",
         fisher_samples: int = 128,
@@ -254,6 +261,7 @@ class WPOLoss(SoftCriticLoss):
         self.fisher_samples, self.block_fisher = fisher_samples, block_fisher
         self.damping, self.cg_iterations = damping, cg_iterations
         self.control_variate: Any = bool(control_variate)
+        self.control_variate_shrinkage = control_variate_shrinkage
         self.kl_penalty = None
         if penalised:
             self.kl_penalty = KLPenalty(

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from torchrl_wpo.config.algorithms import NPGConfig
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.runs.environments import RunEnvs
 from torchrl_wpo.trainers.learners.base import Learner
@@ -22,8 +23,11 @@ def summary(cfg: Config, learner: Learner, folder: Path) -> str:
         "device": str(learner.device),
         "precision": "bfloat16" if getattr(update, "bfloat16", False) else "float32",
         "compiled": "yes" if getattr(update, "compiles", False) else "no",
-        "folder": str(folder),
     }
+    if isinstance(algo := cfg.algo, NPGConfig):
+        size = min(algo.batch_size or algo.frames_per_batch, algo.frames_per_batch)
+        rows["updates"] = f"algo.epochs={algo.epochs}, with a natural step for every {size:,} rows"
+    rows["folder"] = str(folder)
     return "\n".join(f"{name:<12} {text}" for name, text in rows.items())
 
 

@@ -12,6 +12,7 @@ from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.config.algorithms import OffPolicyConfig
+from torchrl_wpo.config.natural_recipe import WIDTHS
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs import masks
 from torchrl_wpo.envs.spaces import ObservationField, Spaces
@@ -61,6 +62,11 @@ class WarmStart:
         if isinstance(new, OffPolicyConfig) and new.critic_normalization == "auto":
             assert isinstance(old, OffPolicyConfig)
             new.critic_normalization = old.critic_normalization  # so that the stored critics fit
+        for name, keys in WIDTHS.items():
+            if all(key in cfg.per_env for key in keys):
+                setattr(new, name, getattr(old, name))
+                for key in keys:
+                    del cfg.per_env[key]
         self._agent, self._learner = _State(), _State()
         self.statistics: Statistics = {}
         parts = {"agent": self._agent, "learner": self._learner}

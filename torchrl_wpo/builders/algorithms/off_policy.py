@@ -19,7 +19,7 @@ from torchrl_wpo.builders.custom_networks import has_custom_critic
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.networks import make_encoder
 from torchrl_wpo.builders.replay import make_replay
-from torchrl_wpo.collectors.search import SparseRewardSearch
+from torchrl_wpo.collectors.search import Search, SparseRewardSearch
 from torchrl_wpo.config.algorithms import OffPolicyConfig, WPOConfig
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.earlier_recipe import FirstRewardSearch, TrimmedRange
@@ -98,7 +98,7 @@ class _OffPolicyBuilder:
                 "algo.line_search.enabled=true cannot train an encoder: use network=mlp."
             )
 
-        has_many = agent.actions.dimensions >= algo.many_actions
+        has_many = algo.has_many(agent.actions.dimensions)
         self.normalization: str = algo.critic_normalization
         if has_custom_critic(cfg):
             self.normalization = "none"
@@ -153,7 +153,7 @@ class _OffPolicyBuilder:
         }
         return learner
 
-    def _search(self) -> SparseRewardSearch | None:
+    def _search(self) -> Search | None:
         # A trained policy needs no search, and a mask may forbid an action that is held.
         searches = self.cfg.init_from is None and self.agent.observations.spaces.mask is None
         start, limit = self.algo.warmup_frames, self.algo.search_frames if searches else 0

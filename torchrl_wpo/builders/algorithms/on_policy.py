@@ -1,5 +1,6 @@
 """``algo=npg``, ``algo=trpo`` and ``algo=ppo``, which learn from each batch once."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from torchrl_wpo.config.algorithms import NaturalStepConfig, NPGConfig, PPOConfi
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.config.values import Schema
 from torchrl_wpo.objectives import NPGLoss
+from torchrl_wpo.objectives.surrogate import AUTO_CLIP
 from torchrl_wpo.trainers.learners.on_policy import OnPolicyLearner
 from torchrl_wpo.trainers.steppers.line_search import LineSearchStepper
 from torchrl_wpo.trainers.steppers.update import UpdateStepper
@@ -23,6 +25,7 @@ from torchrl_wpo.trainers.steppers.update import UpdateStepper
 _CHUNK_ROWS = 2**14
 # A divergence is a sum over the action's entries, so one limit moves each of many entries less.
 _KL_PER_ENTRY, _MOST_KL = 0.01, 0.025
+_LEAST_KL = 0.003  # of each of many steps, whose sum the clipping limits
 
 
 def gae_learner(
@@ -44,7 +47,7 @@ def natural_stepper(
     algo: NaturalStepConfig, agent: Agent, critic: Any, options: dict[str, Any], **search: Any
 ) -> LineSearchStepper:
     """The stepper of an ``NPGLoss`` that has the keywords ``options``."""
-    in_chunks = agent.device.type == "cpu" and not agent.memory_size and "regression" not in options
+    in_chunks = agent.device.type == "cpu" and not agent.memory_size and isinstance(algo, NPGConfig)
     return LineSearchStepper(
         NPGLoss(agent.actor(), critic, log_explained_variance=False, **options),
         optimizer=partial(torch.optim.Adam, lr=algo.lr, fused=True),
@@ -61,14 +64,21 @@ def make_npg(cfg: Config, agent: Agent) -> OnPolicyLearner:
     algo, critic = cfg.algo, make_value_network(cfg, agent)
     assert isinstance(algo, NPGConfig)
     options, search = loss_options(algo.loss), algo.line_search.model_dump(exclude={"enabled"})
+    parts = math.ceil(algo.frames_per_batch / (algo.batch_size or algo.frames_per_batch))
+    steps = algo.epochs * parts
     if options["max_kl"] == "auto":
-        options["max_kl"] = min(_KL_PER_ENTRY * agent.actions.entries, _MOST_KL)
+        whole = min(_KL_PER_ENTRY * agent.actions.entries, _MOST_KL)
+        options["max_kl"] = max(whole / steps, _LEAST_KL)
+    if steps > 1:  # nothing else keeps the later steps near the policy that acted
+        options["clip_epsilon"] = AUTO_CLIP
     search["backtrack"] = algo.line_search.enabled
     update = natural_stepper(
         algo, agent, critic, options, critic_batch_size=algo.critic_batch_size, **search
     )
+    update.growth **= 1 / steps  # the schedule counts batches
     recent_share = 0 if agent.memory_size else algo.recent_share  # a state alone has no memory
-    learner = gae_learner(cfg, agent, update, critic, recent_share=recent_share)
+    passes = {"epochs": algo.epochs, "minibatches": parts}
+    learner = gae_learner(cfg, agent, update, critic, recent_share=recent_share, **passes)
     learner.chosen = {"loss": {"max_kl": options["max_kl"]}}
     return learner
 

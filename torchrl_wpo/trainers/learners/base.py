@@ -9,7 +9,7 @@ from torchrl.trainers import OptimizationStepper
 
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.collectors.explorer import CHOICE
-from torchrl_wpo.collectors.search import SparseRewardSearch
+from torchrl_wpo.collectors.search import Search
 from torchrl_wpo.trainers.steppers.update import UpdateStepper
 
 
@@ -38,7 +38,7 @@ class Learner(OptimizationStepper):
     n_steps = 1
     averaging_steps = 0
     reads_log_prob = False
-    search: SparseRewardSearch | None = None
+    search: Search | None = None
 
     def __init__(self, agent: Agent, update: Any, **parts: Any) -> None:
         self.agent, self.update, self.loss = agent, update, update.loss

@@ -15,7 +15,7 @@ from torchrl_wpo.agent.actions import squash_slope
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.collectors.collector import transitions_in
 from torchrl_wpo.collectors.explorer import CHOICE
-from torchrl_wpo.collectors.search import SparseRewardSearch
+from torchrl_wpo.collectors.search import Search, SparseRewardSearch
 from torchrl_wpo.data.images import ReplayImages
 from torchrl_wpo.data.replay import Replay
 from torchrl_wpo.data.sequences import SequenceSampler
@@ -110,7 +110,7 @@ class OffPolicyLearner(Learner):
         action_repeat: int,
         averaging_steps: int,
         images: ReplayImages | None = None,
-        search: SparseRewardSearch | None = None,
+        search: Search | None = None,
         chooses_ensemble: bool = False,
         critic_encoder: nn.Module | None = None,
     ) -> None:
@@ -187,15 +187,13 @@ class OffPolicyLearner(Learner):
             return self.normalized(rows).reshape(shape).unbind(0)
         return map(self.normalized, map(self.images.unpack, rows.reshape(shape).unbind(0)))
 
-    def _follow_search(self, search: SparseRewardSearch, rows: TensorDictBase, frames: int) -> None:
+    def _follow_search(self, search: Search, rows: TensorDictBase, frames: int) -> None:
         actions, was_active = self.agent.actions, bool(search.active)
         vectors = [rows[CHOICE].reshape(len(rows), -1)[:, : actions.dimensions]]
         if actions.dimensions:
             vectors.append(actions(rows[CHOICE].to(self.device)).flatten(1).to(vectors[0].device))
         collected = range(frames - len(rows) * self._repeat, frames)
         search.update(rows["next", "reward"], vectors, rows["next", "terminated"], collected)
-        if isinstance(self.reward_scaler, ReturnRange):
-            self.reward_scaler.counts_outliers = search.has_seen_few_payments
         if search.active and not was_active:
             self.announce(f"Rewards are rare, so from frame {frames:,} random actions search.")
         elif was_active and not search.active:
@@ -207,10 +205,12 @@ class OffPolicyLearner(Learner):
             self.release()
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
-        rows = transitions_in(sub_batch, sub_batch)
-        searched = self.search is not None and bool(self.search.active)
-        if self.search is not None and len(rows):
-            self._follow_search(self.search, rows, trainer.collected_frames)
+        rows, search = transitions_in(sub_batch, sub_batch), self.search
+        searched = search is not None and bool(search.active)
+        if search is not None and not search.is_over and len(rows):
+            self._follow_search(search, rows, trainer.collected_frames)
+        if isinstance(search, SparseRewardSearch) and isinstance(self.reward_scaler, ReturnRange):
+            self.reward_scaler.counts_outliers = search.has_seen_few_payments
         self._choose_ensemble(rows["next", "terminated"])
         self.store(sub_batch)
         if (stretched := self.agent.actions.stretched) is not None:

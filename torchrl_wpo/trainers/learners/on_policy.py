@@ -1,5 +1,6 @@
 """Learning from each batch once: NPG, TRPO, PPO and the log-linear algorithms."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -36,8 +37,9 @@ class OnPolicyLearner(Learner):
             Hasselt et al.). A critic that must itself reach a far mean saturates on its way there.
         recent_share: the loss also gets this many rows of earlier batches for each new one. They
             have no advantage, and the critic's own values. See :class:`RecentStates`.
-        epochs: the passes over each batch, if it is split.
-        batch_size: the rows of each update. With ``None``, one update takes the whole batch.
+        epochs: the passes over each batch.
+        batch_size: the rows of each update. Any that are left over wait for another pass.
+        minibatches: with no ``batch_size``, a pass splits all the rows among this many updates.
         sequence_length: the most steps through which a gradient flows, if there is memory.
     """
 
@@ -55,12 +57,14 @@ class OnPolicyLearner(Learner):
         recent_share: float = 0,
         epochs: int = 1,
         batch_size: int | None = None,
+        minibatches: int = 1,
         sequence_length: int = 1,
     ) -> None:
         self._returns = Normalizer(1)
         super().__init__(agent, update, returns=self._returns)
         self._returns.to(self.device)
         self._value, self._epochs, self._batch_size = critic.module, epochs, batch_size
+        self._minibatches = minibatches
         self._sequence_length, self._value_head = sequence_length, value_head
         # The unfinished episodes, and their memories.
         self._carried: tuple[Tensor, Tensor] | None = None
@@ -166,17 +170,19 @@ class OnPolicyLearner(Learner):
             rows = self._with_earlier(rows, self._recent.rows)
             keys = [key for view in self.agent.views for key in view.keys]
             self._recent.add(new.select("action", *keys), sub_batch.shape[-1])
-        if self._batch_size is not None:
-            size = min(max(self._batch_size // rows[0].numel(), 1), len(rows))
-            outputs = []
-            for _ in range(self._epochs):
-                order = torch.randperm(len(rows), device=self.device)[: len(rows) // size * size]
-                outputs += [self.update(rows[index]) for index in order.view(-1, size)]
-            out = mean_of(outputs)
-        else:
-            out = self.update(rows)
+        outputs = [self.update(x) for _ in range(self._epochs) for x in self._split(rows)]
         self.observe(new)  # only now, so that the batch was on-policy
-        return out
+        return mean_of(outputs)
+
+    def _split(self, rows: TensorDictBase) -> Iterable[TensorDictBase]:
+        if self._batch_size is None:
+            if self._minibatches == 1:
+                return [rows]
+            order = torch.randperm(len(rows), device=self.device)
+            return (rows[index] for index in order.tensor_split(min(self._minibatches, len(rows))))
+        size = min(max(self._batch_size // rows[0].numel(), 1), len(rows))
+        order = torch.randperm(len(rows), device=self.device)[: len(rows) // size * size]
+        return (rows[index] for index in order.view(-1, size))
 
 
 class CriticFreeLearner(Learner):
