@@ -1,51 +1,58 @@
-"""The variance of the actor's gradient under each estimator, on the critic of a trained WPO run.
+"""The variance of the actor's gradient under each estimator, on the critics of trained WPO runs.
 
-python benchmarks/estimators.py RUN_DIR
+python benchmarks/estimators.py RUN_DIR ...
+
+A figure is the variance from the actions, over that of 20 plain samples.
 """
 
 import sys
-from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import torch
 from timing import report
 
-from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.runs.run import Run
 from torchrl_wpo.runs.saved_run import SavedRun
 
-folder = SavedRun(sys.argv[1])
-run = Run(folder.read_config(), folder)
-learner, loss, weights = run.learner, run.learner.loss, list(run.agent.network.parameters())
-torch.manual_seed(0)
-batches = [learner.normalized(learner.replay.sample(128)) for _ in range(130)]
-warm_up, batches = batches[:30], batches[30:]
+SAMPLES, WARM_UP, BATCHES, DRAWS = (20, 8), 10, 30, 3
 
 
-def variances(actor_loss: Callable[[Any], Any]) -> dict[str, float]:
+def variances(loss: Any, weights: list[torch.Tensor], batches: list[Any]) -> tuple[float, float]:
+    """The variance from the actions, and with the choice of states too."""
+
     def gradient(batch: Any) -> torch.Tensor:
-        parts = torch.autograd.grad(actor_loss(batch)[0], weights)
+        parts = torch.autograd.grad(loss.actor_loss(batch)[0], weights)
         return torch.cat([part.flatten() for part in parts])
 
     torch.manual_seed(0)
-    for batch in warm_up:  # fits the control variate
+    for batch in batches[:WARM_UP]:  # fits the control variate's pooled coefficient
         gradient(batch)
-    draws = torch.stack([torch.stack([gradient(batch) for _ in range(3)]) for batch in batches])
-    return {
-        "from the actions": round(float(draws.var(1).mean(0).sum()), 2),
-        "with the choice of states": round(float(draws.var(0).mean(0).sum()), 2),
-    }
+    draws = [torch.stack([gradient(batch) for _ in range(DRAWS)]) for batch in batches[WARM_UP:]]
+    within, whole = (float(torch.stack(draws).var(dim).mean(0).sum()) for dim in (1, 0))
+    return within, whole
 
 
-results = {"SAC, 1 sample": variances(lambda batch: SoftCriticLoss.actor_loss(loss, batch))}
-for samples, pairs in ((1, False), (2, False), (2, True), (4, False), (4, True)):
-    for corrected in (False, True):
-        loss.num_samples, loss.antithetic = samples, pairs
-        loss.control_variate = corrected
-        name = "WPO, 1 sample" if samples == 1 else f"WPO, {samples} samples"
+def measure(folder: SavedRun) -> tuple[str, dict[str, float]]:
+    run = Run(folder.read_config(), folder)
+    learner, loss, weights = run.learner, run.learner.loss, list(run.agent.network.parameters())
+    torch.manual_seed(0)
+    batches = [learner.normalized(learner.replay.sample(128)) for _ in range(WARM_UP + BATCHES)]
+    found = {}
+    for samples, pairs, corrected in product(SAMPLES, (False, True), (False, True)):
+        loss.control_variate = False  # which forgets the last arm's moments
+        loss.num_samples, loss.antithetic, loss.control_variate = samples, pairs, corrected
+        name = f"{samples} samples"
         if pairs:
             name += ", antithetic"
         if corrected:
             name += ", control variate"
-        results[name] = variances(loss.actor_loss)
-report("estimators", results)
+        found[name] = variances(loss, weights, batches)
+    plain, whole = found["20 samples"]
+    shares = {name: round(within / plain, 2) for name, (within, _) in found.items()}
+    shares["20 samples, with the choice of states"] = round(whole / plain)
+    return run.cfg.env.name, shares
+
+
+if __name__ == "__main__":
+    report("estimators", dict(measure(SavedRun(path)) for path in sys.argv[1:]))

@@ -26,19 +26,51 @@ frozen_lake:
 
 trpo:
   seeds: 3
-  overrides: algo.center_values=false algo.recent_share=0
+  overrides: algo.center_values=false algo.recent_share=0 algo.epochs=1
   arms:
     trpo:
       envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4, Humanoid-v4]
       overrides: algo=trpo total_frames=1000000 eval.interval=50000
     npg: {envs: [HalfCheetah-v4], overrides: algo=npg total_frames=1000000 eval.interval=50000}
 
+# PPO has the minibatches of its paper, and not its default of 100 rows.
 trpo_short:
   seeds: 3
   arms:
     trpo:
-      envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4]
+      envs: &on_policy [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4]
       overrides: algo=trpo total_frames=300000 eval.interval=50000
+    ppo:
+      envs: *on_policy
+      overrides: algo=ppo total_frames=300000 eval.interval=50000 algo.batch_size=64
+    exact steps on minibatches:
+      envs: *on_policy
+      overrides: >-
+        algo=trpo total_frames=300000 eval.interval=50000 algo.epochs=4 algo.batch_size=500
+        algo.critic_steps=3 algo.loss.regression=npg algo.loss.max_kl=0.003
+        algo.line_search.enabled=false algo.frames_per_batch=2000 algo.actor_hidden=[64,64]
+        algo.critic_hidden=[64,64] algo.lr=0.003 algo.gae_lambda=0.97 algo.recent_share=0.5
+
+# The recipe for many actions, on tasks that have few.
+epochs:
+  seeds: 1
+  arms:
+    trpo, 4 epochs:
+      envs: [Ant-v4, HalfCheetah-v4, Walker2d-v4, Hopper-v4]
+      overrides: algo=trpo total_frames=1000000 eval.interval=200000 algo.epochs=4
+
+# With 17 actions, TRPO and NPG take many steps on each batch by default.
+humanoid:
+  seeds: 2
+  overrides: eval.interval=200000
+  arms:
+    trpo: {envs: [Humanoid-v4], overrides: algo=trpo total_frames=3000000}
+    npg: {envs: [Humanoid-v4], overrides: algo=npg total_frames=1600000}
+    ppo:
+      envs: [Humanoid-v4]
+      overrides: >-
+        algo=ppo total_frames=1200000 algo.frames_per_batch=2000 algo.batch_size=64 algo.lr=0.0001
+        algo.actor_hidden=[256,256] algo.critic_hidden=[256,256]
 
 mujoco:
   seeds: 3
@@ -112,3 +144,59 @@ peaks:
     sac: {envs: &peaks ["benchmarks.peaks:Peaks-v0"], overrides: algo=sac}
     wpo mixture: {envs: *peaks, overrides: policy=mixture}
     wpo mixture reweight: {envs: *peaks, overrides: policy=mixture algo.loss.reweight=1}
+
+# WPO as Pfau et al. ran it. The default has as many frames in the suites above.
+paper:
+  seeds: 1
+  overrides: preset=paper
+  arms:
+    preset=paper: {envs: [Pendulum-v1], overrides: ""}
+    preset=paper, longer:
+      envs: [Hopper-v4]
+      overrides: total_frames=40000
+    preset=paper, repeated:
+      envs: [dm_control/cartpole-swingup]
+      overrides: total_frames=40000 env.action_repeat=2
+    few samples:
+      envs: [Hopper-v4]
+      overrides: >-
+        total_frames=40000 eval.interval=4000 algo.loss.bootstrap=mean algo.loss.bootstrap_samples=1
+        algo.loss.num_samples=2
+    few samples, four times the updates:
+      envs: [Hopper-v4]
+      overrides: >-
+        total_frames=40000 eval.interval=4000 algo.updates_per_step=1 algo.loss.bootstrap=mean
+        algo.loss.bootstrap_samples=1 algo.loss.num_samples=2
+
+# Does the control variate let fewer samples do? Only the named keys differ.
+paper_samples:
+  seeds: 3
+  overrides: preset=paper total_frames=6000 eval.interval=500
+  arms:
+    20 samples: {envs: [Pendulum-v1], overrides: algo.loss.control_variate=false}
+    8 samples:
+      envs: [Pendulum-v1]
+      overrides: algo.loss.num_samples=8 algo.loss.control_variate=false
+    8 samples, control variate:
+      envs: [Pendulum-v1]
+      overrides: algo.loss.num_samples=8 algo.loss.control_variate=true
+
+# Hybrid actions, on the task of Masson et al. It needs hybrid-platform.
+platform:
+  seeds: 5
+  overrides: total_frames=5000 eval.interval=1000 eval.episodes=30
+  arms:
+    wpo: {envs: &platform ["gym_platform:Platform-v0"], overrides: ""}
+    sac, choice as scores:
+      envs: *platform
+      overrides: algo=sac env.wrappers=[benchmarks.choice_as_scores.ChoiceAsScores]
+
+# A maze with loops, and so with several routes to a goal. It needs gymnasium-robotics.
+maze:
+  seeds: 5
+  overrides: total_frames=90000 env.action_repeat=10 eval.interval=30000 eval.episodes=30
+  arms:
+    wpo, mixture:
+      envs: &maze ["gymnasium_robotics:PointMaze_MediumDense-v3"]
+      overrides: policy=mixture
+    sac: {envs: *maze, overrides: algo=sac}

@@ -30,8 +30,9 @@ def arms(suite: str) -> dict[tuple[str, str], list[Row]]:
 
 
 def with_mean(values: list[float]) -> str:
-    each = ", ".join(f"{value:.0f}" for value in values)
-    return each if len(values) == 1 else f"**{mean(values):.0f}** ({each})"
+    digits = 2 if max(map(abs, values)) < 10 else 0
+    each = ", ".join(f"{value:.{digits}f}" for value in values)
+    return each if len(values) == 1 else f"**{mean(values):.{digits}f}** ({each})"
 
 
 def learning_rows(suite: str) -> Iterator[Row]:
@@ -82,11 +83,22 @@ def time_rows(suite: str) -> Iterator[Row]:
         }
 
 
+def script_rows(suite: str) -> Iterator[Row]:
+    rows: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for run in read_results(HERE / "results" / f"{suite}.jsonl"):
+        column = "With `NPGLoss`" if run["loss"] == "NPGLoss" else "With its own loss"
+        rows[run["script"].upper()][column].append(run["return"])
+    for script, columns in rows.items():
+        yield {"Script": script, **{name: with_mean(x) for name, x in columns.items()}}
+
+
 def table(suites: list[str]) -> str:
     special = {
         "mujoco": score_rows,
         "dm_control": score_rows,
         "discrete": area_rows,
+        "paper_samples": area_rows,
+        "swapped_scripts": script_rows,
         "time_to_return": time_rows,
     }
     rows = [row for suite in suites for row in special.get(suite, learning_rows)(suite)]
