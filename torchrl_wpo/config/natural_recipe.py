@@ -11,9 +11,9 @@ _FISHER_ROWS = 4000
 # Whoever sets one of these, and not the epochs, has tuned a batch's one step.
 _OF_ONE_STEP = ("algo.frames_per_batch", "algo.critic_steps", "algo.loss.fisher_fraction")
 WIDTHS = {name: [f"algo.{name}.0", f"algo.{name}.1"] for name in ("actor_hidden", "critic_hidden")}
+_ALL_WIDTHS = (*WIDTHS["actor_hidden"], *WIDTHS["critic_hidden"])
 FOLLOW_THE_EPOCHS = (
-    *WIDTHS["actor_hidden"],
-    *WIDTHS["critic_hidden"],
+    *_ALL_WIDTHS,
     "algo.lr",
     "algo.gae_lambda",
     "algo.critic_steps",
@@ -34,7 +34,6 @@ def natural_recipe(cfg: Config, least_batch: int, dimensions: int) -> dict[str, 
     rows = min(algo.batch_size or batch, algo.frames_per_batch)
     fraction = 1 if algo.loss.regression else min(1, _FISHER_ROWS / rows)  # that fits every row
     minibatch = max(100, math.ceil(algo.frames_per_batch / _MINIBATCHES))
-    widths = [*WIDTHS["actor_hidden"], *WIDTHS["critic_hidden"]]
     return {
         "algo.epochs": (
             _EPOCHS if dimensions >= _MANY_ACTIONS and is_measured and not is_tuned else 1
@@ -42,7 +41,7 @@ def natural_recipe(cfg: Config, least_batch: int, dimensions: int) -> dict[str, 
         "algo.frames_per_batch": batch,
         "algo.batch_size": minibatch if has_epochs else None,
         "algo.loss.fisher_fraction": fraction,
-        **dict.fromkeys(widths, 256 if has_epochs else 64),
+        **dict.fromkeys(_ALL_WIDTHS, 256 if has_epochs else 64),
         "algo.lr": 1e-3 if has_epochs else 3e-3,
         "algo.gae_lambda": 0.95 if has_epochs else 0.97,
         "algo.critic_steps": 2 if is_split else 20,

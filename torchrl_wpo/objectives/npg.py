@@ -203,7 +203,8 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         clip = self.chosen_clip() if self.in_stepper else self.clip_epsilon
         surrogate = self._surrogate(tensordict, clip, update_norm=True)
         actor, batch_weights = DeterministicActor(self, surrogate.batch), surrogate.batch_weights
-        take_step = self._log_linear_step if self._log_linear else self._natural_step
+        fit = self._log_linear_step if self._log_linear else self._regression_step
+        take_step = self._natural_step if self.regression is None else fit
         wants_step = torch.is_grad_enabled()
         with actor.active(), torch.no_grad():
             policy = actor.policy().over(batch_weights.shape)
@@ -236,8 +237,6 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         φ is the parameters of the policy's distribution, and ``J = ∂φ/∂θ``. The Fisher matrix over
         the weights is ``F = JᵀFφJ``. Both it and the gradient are means over the states.
         """
-        if self.regression is not None:
-            return self._regression_step(surrogate, space)
         per_state, terms = surrogate.gradient(space.policy)  # ∇φ of A·π/π_old + β·entropy
 
         def solve(space: WeightSpace) -> Tensor:
