@@ -188,6 +188,15 @@ def test_a_sum_scales_a_step_that_no_kl_sizes(kind):
     assert_near(steps[1], 20 * steps[0], 1e-5)
 
 
+@pytest.mark.parametrize("clip_epsilon", [0, 0.0, (0, 0.2), (0.2, 0)])
+def test_a_range_may_be_empty_on_either_side(clip_epsilon):
+    ours = npg(max_kl=None, damping=1e6, clip_epsilon=clip_epsilon)
+    actor, batch = ours.actor_network, stale_batch(ours.actor_network)
+    expected = ClipPPOLoss(actor, ours.critic_network, clip_epsilon=clip_epsilon)(batch)
+    gradient = backward_step(expected["loss_objective"] + expected["loss_entropy"], actor)
+    assert_near(1e6 * backward_step(ours(batch)["loss_objective"], actor), gradient, 1e-4)
+
+
 @pytest.mark.parametrize("clip_epsilon", [None, 0.2])
 def test_a_ppo_loop_stays_near_the_batch_or_is_told_how_to(clip_epsilon):
     loss = npg(clip_epsilon=clip_epsilon, cg_iterations=2)

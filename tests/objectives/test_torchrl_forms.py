@@ -187,6 +187,18 @@ def test_both_versions_of_sac(options, has_value_network):
     assert_near(*steps, 1e-5)
 
 
+def test_a_value_network_that_writes_under_its_own_key():
+    value = ValueOperator(nn.Linear(3, 1), out_keys=["worth"])
+    actor, batch = family_actor("tanh"), transitions(8)
+    theirs, ours = (kind(actor, mlp_critic(), value) for kind in (SACLoss, WPOLoss))
+    ours.load_state_dict(theirs.state_dict())
+    for loss in (theirs, ours):
+        loss.set_keys(value="worth")
+    found, expected = (seeded(loss, batch.clone()) for loss in (ours, theirs))
+    torch.testing.assert_close(found["loss_qvalue"], expected["loss_qvalue"])
+    assert found["loss_value"] > 0
+
+
 def test_a_value_network_serves_a_policy_that_sac_cannot_train():
     value = ValueOperator(nn.Linear(3, 1))
     loss = WPOLoss(family_actor("mixture"), mlp_critic(), value, fisher="parameters")

@@ -14,6 +14,7 @@ from torchrl_wpo._torch.autodiff import gradient_of, with_backward_inside
 from torchrl_wpo._torch.contexts import bound, without_autocast
 from torchrl_wpo.geometry.shapes import align, at_least_float32
 from torchrl_wpo.objectives import choices
+from torchrl_wpo.objectives.adapters.buffers import copy_into_loss
 from torchrl_wpo.objectives.adapters.chunks import map_chunks
 from torchrl_wpo.objectives.adapters.deterministic import deterministic_mode
 from torchrl_wpo.objectives.adapters.tensor_modes import Widen, may_meet_half
@@ -40,6 +41,7 @@ class Critics:
     ) -> None:
         self.policy, self.states = policy, policy.states if states is None else states
         self._loss, self._network = loss, loss.qvalue_network
+        copy_into_loss(loss)
         self._key = loss.tensor_keys.state_action_value
         self._gives_table = policy.has_discrete and choices.gives_table(self._network, policy)
         if self._gives_table and self._key not in self._network.out_keys:

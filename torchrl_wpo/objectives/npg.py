@@ -152,8 +152,8 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
     ) -> None:
         checks.optional(checks.check_positive)(max_kl=max_kl)
         clip = clip_range(clip_epsilon)
-        if not (clip > 0).all():
-            raise ValueError(f"clip_epsilon must be above 0, got {clip_epsilon!r}.")
+        if not (clip >= 0).all():
+            raise ValueError(f"clip_epsilon must be 0 or more, got {clip_epsilon!r}.")
         if isinstance(clip_value, bool):
             widest = AUTO_CLIP if clip_epsilon is None else float(clip.max())
             clip_value = widest if clip_value else None

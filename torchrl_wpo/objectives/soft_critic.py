@@ -14,6 +14,12 @@ from torchrl_wpo._checks import Check, CheckedSettings, check_count, one_of
 from torchrl_wpo._torch.contexts import bound, one_at_a_time, without_autocast
 from torchrl_wpo.objectives import loading
 from torchrl_wpo.objectives.actor import Actor
+from torchrl_wpo.objectives.adapters.buffers import (
+    copy_from_loss,
+    copy_into_loss,
+    followed_buffers,
+    normalises_the_batch,
+)
 from torchrl_wpo.objectives.adapters.chunks import has_memory
 from torchrl_wpo.objectives.batch_weights import BatchWeights
 from torchrl_wpo.objectives.choices import Choices, as_stored, gives_table
@@ -25,12 +31,6 @@ from torchrl_wpo.objectives.keys import require_keys, require_shape
 from torchrl_wpo.objectives.policy import FactoredPolicy, Samples
 from torchrl_wpo.objectives.temperature import OptionalEntropyLoss
 from torchrl_wpo.objectives.transitions import MultiStepRows, next_states
-
-
-def _normalises_the_batch(layer: nn.Module) -> bool:
-    """Know such a layer by the name that torch, TorchRL and most users give to its mean."""
-    is_per_sample = isinstance(layer, nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d)
-    return hasattr(layer, "running_mean") and not is_per_sample
 
 
 class SoftCriticLoss(CheckedSettings, OptionalEntropyLoss):
@@ -93,12 +93,17 @@ class SoftCriticLoss(CheckedSettings, OptionalEntropyLoss):
         # A weight that is shared with the actor is stored as plain data, and is no statistic.
         own = TensorDict.from_module(self.qvalue_network).items(True, True)
         self._statistics = [key for key, value in own if not isinstance(value, nn.Parameter)]
-        self.make_value_estimator()  # SACLoss waits for the first call, which may be compiled
+        self._followed = followed_buffers(actor_network, qvalue_network)
+        self.register_state_dict_pre_hook(copy_into_loss)
+        self.register_load_state_dict_post_hook(copy_from_loss)
+        # SACLoss waits for the first call, which may be compiled, and so for any set_keys.
+        if not self._has_value_network or self.tensor_keys.value in self.value_network.out_keys:
+            self.make_value_estimator()
         self.register_load_state_dict_pre_hook(loading.accept_sac_state)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "joint_batch" and value == "auto":
-            value = any(map(_normalises_the_batch, self.qvalue_network.modules()))
+            value = any(map(normalises_the_batch, self.qvalue_network.modules()))
         if name == "critic_objective":
             if value is not None and self._has_value_network:
                 raise ValueError("A critic_objective needs the target from Q: drop value_network.")
