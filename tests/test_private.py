@@ -17,7 +17,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torchrl.checkpoint import Checkpoint
 from torchrl.collectors import Collector, MultiAsyncCollector
-from torchrl.envs import EnvBase, GymEnv, PendulumEnv, StepCounter, TransformedEnv
+from torchrl.envs import EnvBase, GymEnv, PendulumEnv, SerialEnv, StepCounter, TransformedEnv
 from torchrl.modules import MaskedCategorical, PercentileValueNorm, ValueOperator
 from torchrl.objectives import PPOLoss, SACLoss, SoftUpdate
 from torchrl.weight_update import SharedMemWeightSyncScheme
@@ -296,6 +296,29 @@ def test_wrapped_by_and_the_name_of_the_inner_step():
     env = GymEnv("Pendulum-v1")
     assert _private.wrapped_by(env).spec.id == "Pendulum-v1"
     assert "reward" in getattr(env, _private.STEP)(env.rand_action(env.reset()))
+
+
+def test_copies_of():
+    env = SerialEnv(2, PendulumEnv)
+    env.reset()
+    assert list(map(type, _private.copies_of(env))) == [PendulumEnv] * 2
+
+
+def test_the_state_the_limit_and_the_cache_of_jax_wrappers():
+    jax_envs = pytest.importorskip("jax_envs", exc_type=ImportError)
+    env = jax_envs.playground()
+    assert _private.playground_state(env) is None
+    env.reset()
+    start = _private.playground_state(env)
+    first = env.rand_step()["next", "reward"]
+    _private.set_playground_state(env, start)
+    assert torch.equal(env.rand_step()["next", "reward"], first)
+    assert _private.jax_time_limit(env) == jax_envs.LIMIT
+
+    env = jax_envs.brax()
+    env.clear_cache = lambda: pytest.fail("It would compile again.")
+    _private.keep_compiled(env)
+    env.rollout(21, break_when_any_done=False)
 
 
 def test_time_limit_of():

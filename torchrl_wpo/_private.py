@@ -161,6 +161,32 @@ def wrapped_by(env: Any) -> Any:
     return env._env
 
 
+def playground_state(env: Any) -> Any:
+    """Return the JAX state of a ``MujocoPlaygroundWrapper``'s copies. A reset first sets it."""
+    return env._current_state
+
+
+def set_playground_state(env: Any, state: Any) -> None:
+    env._current_state = state
+
+
+def jax_time_limit(env: Any) -> int | None:
+    """Return the steps that Brax's ``EpisodeWrapper`` or a Playground task's config allows."""
+    config = getattr(env._env, "_config", None)
+    return getattr(env._env, "episode_length", None) or getattr(config, "episode_length", None)
+
+
+def keep_compiled(env: Any) -> None:
+    """Stop a ``BraxWrapper`` from clearing JAX's caches, and so compiling, every 20 steps."""
+    if not env.requires_grad:
+        env._cache_clear_frequency = False
+
+
+def copies_of(env: Any) -> list[Any]:
+    """Return the environments of a ``SerialEnv`` that has been started."""
+    return env._envs
+
+
 def forget_last_step(transform: Any) -> None:
     """Make a ``VecGymEnvTransform`` forget which copies its latest step ended."""
     transform._memo.clear()

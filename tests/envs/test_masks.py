@@ -12,6 +12,7 @@ from folders import metric, replay
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from torch.utils._pytree import tree_leaves, tree_map
+from torchrl.envs import GymWrapper, SerialEnv
 
 from torchrl_wpo import RunError, fit, load
 
@@ -176,3 +177,33 @@ def test_taxi_keeps_its_optimality_gap_and_looks_its_mask_up(tmp_path):
     actions = load(tmp_path).predict(states)
     assert masks[states, actions].all()
     assert np.array_equal(actions, result.policy.predict(states, action_masks=masks))
+
+
+class LateMask(gym.Env):
+    """Only its steps give a mask."""
+
+    observation_space, action_space = box(), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), 1.0, False, True, {"action_mask": np.int8([1, 0, 1])}
+
+
+@pytest.mark.parametrize("algo", [TINY, TINY_TRPO], ids=["wpo", "trpo"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        LateMask,
+        lambda: GymWrapper(LateMask()),
+        lambda: SerialEnv(2, lambda: GymWrapper(LateMask())),
+        lambda: gym.vector.SyncVectorEnv([LateMask] * 2),
+        lambda: GymWrapper(
+            gym.vector.SyncVectorEnv([LateMask] * 2, autoreset_mode=AutoresetMode.DISABLED)
+        ),
+    ],
+)
+def test_a_mask_that_the_reset_does_not_give_is_refused(make, algo, tmp_path):
+    with pytest.raises(RunError, match="A step's info holds an action mask"):
+        fit(make, *algo, folder=tmp_path)

@@ -12,7 +12,14 @@ from commands import NO_UPDATES, TINY, TINY_ON_POLICY, TINY_TRPO
 from counting import COPIES, COUNTERS, ROUTES, length_of
 from folders import chosen, metric, replay, saved
 from gymnasium.vector import AutoresetMode
-from torchrl.envs import MultiThreadedEnv, StepCounter, TransformedEnv, VmasEnv
+from torchrl.envs import (
+    GymWrapper,
+    MultiThreadedEnv,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    VmasEnv,
+)
 from torchrl.envs.libs.gym import convert_box_spec, register_gym_spec_conversion
 from torchrl.objectives import ClipPPOLoss
 
@@ -28,7 +35,7 @@ def fresh(monkeypatch):
     counting.install_isaac_lab(monkeypatch)
 
 
-def assert_counted(rows, together, gives_last):
+def assert_counted(rows, together, gives_last, bootstraps=False):
     seen, after = rows["observation"], rows["next"]
     copy, episode, time = seen.unbind(-1)
     done = time + 1 == length_of(copy, episode, together)
@@ -36,7 +43,7 @@ def assert_counted(rows, together, gives_last):
     assert len(copy.unique()) == COPIES
     assert torch.equal(after["reward"][:, 0], time + 1)
     assert torch.equal(after["done"][:, 0], done)
-    assert torch.equal(after["terminated"][:, 0], done & (episode % 2 == 1))
+    assert torch.equal(after["terminated"][:, 0], done & (episode % 2 == 1) & (not bootstraps))
     assert torch.equal(after["observation"], later.where(gives_last | ~done[:, None], seen))
 
 
@@ -47,11 +54,11 @@ def test_each_step_is_stored_once_and_each_episode_is_reset_once(route, together
     options = ["eval.share_env=false", "env.info=[time]"]
     result = fit(lambda: make(together), *RAW, *options, folder=tmp_path)
     rows = replay(tmp_path)
-    assert_counted(rows, together, gives_last)
+    assert_counted(rows, together, gives_last, bootstraps="ManiSkill" in route)
     assert len(rows) == result.frames
 
     ends = rows["next"][rows["next", "done"][:, 0]]
-    length, success = ends["reward"], ends["terminated"].float()
+    length, success = ends["reward"], ends["observation"][:, 1] % 2
     expected = {"episode_length": length, "time": length, "success": success}
     for name, values in (expected | {"return": length * (length + 1) / 2}).items():
         assert metric(tmp_path, f"train/{name}")[-1][1] == pytest.approx(values.mean().item())
@@ -80,6 +87,26 @@ def test_an_evaluation_in_the_same_simulator_scores_every_copy_and_joins_no_epis
     assert {value for _, value in metric(tmp_path, "eval/return_std")} != {0}
     assert len(result.policy.evaluate(make(False))) == COPIES
     assert result.policy.evaluate(make(False), episodes=3).tolist() == [1, 3, 6]
+
+
+@pytest.mark.parametrize("kind", [counting.ManiSkillLike, counting.ManiSkillVectorLike])
+@pytest.mark.parametrize(("sign", "succeeds"), [(1, False), (-1, True)])
+def test_maniskill_still_terminates_at_a_failure_or_a_cost(kind, sign, succeeds, tmp_path):
+    class Task(kind):
+        def step(self, action):
+            observation, reward, *flags, info = super().step(action)
+            return observation, sign * reward, *flags, info | {"success": flags[0] & succeeds}
+
+    fit(lambda: Task(False), *RAW, folder=tmp_path)
+    after = replay(tmp_path)["next"]
+    is_odd = after["observation"][:, 1:2] % 2 == 1
+    assert torch.equal(after["terminated"], after["done"] & is_odd)
+
+
+def test_gymnasium_tasks_in_torchrls_serial_env_report_their_info(tmp_path):
+    env = SerialEnv(2, lambda: GymWrapper(counting.Single(True, 0)))
+    assert fit(env, *RAW, "env.info=[time]", folder=tmp_path).metrics["eval/time"] == 3
+    assert 0 < metric(tmp_path, "train/success")[-1][1] < 1
 
 
 def test_workers_step_simulators_of_their_own(quick_workers, tmp_path):
@@ -176,7 +203,7 @@ def test_envpools_largest_integer_is_no_time_limit(tmp_path):
         "eval.max_steps=auto",
         folder=tmp_path,
     )
-    assert chosen(tmp_path)["eval"]["max_steps"] == 10_000
+    assert chosen(tmp_path)["eval"]["max_steps"] == 1000
 
 
 def test_a_step_counter_still_resets_a_simulator_that_would_go_on(tmp_path):

@@ -1,5 +1,6 @@
 """Making one environment, or a batch of copies, from the config."""
 
+import copy
 import difflib
 import inspect
 import sys
@@ -60,7 +61,7 @@ def make_base_env(cfg: EnvConfig, **kwargs: Any) -> gym.Env | EnvBase:
         )
     kwargs = {**cfg.kwargs, **kwargs}
     try:
-        env = _make(cfg, kwargs)
+        env = _make(cfg, copy.deepcopy(kwargs))  # a task may change what it is given
     except gym.error.DependencyNotInstalled as error:
         if "mujoco" in str(error).lower():
             require_extra("mujoco", "mujoco", cfg.title)

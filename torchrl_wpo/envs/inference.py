@@ -1,8 +1,9 @@
 """Deciding what a new run's policy reads and gives, from its environment."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import gymnasium as gym
@@ -21,7 +22,9 @@ _log = logging.getLogger(__name__)
 # Values further than this factor from 1 could overflow or vanish in float32.
 _EXTREME = 1e18
 _BRIGHTEST = (0.5, 1, 255)
-_ACTOR_GROUPS, _CRITIC_GROUP = ("actor", "policy"), "critic"  # as mjlab and Isaac Lab name them
+# The actor's group and the critic's, as mjlab, Isaac Lab and MuJoCo Playground name them.
+_GROUPS = (("actor", "critic"), ("policy", "critic"), ("state", "privileged_state"))
+_SAFE_ORIGIN = 1e3  # float32 keeps the small changes of a value that is this far from its origin
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ def time_limit(env: Any) -> int | None:
 
 
 def infer_spaces(env: Any, options: ObservationOptions, seed: int) -> Spaces:
-    """The spaces of a new run in a ``gymnasium.Env`` or an ``EnvBase``, which it resets once."""
+    """The spaces of a new run in a ``gymnasium.Env`` or an ``EnvBase``, which it resets."""
     action = reader_of(env).action(env).with_real_bounds()
     usual = _readable(env, warn=options.actor is None)
     root = _mask_root(env, usual) if action.counts else None
@@ -101,18 +104,27 @@ def infer_spaces(env: Any, options: ObservationOptions, seed: int) -> Spaces:
     if given_mask and action.counts and root is None and options.given_masks:
         fields, root = fields + given_mask, (MASK,)
     mask = None if root is None else masks.describe(fields, root, action)
+    another = cache(lambda number: first_observation(env, seed + number)[0])
     for index, field in enumerate(fields):
         if mask is not None and index in mask.fields:
             dtype = "uint8" if 1 in mask.forbidding else "bool"
             fields[index] = replace(field, dtype=dtype, classes=(), start=())
         else:
-            fields[index] = _as_held(replace(field, stack=options.stack), observation, options)
+            field = _as_held(replace(field, stack=options.stack), observation, options)
+            fields[index] = _with_usual_origin(field, another)
     if mask is not None and fields[-1].source and isinstance(env, gym.Env):
         mask = replace(mask, by_state=masks_by_state(env))
     core = getattr(env, "unwrapped", None)
     features = core.features if isinstance(core, FiniteMDPEnv) else None
     table = None if features is None else torch.tensor(features, dtype=torch.float64)
-    return Spaces(tuple(fields), action, mask, features=table, gymnasium=isinstance(env, gym.Env))
+    return Spaces(
+        tuple(fields),
+        action,
+        mask,
+        features=table,
+        gymnasium=isinstance(env, gym.Env),
+        refuses_masks=bool(action.counts) and mask is None and options.given_masks,
+    )
 
 
 def _as_held(
@@ -171,8 +183,8 @@ def _chosen(
 
     masking = {x.path for x in usual if mask is not None and x.path[: len(mask)] == mask}
     actor_names, critic_names = options.actor, options.critic
-    if (group := _actors_group(usual)) and _CRITIC_GROUP not in (actor_names or ()):
-        actor_names, critic_names = actor_names or [group], critic_names or [_CRITIC_GROUP]
+    if (groups := _own_groups(usual)) and groups[1] not in (actor_names or ()):
+        actor_names, critic_names = actor_names or groups[:1], critic_names or groups[1:]
     actor = {field.path for field in usual}
     if actor_names is not None:
         actor = named(actor_names, "env.observations") | masking
@@ -187,10 +199,10 @@ def _chosen(
     return [replace(x, actor=x.path in actor, critic=x.path in critic) for x in read]
 
 
-def _actors_group(fields: list[ObservationField]) -> str | None:
-    """The name of the actor's own group, if the critic has one too."""
+def _own_groups(fields: list[ObservationField]) -> tuple[str, str] | None:
+    """The names of the actor's group and the critic's, if each has its own."""
     groups = {field.path[0] for field in fields if field.path}
-    return next((x for x in _ACTOR_GROUPS if x in groups and _CRITIC_GROUP in groups), None)
+    return next((pair for pair in _GROUPS if groups.issuperset(pair)), None)
 
 
 def held_dtype(*names: str) -> str:
@@ -231,6 +243,14 @@ def _mask_root(env: Any, fields: list[ObservationField]) -> Path | None:
     declared = None if isinstance(env, gym.Env) else torchrl_specs.mask_path(env)
     is_read = declared and any(field.path[: len(declared)] == declared for field in fields)
     return declared if is_read else masks.root_in(fields)
+
+
+def _with_usual_origin(field: ObservationField, another: Callable[[int], Any]) -> ObservationField:
+    """A large origin may be a faulty reading, so it becomes the median of three resets."""
+    if not field.origin or np.abs(field.origin).max() <= _SAFE_ORIGIN:
+        return field
+    others = [as_array(field.pick(another(number)), field).flatten() for number in (1, 2)]
+    return _measured_from(np.sort([np.array(field.origin, field.dtype), *others], 0)[1], field)
 
 
 def _measured_from(first: np.ndarray, field: ObservationField) -> ObservationField:

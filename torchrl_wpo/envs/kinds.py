@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 from torchrl.envs import EnvBase, MJLabWrapper, MultiThreadedEnvWrapper, TransformedEnv
 
+from torchrl_wpo.envs.jax_episodes import with_true_episodes
 from torchrl_wpo.envs.simulator import Simulator, is_simulator
 
 # By the package of a class, or of one that it inherits from.
@@ -50,4 +51,4 @@ def adopted(env: Any) -> gym.Env | EnvBase:
         return TransformedEnv(env)
     if _is_mjlab(env) and not isinstance(env, gym.Env | EnvBase):
         return MJLabWrapper(env, native_autoreset=env.cfg.auto_reset)
-    return Simulator(env) if is_simulator(env) else env
+    return Simulator(env) if is_simulator(env) else with_true_episodes(env)

@@ -83,7 +83,7 @@ class EnvLayout:
         overwrite them. Dropping the rest spares a collector from stacking it. The reports are of
         the steps that it takes.
         """
-        reports = Reports(env, self.reported)
+        reports = Reports(env, self.reported, self.spaces.refuses_masks)
         keys = {*self._observation_keys, *self._outcome.keys}
         if self.has_idle_steps:
             keys.add(IDLE)

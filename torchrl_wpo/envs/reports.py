@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase, GymWrapper, MJLabWrapper
+from torchrl.envs import EnvBase, GymWrapper, MJLabWrapper, SerialEnv
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import info as infos
+from torchrl_wpo.envs import masks
 from torchrl_wpo.envs.listening import listening
 from torchrl_wpo.envs.serial import SerialEnvs
 from torchrl_wpo.envs.simulator import by_key
@@ -32,15 +33,21 @@ def column_names(info_keys: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([RETURN, LENGTH, SUCCESS, *info_keys]))
 
 
+def _separate_copies(env: EnvBase) -> list[EnvBase]:
+    return _private.copies_of(env) if isinstance(env, SerialEnv) and env.ndim == 1 else []
+
+
 class Reports:
     """Hears each step's own reward, its frames and its numbers from ``info``.
 
     Args:
         env: the batched environment.
         names: the names of the columns, from :func:`column_names`.
+        refuses_masks: whether a mask in ``info`` is an error.
     """
 
-    def __init__(self, env: EnvBase, names: Sequence[str]) -> None:
+    def __init__(self, env: EnvBase, names: Sequence[str], refuses_masks: bool) -> None:
+        self._refuses_masks = refuses_masks
         self._env, self._names, self._copies = env, names, env.batch_size.numel()
         self._keys = [(SUMMED, key) for key in reversed(_SUCCESS_KEYS)]
         self._keys += [(i, name) for i, name in enumerate(names) if i > SUMMED]
@@ -68,15 +75,25 @@ class Reports:
                 if isinstance(core, GymWrapper | MJLabWrapper):  # they drop the info
                     simulator = _private.wrapped_by(core)
                     stack.enter_context(listening(simulator, "step", self._hear_simulator))
+                for index, copy in enumerate(map(innermost, _separate_copies(core))):
+                    if isinstance(copy, GymWrapper) and not copy.batch_size:
+                        hear = partial(self._hear_info, index)
+                        stack.enter_context(listening(_private.wrapped_by(copy), "step", hear))
                 # Fillers take the place of the last values in one that resets itself.
                 source = core if loses_last_observation(env) else env
                 stack.enter_context(listening(source, _private.STEP, self._hear_tensordict))
             yield
 
-    def _read(self, read: Callable[[str], Any]) -> Iterator[tuple[int, Any]]:
+    def _read(self, info: Any, read: Callable[[Any, str], Any]) -> Iterator[tuple[int, Any]]:
+        if self._refuses_masks and masks.in_info(info) is not None:
+            raise RunError(
+                "A step's info holds an action mask, and none could be read at the reset. Give it "
+                "in the reset's info too, with no wrapper of TorchRL's around a batch of copies, "
+                "or put it in the observation."
+            )
         for column, key in self._keys:
             try:
-                if (value := read(key)) is not None:
+                if (value := read(info, key)) is not None:
                     yield column, value
             except infos.NoNumber as error:
                 if self._names[column] != SUCCESS:  # which the user has not asked for
@@ -93,18 +110,21 @@ class Reports:
     def _hear_copy(self, index: int, sources: Sequence[Any]) -> None:
         self._column(1, 0.0)[index] += 1
         for source in sources:
-            for column, value in self._read(partial(infos.number, source)):
-                self._column(column)[index] = value
+            self._hear_info(index, [source])
+
+    def _hear_info(self, index: int, outcome: Sequence[Any]) -> None:
+        for column, value in self._read(outcome[-1], infos.number):
+            self._column(column)[index] = value
 
     def _hear_simulator(self, outcome: Any) -> None:
         if len(info := by_key(outcome[-1])):
             flags = (torch.as_tensor(flag).bool().flatten() for flag in outcome[2:-1])
             done = torch.stack(list(flags)).any(0)
-            self._latest.update(self._read(lambda key: infos.column_of_step(info, key, done)))
+            self._latest.update(self._read(info, partial(infos.column_of_step, done=done)))
 
     def _hear_tensordict(self, after: TensorDictBase) -> None:
         for source in infos.infos_in(after):
-            self._latest.update(self._read(partial(infos.column, source, copies=self._copies)))
+            self._latest.update(self._read(source, partial(infos.column, copies=self._copies)))
 
     def end_step(self) -> None:
         if isinstance(self._env, SerialEnvs):

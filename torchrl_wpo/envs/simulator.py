@@ -131,6 +131,7 @@ class Simulator(gym.Env):
         num_envs: the number of its copies.
         mode: when it restarts a copy whose episode has ended.
         is_guess: whether it does not say, so that ``mode`` is Gymnasium's default or Isaac Lab's.
+        is_maniskill: whether it counts each copy's steps in ``elapsed_steps``, as ManiSkill does.
         device: where its arrays are. It is ``None`` before the first reset.
     """
 
@@ -143,10 +144,10 @@ class Simulator(gym.Env):
         self.observation_space = _single_space(env, "observation", self.num_envs)
         self.action_space = _single_space(env, "action", self.num_envs)
         self.device: torch.device | None = None
-        counts = _attribute(env, "elapsed_steps")  # as ManiSkill has
-        self._counts_steps = getattr(counts, "shape", None) == (self.num_envs,)
+        counts = _attribute(env, "elapsed_steps")
+        self.is_maniskill = getattr(counts, "shape", None) == (self.num_envs,)
         declared = _attribute(env, "autoreset_mode") or env.metadata.get("autoreset_mode")
-        self.is_guess = not (declared or self._counts_steps)
+        self.is_guess = not (declared or self.is_maniskill)
         usual = AutoresetMode.SAME_STEP
         if self.is_guess and isinstance(env, VectorEnv):
             usual = AutoresetMode.NEXT_STEP
@@ -198,7 +199,7 @@ class Simulator(gym.Env):
 
     def awaiting_reset(self, done: Tensor) -> Tensor | None:
         """Those of the ``done`` copies that it will not restart itself, if there are any."""
-        if self._counts_steps and self.mode is AutoresetMode.SAME_STEP:
+        if self.is_maniskill and self.mode is AutoresetMode.SAME_STEP:
             done = done & (
                 torch.as_tensor(_attribute(self.env, "elapsed_steps")).to(done.device) > 0
             )
@@ -207,7 +208,7 @@ class Simulator(gym.Env):
         return done if done.any() else None
 
     def reset_some(self, which: Tensor) -> tuple[Any, Any]:
-        if self._counts_steps:
+        if self.is_maniskill:
             options = {"env_idx": which.nonzero().flatten()}
         else:
             options = {"reset_mask": self.as_action(which)}

@@ -157,6 +157,7 @@ class Spaces:
         features: a finite MDP's ``[states, actions, d]``. Only the shape is saved here, since
             the policy that uses them saves their values.
         gymnasium: whether the environment is Gymnasium's, and not TorchRL's.
+        refuses_masks: whether its reset gave no mask, so that one from a step could not be obeyed.
     """
 
     fields: tuple[ObservationField, ...]
@@ -165,6 +166,7 @@ class Spaces:
     variance_floor: float = 1e-70
     features: Tensor | None = dataclasses.field(default=None, compare=False)
     gymnasium: bool = False
+    refuses_masks: bool = False
 
     @property
     def keys(self) -> list[str]:

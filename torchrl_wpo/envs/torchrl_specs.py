@@ -127,6 +127,8 @@ def bookkeeping(env: EnvBase) -> set[Path]:
             keys += transform.primers.keys(True, True)
     if isinstance(base, envs.SerialEnv | envs.ParallelEnv):
         keys += _USUAL_COUNTERS  # its copies' transforms are out of sight
+    if isinstance(base, envs.BraxWrapper):
+        keys.append("state")  # the simulator's, which no deployed policy has
     if isinstance(base, envs.GymLikeEnv):
         keys += [key for reader in base.info_dict_reader for key in reader.info_spec]
     return set(map(as_path, keys))

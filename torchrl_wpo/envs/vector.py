@@ -12,6 +12,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.adapters import exactly
+from torchrl_wpo.envs.info import column_of_step
 from torchrl_wpo.envs.serial import declare_specs
 from torchrl_wpo.envs.simulator import Simulator, gathered
 from torchrl_wpo.envs.spaces import MASK, ObservationField, Spaces
@@ -69,6 +70,13 @@ class VectorEnvs(EnvBase):
         reward, terminated, truncated = map(self._for_each_copy, outcome)
         reward, terminated = reward.double(), terminated.bool()
         done = terminated | truncated.bool()
+        if (
+            simulator.is_maniskill
+            and (success := column_of_step(info, "success", done)) is not None
+        ):
+            # It stops at a goal where it would go on paying. Its own trainers bootstrap there too,
+            # or hovering beside the goal would earn more than reaching it.
+            terminated &= ~((success.to(self.device) > 0) & (reward > 0))
         last = now = self._arrays(observation, info, done)
         flags = {IDLE: self._idle} if self.has_idle_steps else {}
         if simulator.mode is AutoresetMode.NEXT_STEP:
