@@ -41,7 +41,8 @@ update: # auto, true or false; for the algos that step with Adam
 eval:
   interval: auto # frames; null is a tenth of total_frames, and so is auto unless that costs too much
   episodes: 10 # 0 turns evaluation off
-  max_steps: auto # ends an episode; auto is the environment's own limit, or 10,000 if it has none
+  max_steps: auto # ends an episode; auto is the environment's own limit, or else the next key
+  steps_without_limit: auto # 10,000, or fewer in a short run
   share_env: auto # evaluate in the training environments; auto does so where a copy is costly or impossible
   seed: 1000000 # apart from the run's, so that every run meets the same episodes
   skip_first: false # play the episodes after those of the seeded resets

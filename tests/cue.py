@@ -136,17 +136,15 @@ class Cue(gym.Env):
 
 
 class Paid(Cue):
-    """The rewards are scaled and shifted, and the 150th may be a freak."""
+    """The rewards are scaled and shifted."""
 
-    def __init__(self, scale=1.0, shift=0.0, freak=None):
+    def __init__(self, scale=1.0, shift=0.0):
         super().__init__()
-        self.scale, self.shift, self.freak, self.steps = scale, shift, freak, 0
+        self.scale, self.shift = scale, shift
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
-        self.steps += 1
-        is_freak = self.freak is not None and self.steps == 150
-        return observation, self.freak if is_freak else self.scale * reward + self.shift, *rest
+        return observation, self.scale * reward + self.shift, *rest
 
 
 class Masked(Cue):

@@ -3,7 +3,8 @@
 Format 2 of the checkpoints added the run's spaces to their metadata. Format 3 added a head's limits
 to its weights. Format 4 added a normaliser's, and lets a mask be several arrays. Format 5 took the
 replay out of the learner's state, and added the wrappers' statistics and what lasts from batch to
-batch. Format 6 added the state of ``algo.reward_rules=bulk``, and the critics' chosen ensemble.
+batch. Format 6 added the critics' chosen ensemble. Format 7 has a range that follows the critics'
+targets, and normalisers that know the sizes of their readings.
 """
 
 import io
@@ -26,6 +27,8 @@ from torchrl_wpo.envs import gym_spaces
 from torchrl_wpo.envs.inference import held_dtype, in_order, reader_of
 from torchrl_wpo.envs.spaces import ObservationField, Spaces
 from torchrl_wpo.modules import distributions, heads, networks
+from torchrl_wpo.modules.normalizers import LEAST_SCALE, later_buffers
+from torchrl_wpo.objectives.value_range import CategoricalRange
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ _ANY_RUN = {
         "metric": "return",
         "direction": "auto",
         "skip_first": True,
+        "steps_without_limit": 10_000,
         "env": {
             "name": None,
             "factory": None,
@@ -64,11 +68,9 @@ _OFF_POLICY = {
     "actor_interval": 1,
     "averaging_steps": 0,
     "replay_recency": 0,
-    "robust_range": False,
     "entropy_per_action": -1,
     "search_frames": 0,
     "squash_unbounded": False,
-    "reward_rules": "extremes",
     "many_actions": 0,
 }
 _WPO_LOSS = {
@@ -101,6 +103,11 @@ def upgrade_config(values: Any) -> Any:
         section = values.get(group) if isinstance(values, dict) else None
         if isinstance(section, dict) and section.get("name") in names:
             values[group] = _with_defaults(section, defaults)
+    algo = values.get("algo") if isinstance(values, dict) else None
+    if isinstance(algo, dict) and "robust_range" in algo:  # its search was no choice of the user's
+        del algo["robust_range"]
+        algo.pop("reward_rules", None)
+        algo["search_frames"] = 0
     policy = values.get("policy") if isinstance(values, dict) else None
     if isinstance(policy, dict):
         policy |= {key: _moved(policy[key]) for key in ("head", "distribution") if key in policy}
@@ -121,13 +128,34 @@ def _with_defaults(values: Any, defaults: Any) -> Any:
 
 
 def upgrade_policy_state(stored: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
-    """An agent's stored state, with any limits that it lacks.
+    """An agent's stored state, with any limits that it lacks, and its normalisers' later buffers.
 
     Before format 3 a head's were only in the config. ``built`` is from an agent made from that.
     """
     limits = {key: value for key, value in built.items() if ".stored_" in key}
     clips = {key: torch.ones(()) for key in limits if key.endswith(".stored_clips")}
-    return limits | clips | stored
+    counts: dict[str, Any] = {}
+    for key in clips:
+        if f"{(prefix := key.removesuffix('stored_clips'))}variance" in stored:
+            counts |= later_buffers(stored, prefix)
+    return limits | clips | counts | stored
+
+
+def upgrade_loss_state(stored: dict[str, Any], loss: Any) -> dict[str, Any]:
+    """An off-policy loss's stored state, in which each bin has the value that it had.
+
+    Before format 7 the bins lay within 1.25 times a scale of past returns, about any centre. A
+    critic of the user's had no layer of ours behind it, so it takes the identity that ``loss`` has.
+    """
+    old, new = "critic_objective.scaler.", "critic_objective."
+    if f"{old}scale" not in stored:
+        return stored
+    objective = CategoricalRange(getattr(loss.critic_objective, "bins", 2))
+    if (scale := stored[f"{old}scale"]) > LEAST_SCALE:  # else no reward had been seen
+        objective.start(stored.get(f"{old}center", torch.zeros(())), 1.25 * scale)
+    kept = {key: x for key, x in stored.items() if not key.startswith(old)}
+    layers = {key: x for key, x in loss.state_dict().items() if ".output." in key}
+    return layers | kept | objective.state_dict(prefix=new)
 
 
 def upgrade_update_state(stored: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
@@ -135,6 +163,13 @@ def upgrade_update_state(stored: dict[str, Any], built: dict[str, Any]) -> dict[
     groups = (state["optimizer"].get("param_groups", [{}]) for state in (stored, built))
     held, needed = (len(group[0].get("params", ())) for group in groups)
     return built if held < needed else stored
+
+
+def upgrade_best_notes(notes: dict[str, Any]) -> dict[str, Any]:
+    """Before format 5, a best policy noted only its return, and its episodes in another form."""
+    if "metrics" in notes:
+        return notes
+    return {"metrics": {"return": notes["eval_return"]}, "episodes": None}
 
 
 def pieces_in_learner(stored: dict[str, Any]) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo._signals import Stopped
 from torchrl_wpo.cli import command
 from torchrl_wpo.cli.overrides import name_experiment, overridden_paths, resumed_groups
 from torchrl_wpo.runs.run import open_run
 from torchrl_wpo.trainers.reporter import metrics_in
-from torchrl_wpo.trainers.signals import Stopped
 
 
 def _train(composed: DictConfig) -> float:

@@ -1,6 +1,7 @@
 # @package _global_
 total_frames: 3200*envs
 algo:
+  epochs: 1
   frames_per_batch: 64*envs
   critic_steps: 10
   gae_lambda: 0.98

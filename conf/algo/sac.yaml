@@ -6,7 +6,7 @@ algo:
   gamma: 0.99
   frames_per_batch: auto # steps of the policy, over all environments, between two rounds of updates
   warmup_frames: auto # before the first update
-  search_frames: auto # the most to spend on held random actions, if rewards are rare in the warm-up
+  search_frames: 0 # for this many frames, every other episode holds random actions; or auto
   updates_per_step: auto # for each step of the policy in one environment; it may be a fraction
   many_actions: 16 # from this many continuous dimensions, each auto suits a large task
   actor_interval: auto # the actor and α move in one of this many updates (in all, with a line search)
@@ -22,16 +22,14 @@ algo:
   actor_hidden: [256, 256]
   critic_hidden: [256, 256]
   critic_normalization: auto # none, layer, or batch (joint, with unit-norm weights)
-  critic_bins: 51 # of the categorical loss; they span the returns so far
-  robust_range: true # that span leaves out an offset that all rewards share, and freak rewards
-  reward_rules: bulk # of that span and of the search; saved runs of 0.3.0 have extremes
+  critic_bins: auto # of the categorical loss: 51, or with over 32 choices 1, which is a scalar
   squash_unbounded: true # draw an action that lacks a bound through a tanh too, and stretch it
   entropy_per_action: -1 # what loss.target_entropy=auto asks of each continuous dimension
   loss: # keywords of the loss; the trainer itself resolves categorical and alpha_init=auto
     num_qvalue_nets: 2
     loss_function: categorical # or l1, l2, smooth_l1
     entropy_bonus: true
-    alpha_init: auto # 0.002 of the returns' range, and rescaled with it
+    alpha_init: auto # 0.004 of the returns' spread, and rescaled with it
     fixed_alpha: false
     target_entropy: auto # of actions scaled to [-1, 1]
     ensemble: auto # the critics' mean until an episode terminates, and then their min

@@ -19,7 +19,6 @@ algo:
   actor_interval: 1
   replay_recency: 0
   averaging_steps: 0
-  search_frames: 0
   loss:
     num_qvalue_nets: 1
     ensemble: mean

@@ -8,6 +8,7 @@ from batched_envs import Drift
 from commands import QUICK, TINY, refusal, run
 from folders import config, metric
 from manual import PAGES, text_of
+from toy_envs import Clock
 
 from torchrl_wpo import fit
 
@@ -156,3 +157,12 @@ def test_a_value_for_each_environment_is_checked_once_it_is_known(tmp_path):
     run(tmp_path, *TINY, *sizes, "eval.interval=100", "stop.eval_return=-1e9")
     values = config(tmp_path)
     assert (values["total_frames"], values["algo"]["updates_per_step"]) == (4000, 5000)
+
+
+def test_evaluating_a_task_that_never_ends_costs_a_few_times_its_training(tmp_path):
+    made = []
+    make = lambda: made.append(Clock(length=10**9)) or made[-1]  # noqa: E731
+    result = fit(make, *IDLE, folder=tmp_path)
+    assert result.metrics["eval/episode_length"] == result.frames / 4
+    assert sum(env.steps for env in made) - result.frames <= 3 * result.frames
+    assert fit(make, resume=tmp_path, total_frames=6000).eval_return == result.eval_return

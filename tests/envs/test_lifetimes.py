@@ -151,7 +151,7 @@ def test_an_evaluation_lasts_as_long_as_the_environments_limit(tmp_path, capfd):
     ]
     assert run(tmp_path / "a", *base, "+env.kwargs.limit=120")["eval_return"] == 120
     assert "eval.max_steps" not in capfd.readouterr().err
-    assert run(tmp_path / "b", *base)["eval_return"] == 10_000
+    assert run(tmp_path / "b", *base)["eval_return"] == 1000
     assert "eval.max_steps" in capfd.readouterr().err
 
 

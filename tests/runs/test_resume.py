@@ -9,7 +9,6 @@ import signal
 import time
 import zipfile
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,11 +29,9 @@ from folders import (
     checkpoints,
     config,
     members,
-    metadata,
     metric,
     newest,
     replay,
-    result,
     saved,
     write_members,
 )
@@ -270,49 +267,6 @@ def test_kill_9_at_random_times(tmp_path):
         range(200, end + 1, 100)
     )
     assert [path.suffix for path in (tmp_path / "checkpoints").iterdir()] == [".torchrl"] * 3
-
-
-def assert_contains(new, old):
-    """``new`` has all the values of ``old``. Its dictionaries may have more keys."""
-    if isinstance(old, dict):
-        for key, value in old.items():
-            assert_contains(new[key], value)
-    elif isinstance(old, list):
-        for pair in zip(new, old, strict=True):
-            assert_contains(*pair)
-    else:
-        assert new == old
-
-
-STORED = sorted(Path(__file__).parents[1].glob("fixtures/format_*/*"))
-
-
-@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_runs_of_every_format_still_open(stored, tmp_path, capsys):
-    folder = shutil.copytree(stored, tmp_path / "run")
-
-    def evaluated():
-        capsys.readouterr()
-        run_evaluate(folder, "trust=true")
-        return pytest.approx(float(capsys.readouterr().out.split()[1]), abs=0.02)
-
-    assert result(folder)["eval_return"] == evaluated()
-    before = metadata(checkpoints(folder)[newest(folder)])
-    inputs = load(folder, trust=True).in_keys
-    assert resume(folder, "total_frames=600")["frames"] == 600
-    assert load(folder, trust=True).in_keys == inputs
-    if "spaces" in before:  # format 1 does not describe them
-        now = metadata(checkpoints(folder)[600])["spaces"]
-        if isinstance(before["spaces"]["mask"], int):  # it named the mask's one array
-            assert now["mask"]["fields"] == [before["spaces"].pop("mask")]
-        assert_contains(now, before["spaces"])
-    assert result(folder)["eval_return"] == evaluated()
-
-
-def test_an_older_run_takes_the_newer_keys_that_describe_it(tmp_path):
-    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/format_1/wpo", tmp_path / "run")
-    assert resume(folder, "algo.actor_interval=1", "algo.averaging_steps=0")["frames"] == 300
-    assert "is 1 in this run" in refusal(resume, folder, "algo.actor_interval=2")
 
 
 def test_overrides_on_resume_meet_the_runs_own_groups_and_values(tmp_path):

@@ -73,13 +73,31 @@ def test_a_traced_run_is_the_eager_one_through_a_resume(overrides, compiled, tmp
 
 
 def test_the_trainers_compiled_update_is_its_eager_one(short_stacks, tmp_path):
-    """By the real compiler, with targets, and with a range of returns that changes afterwards."""
+    """By the real compiler, with targets, and with a range of values that moves afterwards."""
     with torch._inductor.config.patch(fallback_random=True):
-        expected, actual = eager_and_compiled(tmp_path, *FEW_ROWS, "checkpoint.interval=48")
+        moving = ["algo.loss.alpha_init=3e4", "checkpoint.interval=48"]  # a bonus beyond the range
+        expected, actual = eager_and_compiled(tmp_path, *FEW_ROWS, *moving)
     torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
     assert chosen(tmp_path / "true")["update"]["compile"] is True
-    scale = "critic_objective.scaler.scale"
+    scale = "critic_objective.radius"
     assert (actual[scale] / loss_tensors(tmp_path / "true", 48)[scale]).log().abs() > 0.1
+
+
+VELOCITY_CALLS = []
+
+
+def counted_velocity(gradient):
+    VELOCITY_CALLS.append(None)
+    return gradient
+
+
+def test_auto_does_not_trace_a_velocity_of_the_users(tmp_path):
+    VELOCITY_CALLS.clear()
+    long = ["update.compile=auto", "total_frames=1e6", "algo.actor_interval=1"]
+    velocity = f"algo.loss.velocity={__name__}.counted_velocity"
+    fit(*TINY, *long, velocity, callbacks=lambda report: report.frames >= 300, folder=tmp_path)
+    assert len(VELOCITY_CALLS) == 10
+    assert chosen(tmp_path)["update"]["compile"] is False
 
 
 def test_a_run_says_so_before_it_compiles(tmp_path, capsys, monkeypatch, short_stacks):

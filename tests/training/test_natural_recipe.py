@@ -39,12 +39,13 @@ def recipe(folder):
         (15, "seed=0", ONE_STEP),
         (1, "algo.epochs=2", MANY_STEPS | {"epochs": 2}),
         (16, "algo.epochs=1", ONE_STEP),
-        (16, "algo.loss.max_kl=0.01", ONE_STEP),
-        (16, "algo.frames_per_batch=5*envs", ONE_STEP),
-        (16, "algo.critic_steps=1", ONE_STEP),
-        (16, "algo.loss.fisher_fraction=0.5", ONE_STEP),
         (16, "env.num_envs=126", ONE_STEP),
-        (16, "network=layer_norm", ONE_STEP),
+        (16, "algo.loss.max_kl=0.01", MANY_STEPS),
+        (16, "algo.frames_per_batch=5*envs", MANY_STEPS | {"batch_size": 100}),
+        (16, "algo.critic_steps=1", MANY_STEPS),
+        (16, "algo.loss.fisher_fraction=0.5", MANY_STEPS | {"regression": None}),
+        (16, "network=layer_norm", MANY_STEPS),
+        (15, "algo.batch_size=500", ONE_STEP | {"batch_size": 500}),
     ],
 )
 def test_what_chooses_the_recipe(actions, override, expected, tmp_path):
@@ -59,7 +60,7 @@ def test_many_actions_take_many_steps_and_pass_their_widths_on(before_each_call,
     assert sizes == [1000] * 32
     assert recipe(tmp_path / "old") == MANY_STEPS
     assert "algo.epochs=4, with a natural step for every 1,000 rows" in capfd.readouterr().out
-    tuned = ["algo.frames_per_batch=100", f"init_from='{tmp_path / 'old'}'"]
+    tuned = ["algo.epochs=1", "algo.frames_per_batch=100", f"init_from='{tmp_path / 'old'}'"]
     run(tmp_path / "new", *task(16), "total_frames=1", *tuned)
     assert recipe(tmp_path / "new") == ONE_STEP | {"actor_hidden": [256, 256]}
 

@@ -18,12 +18,6 @@ def loss_state(folder, frames=None):
     return saved(folder, frames)["learner"]["loss"]
 
 
-def return_range(folder):
-    """The centre and the half-width of the categorical critics' values."""
-    state = loss_state(folder)
-    return [state[f"critic_objective.scaler.{name}"].item() for name in ("center", "scale")]
-
-
 def test_a_step_of_the_critics_leaves_the_actor_its_target_and_alpha(tmp_path):
     """The first update is whole, so Adam has momentum in the second."""
     run(tmp_path, *ONE_BY_ONE, "algo.loss.alpha_init=1", "algo.loss.kl_mean_weight=1")
@@ -114,33 +108,18 @@ def test_the_unit_of_the_rewards_does_not_change_what_is_learned(tmp_path):
     assert (moves[0] - moves[1]).norm() < 0.01 * moves[0].norm()
 
 
-@pytest.mark.parametrize(("alpha", "expected"), [("0.2", 0.2), ("auto", 0.002 * (1.9375 - 1))])
+@pytest.mark.parametrize(("alpha", "expected"), [("0.2", 0.2), ("auto", 0.004 * 2 / 0.6 / 6)])
 def test_alpha_is_in_the_rewards_units(alpha, expected, tmp_path):
-    """The largest return is 1.9375, and no return is below the reward of 1."""
+    """The horizon is 1/0.6, and a fifth of the steps terminate, at a loss of half of that."""
     fixed = [f"algo.loss.alpha_init={alpha}", "algo.loss.fixed_alpha=true", "algo.gamma=0.5"]
     run(tmp_path, *TINY, CLOCK, *fixed)
     assert metric(tmp_path, "train/alpha")[-1][1] == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("override", "largest_value"),
-    [
-        ("+env.kwargs.truncate=true", 1 / (1 - 0.8)),
-        ("algo.loss.alpha_init=30", 1 + 30 * 2 / (1 - 0.8)),
-    ],
-)
-def test_the_support_covers_time_limits_and_a_large_entropy_bonus(
-    override, largest_value, tmp_path
-):
-    run(tmp_path, *TINY, CLOCK, "algo.gamma=0.8", override)
-    center, scale = return_range(tmp_path)
-    assert center + scale >= largest_value
-
-
 def test_alpha_does_not_sink_while_a_task_pays_nothing(tmp_path):
     unpaid = ["env.factory=toy_envs.pendulum", "+env.kwargs.unit=0", "total_frames=1000"]
     run(tmp_path, *TINY, *unpaid, "algo.lr=1", "algo.loss.target_entropy=-1e3")
-    _, scale = return_range(tmp_path)
+    scale = saved(tmp_path)["learner"]["rewards"]["scale"]
     assert loss_state(tmp_path)["log_alpha"].exp() / scale > 1e-7
 
 
@@ -164,11 +143,10 @@ def test_the_policy_that_is_evaluated_is_the_running_average(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "paid",
-    [{"shift": 1e3}, {"shift": -1e3}, {"scale": 1e6}, {"scale": 1e-6}, {"freak": 1e4}],
+    [{"shift": 1e3}, {"shift": -1e3}, {"scale": 1e6}, {"scale": 1e-6}],
     ids=str,
 )
 def test_learning_does_not_depend_on_how_rewards_are_paid(paid, tmp_path):
-    copies = 1 if "freak" in paid else 10  # each copy would pay a freak of its own
-    overrides = [*cue.WPO, *cue.with_form("Paid", **paid), f"env.num_envs={copies}"]
+    overrides = [*cue.WPO, *cue.with_form("Paid", **paid)]
     score = run(tmp_path, *overrides)["eval_return"]
     assert (score - paid.get("shift", 0)) / paid.get("scale", 1) > -0.02

@@ -179,3 +179,29 @@ def test_a_sequence_follows_one_environment_in_time(envs, steps, capacity, tmp_p
     assert follows.sum() > repeats.sum() > 0
     assert torch.equal(given[:, 1:][follows], made[:, :-1][follows])
     assert torch.equal(given[:, 1:][repeats], given[:, :-1][repeats])
+
+
+class Broad(Clock):
+    def __init__(self):
+        super().__init__()
+        self.observation_space = gym.spaces.Box(-1, 1, (10_000,))
+
+    def reset(self, **options):
+        super().reset(**options)
+        return np.zeros(10_000, np.float32), {}
+
+    def step(self, action):
+        return np.ones(10_000, np.float32), *super().step(action)[1:]
+
+
+def test_a_short_run_takes_memory_only_for_its_own_frames(tmp_path):
+    sizes = ["algo.replay_size=1e7", "total_frames=200"]  # whole, that would need 745 GiB
+    assert fit(Broad, *TINY, *sizes, folder=tmp_path).frames == 200
+    assert len(replay(tmp_path)) == 200
+
+
+def test_a_run_that_outgrows_its_plan_keeps_every_row_in_order(tmp_path):
+    """A batch has a step of each copy, which is far more than was asked for."""
+    sizes = ["env.num_envs=50", "algo.frames_per_batch=1", "total_frames=160"]
+    run(tmp_path, *NO_UPDATES, NUMBERED, *sizes)
+    assert replay(tmp_path)["observation"][:, 1].tolist() == [x // 50 for x in range(200)]

@@ -1,101 +1,96 @@
-"""The search for a sparse reward, in which random actions are held for several steps."""
+"""The search for a sparse reward, which the user chooses, and which leaves the policy its turn."""
 
 import numpy as np
 import pytest
-from commands import TINY, resume, run
+from commands import TINY, refusal, resume, run
 from folders import by_environment, metric, replay
-from gymnasium import spaces
+from guesses import QUICKER, Price
 from toy_envs import Numbered
 
 from torchrl_wpo import fit
 
-FEW_UPDATES = [*TINY, "algo.updates_per_step=0.001", "eval.interval=1e6"]
-
-
-CHARGES = {
-    "square, in the policy's units": lambda x: np.square((x - [1, 2.25]) / [2, 0.25]).sum(),
-    "square": lambda x: np.square(x).sum(),
-    "length": np.linalg.norm,
-    "sum of sizes": lambda x: np.abs(x).sum(),
-}
+FEW_UPDATES = [*TINY, "algo.updates_per_step=0.01", "eval.interval=1e6"]
+UNJUDGED = ["eval.episodes=0", "eval.interval=auto"]
+SUGGESTION = "algo.search_frames=auto looks for it"
 
 
 class Sparse(Numbered):
     """Pays a constant less a charge for the action, and 1 more in each of the steps ``paid``."""
 
-    def __init__(self, paid=(), actions="box", charge="square", space=None):
-        super().__init__(length=10**6, actions=actions)
-        self.paid, self.charge = paid, CHARGES[charge]
-        self.action_space = space or self.action_space
+    def __init__(self, paid=(), charge=0.1, **options):
+        super().__init__(length=25, truncate=True, **options)
+        self.paid, self.charge = paid, charge
 
     def step(self, action):
         observation, _, *flags = super().step(action)
-        charge = 0.1 * float(self.charge(action)) if self.action_space.shape else 0
-        return observation, 1000.0 - charge + (self.steps in self.paid), *flags
+        charge = self.charge * float(np.square(action).sum())
+        return observation, 10.0 - charge + (self.steps in self.paid), *flags
 
 
-def repeated_shares(folder):
-    """For each batch of 100 frames, the share of the actions that repeat the one before."""
+def searched_episodes(folder):
+    """For each copy and episode, whether every action lay at a bound."""
     actions = by_environment(replay(folder))["action"]
-    batches = actions.reshape(4, actions.shape[1] // 25, 25, -1)
-    return (batches.diff(dim=2) == 0).all(-1).float().mean((0, 2))
+    return (actions.abs() == 1).reshape(len(actions), -1, 25 * 2).all(-1).int().tolist()
 
 
-def searched_batches(make, folder, **algo):
-    """The frame at which each batch of held actions began. Four copies share the frames."""
-    algo = {"warmup_frames": 300, "search_frames": 800, "replay_size": 2000} | algo
-    fit(make, *FEW_UPDATES, algo=algo, total_frames=1300, folder=folder)
-    shares = repeated_shares(folder)
-    assert (shares[shares > 0] > 0.5).all()
-    return [100 * batch for batch, share in enumerate(shares) if share > 0]
-
-
-@pytest.mark.parametrize(
-    ("paid", "end"),
-    [
-        pytest.param((), 1100, id="never"),
-        pytest.param([30], 1100, id="one lucky step in the warm-up"),
-        pytest.param(range(0, 400, 10), 0, id="a tenth of the steps"),
-        pytest.param(range(130, 140), 600, id="a long stay at the goal"),
-        pytest.param([110, 160, 210, 235, 260], 1100, id="too few in all"),
-    ],
-)
-def test_it_lasts_while_rewards_are_rare(paid, end, tmp_path, capsys):
-    assert searched_batches(lambda: Sparse(paid), tmp_path) == list(range(300, end, 100))
-    said = capsys.readouterr().out
-    assert ("from frame 300 random actions search" in said) == bool(end)
-    assert (f"from frame {end:,} the policy acts again" in said) == bool(end)
-    logged = [frames for frames, share in metric(tmp_path, "train/random_actions") if share]
-    assert logged == list(range(400, end + 1, 100))
-
-
-@pytest.mark.parametrize("charge", CHARGES)
-def test_a_charge_for_the_action_is_no_reward_and_held_actions_lie_at_the_bounds(charge, tmp_path):
-    space = None if "units" in charge else spaces.Box(0, 1, (2,))
-    assert searched_batches(lambda: Sparse(charge=charge, space=space), tmp_path)
-    actions = by_environment(replay(tmp_path))["action"][:, 75:275]
-    assert sorted(actions.round(decimals=3).unique().tolist()) == [-1, 1]
-
-
-@pytest.mark.parametrize(("paid", "end"), [(100, 0), (400, 800), (700, 1100)])
-def test_a_saved_runs_search_lasts_to_twice_the_frame_of_the_first_reward(paid, end, tmp_path):
-    make = lambda: Sparse([paid // 4 + 12], charge="square, in the policy's units")  # noqa: E731
-    assert searched_batches(make, tmp_path, reward_rules="extremes") == list(range(300, end, 100))
-
-
-@pytest.mark.parametrize(
-    ("name", "holds"), [("MountainCarContinuous-v0", True), ("Pendulum-v1", False)]
-)
-def test_only_a_sparse_task_is_given_held_actions_even_after_a_resume(name, holds, tmp_path):
-    run(tmp_path, *TINY, f"env.name={name}")
-    resume(tmp_path, "total_frames=400")
-    distinct = len(replay(tmp_path)["action"][300:].unique())
-    assert (distinct < 50) == holds
+def test_the_policy_and_the_search_take_turns_until_its_last_frame(tmp_path):
+    fit(Sparse, *FEW_UPDATES, "algo.search_frames=400", total_frames=600, folder=tmp_path)
+    assert searched_episodes(tmp_path) == [[0, 1, 0, 1, 0, 0], [1, 0, 1, 0, 0, 0]] * 2
+    assert [share for _, share in metric(tmp_path, "train/random_actions")] == [0.5] * 3 + [0] * 2
+    held = by_environment(replay(tmp_path))["action"][1, :25]
+    assert (held.diff(dim=0) == 0).all(-1).float().mean() > 0.5
 
 
 def test_workers_follow_the_search(quick_workers, tmp_path):
-    """Of three choices that are drawn afresh, a third repeat the one before."""
-    workers = ["collector=sync", "collector.workers=1"]
-    fit(Sparse, *FEW_UPDATES, "+env.kwargs.actions=discrete", *workers, folder=tmp_path)
-    warm_up, *searched = repeated_shares(tmp_path)
-    assert warm_up < 0.6 < min(searched)
+    workers = ["collector=sync", "collector.workers=1", "env.num_envs=2", "total_frames=200"]
+    fit(Sparse, *FEW_UPDATES, "algo.search_frames=100", *workers, folder=tmp_path)
+    assert searched_episodes(tmp_path) == [[0, 1, 0, 0], [1, 0, 0, 0]]
+
+
+def test_a_run_that_has_seen_no_goal_suggests_it_and_can_be_resumed_with_it(tmp_path, capsys):
+    run(tmp_path, *TINY, "env.name=MountainCarContinuous-v0")
+    assert capsys.readouterr().out.count(SUGGESTION) == 1
+    for total in (400, 600):  # its frames count from here, and only once
+        resume(tmp_path, f"total_frames={total}", "algo.search_frames=200")
+    assert [share for _, share in metric(tmp_path, "train/random_actions")][:4] == [0, 0, 0.5, 0.5]
+    assert (replay(tmp_path)["action"][500:].abs() < 1).all()
+
+
+def test_the_turn_changes_within_an_episode_that_never_ends(tmp_path):
+    options = [
+        "env.num_envs=1",
+        "total_frames=2100",
+        "algo.search_frames=auto",
+        "algo.replay_size=3e3",
+    ]
+    fit(lambda: Numbered(length=10**6), *FEW_UPDATES, *options, folder=tmp_path)
+    at_bounds = (replay(tmp_path)["action"].abs() == 1).all(-1)
+    assert at_bounds.nonzero().flatten().tolist() == list(range(1000, 2000))
+
+
+@pytest.mark.parametrize(
+    ("make", "suggests"),
+    [
+        (Sparse, True),
+        (lambda: Sparse([30], charge=0), True),
+        (lambda: Sparse(range(0, 100, 5)), False),
+        (Price, False),
+        ("Pendulum-v1", False),
+    ],
+)
+def test_it_is_suggested_only_where_nearly_all_rewards_are_alike(make, suggests, tmp_path, capsys):
+    fit(make, *FEW_UPDATES, folder=tmp_path)
+    assert (SUGGESTION in capsys.readouterr().out) == suggests
+    assert (replay(tmp_path)["action"].abs() < 1).all()
+
+
+@pytest.mark.parametrize("search", [0, 10_000])
+def test_with_no_evaluation_the_result_describes_the_policy(search, tmp_path):
+    """Random prices at the bounds would earn −2.5."""
+    options = [*QUICKER, *UNJUDGED, f"algo.search_frames={search}", "algo.gamma=0.5"]
+    assert fit(Price, *options, folder=tmp_path).eval_return > 3
+
+
+def test_it_is_refused_where_a_mask_may_forbid_a_held_action(tmp_path):
+    masked = ["env.factory=cue.Masked", "algo.search_frames=100"]
+    assert "mask" in refusal(run, tmp_path, *TINY, *masked)

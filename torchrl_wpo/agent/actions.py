@@ -112,17 +112,16 @@ class ActionWriter(nn.Module):
         pairs = zip(self.action.low, self.action.high, strict=True)
         self.stretched = torch.tensor([None in pair for pair in pairs])
 
-    def random_like(self, action: Tensor, at_bounds: bool) -> Tensor:
-        """Uniformly random actions of the policy's, one for each row of ``action``.
+    def random_like(self, action: Tensor) -> Tensor:
+        """Random actions of the policy's, one for each row of ``action``.
 
-        With ``at_bounds``, each element that has two bounds lies at one of them.
+        Each element that has two bounds lies at one of them, where it moves a system the furthest.
         """
         shares = torch.rand(action.shape, device=action.device).reshape(len(action), -1)
         vector, rest = shares.split([self.dimensions, len(self.classes)], -1)
         indices = (rest * rest.new_tensor(self.classes)).floor()
-        if at_bounds:
-            ends = vector.round()
-            vector = ends if self.stretched is None else vector.where(self.stretched, ends)
+        ends = vector.round()
+        vector = ends if self.stretched is None else vector.where(self.stretched, ends)
         vector = self._least + (1 - self._least) * vector
         return self.join([vector, indices]).reshape(action.shape).to(action.dtype)
 

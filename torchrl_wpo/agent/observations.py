@@ -280,7 +280,10 @@ class View(nn.Module):
         for normalizer, image in zip(self.image_normalizers, images, strict=True):
             if isinstance(normalizer, Normalizer):
                 for part in image.reshape(-1, *image.shape[-3:]).split(_IMAGES_AT_ONCE):
-                    normalizer.update(_pixels(part).reshape(-1, len(normalizer.mean)))
+                    pixels = _pixels(part).reshape(-1, len(normalizer.mean))
+                    normalizer.update(
+                        pixels, outliers=not part.is_floating_point()
+                    )  # bytes have none
 
 
 def _standard(normalizer: nn.Module, image: Tensor) -> Tensor:

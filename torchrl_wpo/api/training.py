@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo._signals import Stopped
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.api.policy import Policy
 from torchrl_wpo.cli.command import quiet_libraries
@@ -23,7 +24,6 @@ from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.runs.run import open_run
 from torchrl_wpo.runs.user_objects import UserObjects
 from torchrl_wpo.trainers.reporter import metrics_in
-from torchrl_wpo.trainers.signals import Stopped
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo._torch.contexts import in_float32
 from torchrl_wpo.agent.actions import ActionWriter
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.agent.observations import ObservationReader
@@ -16,6 +17,7 @@ from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.spaces import Spaces
 
 
+@in_float32()
 def make_agent(cfg: Config, spaces: Spaces) -> Agent:
     observations, actions = ObservationReader(spaces), ActionWriter(spaces.action)
     algorithm = ALGORITHMS[cfg.algo.name]

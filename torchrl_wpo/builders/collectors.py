@@ -17,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 from torchrl.envs import EnvBase
 
 from torchrl_wpo._errors import RunError, require_extra
+from torchrl_wpo._signals import WARNINGS
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.algorithms import ALGORITHMS
 from torchrl_wpo.builders.environments import core_of, is_lent, make_batch
@@ -30,7 +31,6 @@ from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.envs.statistics import Statistics, frozen, write_statistics
 from torchrl_wpo.record.checkpoints import RandomState
 from torchrl_wpo.trainers.learners.base import Learner
-from torchrl_wpo.trainers.signals import WARNINGS
 
 _log = logging.getLogger(__name__)
 _MANY_ENVS, _LEAST_HORIZON = 64, 16

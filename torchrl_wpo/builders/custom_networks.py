@@ -17,16 +17,25 @@ _ROWS = 3
 
 
 class CustomCritic(nn.Module):
-    """Gives a critic one batch dimension, and its inputs joined unless it takes them ``apart``."""
+    """Gives a critic one batch dimension, and its inputs joined unless it takes them ``apart``.
+
+    Logits go through one more layer, which starts as the identity. A move of the critics' range
+    must change their last layer, and the user's module need not end in one.
+    """
 
     def __init__(self, module: nn.Module, apart: bool, outputs: int) -> None:
         super().__init__()
         self.module, self._apart, self.outputs = module, apart, outputs
+        self.output: nn.Module = nn.Identity()
+        if outputs > 1:
+            self.output = nn.Linear(outputs, outputs)
+            nn.init.eye_(self.output.weight)
+            nn.init.zeros_(self.output.bias)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         rows = [x.reshape(-1, x.shape[-1]) for x in inputs]
         output = self.module(*rows) if self._apart else self.module(torch.cat(rows, -1))
-        return output.reshape(*inputs[0].shape[:-1], -1)
+        return self.output(output.reshape(*inputs[0].shape[:-1], -1))
 
 
 def _required(function: Any) -> list[str]:
@@ -42,7 +51,7 @@ def _build(cfg: Any, role: str, sizes: Sequence[int], **named: Any) -> nn.Module
         raise RunError(f"{key} came from Python, and was not saved: pass {role}= again.")
     make = cfg.objects[role] if role in cfg.objects else maker(key, source)
     if isinstance(make, nn.Module):
-        return copy.deepcopy(make)
+        return copy.deepcopy(make).float()
     if not callable(make):
         raise RunError(f"{key} must be a torch.nn.Module, or make one: got {make!r}.")
     values = {name: named[name] for name in _required(make) if name in named}
@@ -59,7 +68,7 @@ def _build(cfg: Any, role: str, sizes: Sequence[int], **named: Any) -> nn.Module
         raise RunError(f"{key} must make a torch.nn.Module from {values}: {error}") from error
     if not isinstance(module, nn.Module):
         raise RunError(f"{key} must make a torch.nn.Module from {values}: got {module!r}.")
-    return copy.deepcopy(module)  # it may be one that the maker returns every time
+    return copy.deepcopy(module).float()  # it may be one that the maker returns every time
 
 
 def _count_features(module: nn.Module, role: str, shapes: Sequence[Sequence[int]]) -> int:
@@ -101,12 +110,12 @@ def custom_critic(cfg: Any, sizes: Sequence[int], outputs: int) -> CustomCritic:
     return CustomCritic(module, apart, found)
 
 
-def redraw_copies(twins: Sequence[nn.Module]) -> None:
+def redraw_copies(twins: Sequence[CustomCritic]) -> None:
     """Give new weights to any critic that is a copy of the first, since equal twins stay equal."""
     for twin in twins[1:]:
         pairs = zip(twin.parameters(), twins[0].parameters(), strict=True)
         if all(torch.equal(own, first) for own, first in pairs):
-            for layer in twin.modules():
+            for layer in twin.module.modules():
                 trained = any(weight.requires_grad for weight in layer.parameters(recurse=False))
                 if trained and hasattr(layer, "reset_parameters"):
                     layer.reset_parameters()  # type: ignore[operator]

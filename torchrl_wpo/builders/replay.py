@@ -21,19 +21,20 @@ def make_replay(cfg: Config, agent: Agent) -> tuple[Replay, ReplayImages | None]
     numbers = 2 * sum(reader.size for reader in readers) + action + agent.memory_size
     channels = sum(field.image_shape[0] for field in images.values())
     row_bytes = 4 * (numbers + 1) + 16 * channels + 10
-    check_room(algo.replay_size, algo.replay_size * row_bytes, agent.device)
+    # A run is rounded up to a batch, and a batch to a step of every copy.
+    steps = cfg.total_frames // cfg.env.action_repeat + 2 * algo.frames_per_batch
+    planned = min(algo.replay_size, steps)
+    check_room(algo.replay_size, planned * row_bytes, agent.device)
 
     sampler = RecencySampler(algo.replay_recency)
     if agent.memory_size:
         length = cfg.network.sequence_length
         sampler = SequenceSampler(algo.replay_recency, length, algo.n_steps, RESTART)
-    replay = Replay(algo.replay_size, agent.device, sampler)
+    replay = Replay(algo.replay_size, planned, agent.device, sampler)
     if not images:
         return replay, None
 
     frame_bytes = sum(x.size // x.stack * image_dtype(x).itemsize for x in images.values())
-    # The pools take memory only as they fill, so a short run may have a large buffer.
-    filled = min(algo.replay_size, cfg.total_frames // cfg.env.action_repeat)
-    check_room(algo.replay_size, filled * frame_bytes, torch.device("cpu"))
+    check_room(algo.replay_size, planned * frame_bytes, torch.device("cpu"))
     pools = {key: ImagePool(*x.image_shape[1:], image_dtype(x)) for key, x in images.items()}
     return replay, ReplayImages(replay, pools)

@@ -25,7 +25,6 @@ from torchrl_wpo.cli.overrides import (
     resumed_groups,
 )
 from torchrl_wpo.config.parsing import GROUPS
-from torchrl_wpo.record.run_folder import leaves
 
 _ONE_AT_A_TIME = threading.Lock()  # Hydra's state is global
 
@@ -60,6 +59,16 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _changes(path: list[str], value: Any) -> Iterator[tuple[list[str], Any]]:
+    """Each value to set, with its path. A dictionary that is the user's own data stays whole."""
+    is_section = isinstance(value, dict) and all(isinstance(key, str) for key in value)
+    if is_section and "kwargs" not in path[:-1]:
+        for key, inner in value.items():
+            yield from _changes([*path, key], inner)
+    else:
+        yield path, value
+
+
 def compose_run(
     overrides: Sequence[str], settings: Mapping[str, Any], folder: Any
 ) -> tuple[dict[str, Any], list[list[str]], str]:
@@ -80,12 +89,14 @@ def compose_run(
     resume = [f"resume={settings['resume']}"] if settings.get("resume") else []
     chosen = resumed_groups(arguments + resume)
     arguments = [as_hydra_reads(argument, sweep=False) for argument in arguments]
-    changes = [change for key, x in settings.items() for change in leaves(key.split("."), x)]
+    changes = [change for key, x in settings.items() for change in _changes(key.split("."), x)]
     try:
         with _own_hydra():
             cfg = hydra.compose("config", chosen + arguments, return_hydra_config=True)
             for path, value in changes:
-                OmegaConf.update(cfg, ".".join(path), value, merge=False, force_add=True)
+                OmegaConf.update(
+                    cfg, ".".join(path), value, merge=isinstance(value, dict), force_add=True
+                )
             choices = dict(cfg.hydra.runtime.choices)
             new_folder = cfg.hydra.run.dir if folder is None else os.fspath(folder)
             OmegaConf.set_struct(cfg, False)

@@ -6,11 +6,13 @@ from torch import Tensor, nn
 
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.agent.observations import pushed
-from torchrl_wpo.collectors.search import HeldActions, Search
+from torchrl_wpo.collectors.search import Search
 from torchrl_wpo.envs.layout import EnvLayout, with_batch_of
 
 CHOICE = "policy_action"
 """The key of the action as the policy drew it, before it is scaled for the environment."""
+SEARCHED = "searched"
+"""The key of whether the search has acted in a step's episode, if the run has a search."""
 PREFIX = "torchrl_wpo_"
 """It keeps what the policy records apart from the keys of the user's environment."""
 
@@ -22,7 +24,7 @@ class Explorer(nn.Module):
         agent: the policy.
         layout: where the environment keeps its observations and its action.
         log_prob: record each action's log-probability, for a learner whose policy will have moved.
-        search: says when random actions take the place of the agent's.
+        search: puts random actions in the place of some of the agent's.
 
     Attributes:
         last_step: the TensorDict in which it last acted, and where the step's outcome then lands.
@@ -38,12 +40,14 @@ class Explorer(nn.Module):
     ) -> None:
         super().__init__()
         self.agent, self.layout, self.search = agent, layout, search
-        self._log_prob, self._held_actions = log_prob, HeldActions()
+        self._log_prob = log_prob
         keys = [*layout.spaces.keys, CHOICE]
         if log_prob:
             keys += agent.log_prob_keys
         if agent.memory_size:
             keys += [MEMORY, RESTART]
+        if search is not None:
+            keys.append(SEARCHED)
         self.out_keys = [PREFIX + key for key in keys]
         self.last_step: TensorDictBase | None = None
         self._stacks: list[Tensor] | None = None
@@ -52,8 +56,7 @@ class Explorer(nn.Module):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         agent, read, spaces = self.agent, self.agent.observations, self.layout.spaces
         arrays = self.layout.observations(tensordict)
-        searches = self.search is not None and bool(self.search.active)
-        if agent.has_past or searches:
+        if agent.has_past or self.search is not None:
             starts = arrays[0].new_ones(len(arrays[0]), dtype=torch.bool)
             if self.last_step is not None:
                 _, starts, _ = self.layout.outcome(self.last_step.get("next"))
@@ -72,9 +75,9 @@ class Explorer(nn.Module):
             record[MEMORY] = self._memory = self._memory.masked_fill(record[RESTART], 0)
         distributions, self._memory = agent.distributions(flat, images, self._memory)
         choice = agent.sample(distributions)
-        if searches and self.search is not None:
-            fresh = agent.actions.random_like(choice, self.search.at_bounds)
-            choice = self._held_actions(fresh, starts)
+        if self.search is not None:
+            fresh = agent.actions.random_like(choice)
+            choice, record[SEARCHED] = self.search(choice, fresh, starts)
         record[CHOICE] = choice
         if self._log_prob:
             record |= agent.log_probs(distributions, choice)

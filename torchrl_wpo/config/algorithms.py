@@ -76,12 +76,10 @@ class OffPolicyConfig(AlgoConfig):
     n_steps: Annotated[Count, Field(le=10_000)]
     tau: PositiveShare | Literal["auto"]
     loss: SACLossConfig
-    critic_bins: Annotated[Size, Field(ge=2)]
+    critic_bins: Size
     actor_interval: Count
     averaging_steps: Natural
     replay_recency: NonNegative
-    robust_range: bool
-    reward_rules: Literal["bulk", "extremes"]
     many_actions: Natural
     entropy_per_action: float
     search_frames: Natural

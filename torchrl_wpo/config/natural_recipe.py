@@ -8,8 +8,6 @@ from torchrl_wpo.config.schema import Config
 
 _MANY_ACTIONS, _EPOCHS, _BATCH_OF_EPOCHS, _MINIBATCHES = 16, 4, 8000, 8
 _FISHER_ROWS = 4000
-# Whoever sets one of these, and not the epochs, has tuned a batch's one step.
-_OF_ONE_STEP = ("algo.frames_per_batch", "algo.critic_steps", "algo.loss.fisher_fraction")
 WIDTHS = {name: [f"algo.{name}.0", f"algo.{name}.1"] for name in ("actor_hidden", "critic_hidden")}
 _ALL_WIDTHS = (*WIDTHS["actor_hidden"], *WIDTHS["critic_hidden"])
 FOLLOW_THE_EPOCHS = (
@@ -27,24 +25,23 @@ def natural_recipe(cfg: Config, least_batch: int, dimensions: int) -> dict[str, 
     """The value of each key, which is valid once those above it have theirs in ``cfg``."""
     algo = cfg.algo
     assert isinstance(algo, NPGConfig)
-    is_tuned = {algo.loss.max_kl, *map(cfg.per_env.get, _OF_ONE_STEP)} != {"auto"}
-    is_measured = least_batch <= _BATCH_OF_EPOCHS and cfg.network.name in ("auto", "mlp")
-    has_epochs, is_split = algo.epochs > 1, algo.batch_size is not None
+    # With more copies, a batch's minibatches would be too large for the regression.
+    is_large = dimensions >= _MANY_ACTIONS and least_batch <= _BATCH_OF_EPOCHS
+    has_epochs = algo.epochs > 1
+    regresses = has_epochs and algo.batch_size is not None and algo.loss.fisher_fraction == 1
     batch = max(least_batch, _BATCH_OF_EPOCHS) if has_epochs else least_batch
     rows = min(algo.batch_size or batch, algo.frames_per_batch)
     fraction = 1 if algo.loss.regression else min(1, _FISHER_ROWS / rows)  # that fits every row
     minibatch = max(100, math.ceil(algo.frames_per_batch / _MINIBATCHES))
     return {
-        "algo.epochs": (
-            _EPOCHS if dimensions >= _MANY_ACTIONS and is_measured and not is_tuned else 1
-        ),
+        "algo.epochs": _EPOCHS if is_large else 1,
         "algo.frames_per_batch": batch,
         "algo.batch_size": minibatch if has_epochs else None,
         "algo.loss.fisher_fraction": fraction,
         **dict.fromkeys(_ALL_WIDTHS, 256 if has_epochs else 64),
         "algo.lr": 1e-3 if has_epochs else 3e-3,
         "algo.gae_lambda": 0.95 if has_epochs else 0.97,
-        "algo.critic_steps": 2 if is_split else 20,
-        "algo.recent_share": 0.0 if is_split else 0.5,
-        "algo.loss.regression": "npg" if is_split and algo.loss.fisher_fraction == 1 else None,
+        "algo.critic_steps": 2 if has_epochs else 20,
+        "algo.recent_share": 0.0 if has_epochs else 0.5,
+        "algo.loss.regression": "npg" if regresses else None,
     }

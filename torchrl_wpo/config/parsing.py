@@ -12,6 +12,7 @@ from torchrl_wpo.config.natural_recipe import FOLLOW_THE_EPOCHS
 from torchrl_wpo.config.schema import Config
 from torchrl_wpo.config.sizes import automatic_size
 from torchrl_wpo.config.values import Schema
+from torchrl_wpo.envs.actions import Action
 from torchrl_wpo.migrations import upgrade_config
 
 SchemaT = TypeVar("SchemaT", bound=Schema)
@@ -27,6 +28,7 @@ SIZES = (
     "total_frames",
     "log_interval",
     "eval.interval",
+    "eval.steps_without_limit",
     "checkpoint.interval",
     "algo.frames_per_batch",
     "algo.warmup_frames",
@@ -37,6 +39,7 @@ SIZES = (
     "algo.n_steps",
     "algo.actor_interval",
     "algo.replay_recency",
+    "algo.critic_bins",
     "algo.loss.fisher_fraction",
 )
 """The keys that may follow the number of environments, or of the action's dimensions."""
@@ -103,12 +106,12 @@ def parse_config(values: Any) -> Config:
     return cfg
 
 
-def resolve_sizes(cfg: Config, envs: int, is_simulator: bool, dimensions: int) -> None:
+def resolve_sizes(cfg: Config, envs: int, is_simulator: bool, action: Action) -> None:
     """Work out the sizes for ``envs`` copies, separate or in a simulator. A run saves them."""
     for key, text in cfg.per_env.items():
         *parents, name = key.split(".")
         if text == "auto":
-            value = automatic_size(key, cfg, envs, is_simulator, dimensions)
+            value = automatic_size(key, cfg, envs, is_simulator, action)
         else:
             value = value_for(key, text, envs)
         section: Any = reduce(getattr, parents, cfg)

@@ -29,6 +29,7 @@ _MAY_CHANGE = [
     "stop",
     "algo.lr",
     "algo.lr_schedule",
+    "algo.search_frames",
     "env.info",
 ]
 

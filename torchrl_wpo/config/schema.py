@@ -182,6 +182,7 @@ class EvalConfig(Schema):
     interval: Count | Literal["auto"] | None
     episodes: Annotated[Natural, Field(le=10**6)]
     max_steps: Count | Literal["auto"]
+    steps_without_limit: Count
     seed: Natural
     share_env: Switch
     skip_first: bool

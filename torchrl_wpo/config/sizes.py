@@ -11,9 +11,12 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.config.algorithms import NPGConfig, OffPolicyConfig
 from torchrl_wpo.config.natural_recipe import natural_recipe
 from torchrl_wpo.config.schema import Config
+from torchrl_wpo.envs.actions import Action
 
 _FEW, _MANY = 8, 1024
 _LEAST_WARM_UP, _MOST_WARM_UP = 1000, 5000
+_LEAST_STEPS, STEPS_WITH_NO_LIMIT = 1000, 10_000
+_BINS, _MOST_CHOICES_WITH_BINS = 51, 32
 # Each on-policy algorithm's frames and batch with a few copies, and its horizon with many.
 _ON_POLICY = {
     "trpo": (100_000, 2000, 64),
@@ -35,10 +38,13 @@ def share_of_growth(envs: int) -> float:
     return min(max(math.log2(envs / _FEW), 0), 1)
 
 
-def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool, dimensions: int) -> Any:
+def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool, action: Action) -> Any:
     """The value of ``key``. The keys before it in ``parsing.AUTOMATIC`` have theirs."""
-    algo = cfg.algo
+    algo, dimensions = cfg.algo, len(action.low)
+    # A short run's training cannot have seen an episode that is longer than this.
+    trained = cfg.total_frames // (cfg.env.action_repeat * min(envs, 4))
     sizes: dict[str, Any] = {
+        "eval.steps_without_limit": min(max(trained, _LEAST_STEPS), STEPS_WITH_NO_LIMIT),
         "log_interval": max(1000, 32 * envs),
         "checkpoint.interval": max(50_000, 500 * envs),
     }
@@ -48,11 +54,15 @@ def automatic_size(key: str, cfg: Config, envs: int, is_simulator: bool, dimensi
         warm_up = min(max(cfg.total_frames // 10, _LEAST_WARM_UP), _MOST_WARM_UP)
         if has_many := algo.has_many(dimensions):
             warm_up = _LEAST_WARM_UP
+        # A critic of one choice has outputs for each class, which would soon be most of its cost.
+        is_table = not dimensions and len(action.counts) == 1
+        is_wide = is_table and action.counts[0] > _MOST_CHOICES_WITH_BINS
         sizes |= {
+            "algo.critic_bins": 1 if is_wide else _BINS,
             "total_frames": max(5000, round(_between(625, 1200, envs) * envs)),
             "algo.frames_per_batch": max(100, 8 * envs),
             "algo.warmup_frames": max(warm_up, 16 * envs * cfg.env.action_repeat),
-            "algo.search_frames": max(20_000, 250 * envs),
+            "algo.search_frames": max(40_000, 500 * envs),
             "algo.updates_per_step": min(1, _between(_FEW, 2, envs) / envs),
             "algo.batch_size": 16 * round(_between(128, 2048, envs) / 16),
             "algo.n_steps": 3 if has_many else round(_between(1, 3, envs)),

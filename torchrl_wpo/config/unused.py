@@ -95,7 +95,7 @@ _RULES = [
         "another network than layer_norm",
     ),
     _Rule(
-        {"algo.critic_bins": (51,)},
+        {"algo.critic_bins": (51, 1)},
         lambda cfg: cfg.algo.loss.loss_function == "categorical",
         "algo.loss.loss_function=categorical",
     ),

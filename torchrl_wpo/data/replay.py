@@ -5,13 +5,14 @@ from typing import Any
 
 import psutil
 import torch
-from tensordict import TensorDict
+from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import LazyTensorStorage, RandomSampler, ReplayBuffer, Storage
 
 from torchrl_wpo._errors import RunError
 
 _PIECE_BYTES = 2**22
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def check_room(capacity: int, needed: int, device: torch.device) -> None:
@@ -25,6 +26,12 @@ def check_room(capacity: int, needed: int, device: torch.device) -> None:
             f"algo.replay_size={capacity} needs {needed / 2**30:.1f} GiB, and "
             f"the {device.type} has {memory / 2**30:.1f} GiB of memory: lower it."
         )
+
+
+def scattered(most: int, total: int, device: torch.device) -> Tensor:
+    """At most that many of ``total`` indices. A stride could miss every episode's last step."""
+    numbers = torch.arange(min(most, total), device=device)
+    return numbers if total <= most else (numbers.double() * _GOLDEN_RATIO % 1 * total).long()
 
 
 class RecencySampler(RandomSampler):
@@ -56,10 +63,32 @@ class Replay(ReplayBuffer):
     """A buffer that saves its filled rows in pieces, oldest first.
 
     TorchRL's own state holds the whole capacity, and its dumps hold a pickle.
+
+    Args:
+        capacity: the most rows that it keeps.
+        planned: the rows for which it takes memory at first. It takes more if more come.
     """
 
-    def __init__(self, capacity: int, device: torch.device, sampler: RecencySampler) -> None:
-        super().__init__(storage=LazyTensorStorage(capacity, device=device), sampler=sampler)
+    def __init__(
+        self, capacity: int, planned: int, device: torch.device, sampler: RecencySampler
+    ) -> None:
+        super().__init__(storage=LazyTensorStorage(planned, device=device), sampler=sampler)
+        self._capacity = capacity
+
+    def extend(self, rows: TensorDictBase) -> Tensor:
+        needed = len(self) + len(rows)
+        if self.storage.max_size < self._capacity and needed >= self.storage.max_size:
+            rows = torch.cat([self.storage[:], rows]) if len(self) else rows
+            size = min(2 * needed, self._capacity)
+            self.set_storage(LazyTensorStorage(size, device=self.storage.device))
+            self.writer.register_storage(self.storage)  # which set_storage leaves out
+            self.empty()
+        return super().extend(rows)
+
+    def columns(self, most: int, *keys: NestedKey) -> TensorDictBase:
+        """Those of at most that many rows, which are the same ones after a resume."""
+        ranks = scattered(most, len(self), self.storage.device)
+        return self.storage[:].select(*keys)[self.sampler.index_of(self.storage, ranks)]
 
     def state_pieces(self) -> Iterator[dict[str, Any]]:
         if not len(self):
@@ -75,4 +104,4 @@ class Replay(ReplayBuffer):
     def load_pieces(self, pieces: Iterable[dict[str, Any]]) -> None:
         self.empty()
         for columns in filter(None, pieces):
-            self.extend(TensorDict(columns, len(columns["action"]))[-self.storage.max_size :])
+            self.extend(TensorDict(columns, len(columns["action"]))[-self._capacity :])

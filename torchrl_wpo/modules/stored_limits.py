@@ -2,10 +2,12 @@
 
 TorchRL's losses and collectors copy a network's tensors, and never ask the network itself to save
 or to load. So each limit is a buffer. A loss that holds one gets a hook, which supplies the limits
-that an older state dict lacks.
+that an older state dict lacks. Only torch's hook on new submodules can tell when a loss takes one,
+so that is set once the first such module exists, and it passes over whatever holds none.
 """
 
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import torch
@@ -46,6 +48,7 @@ class StoresLimits(nn.Module):
 
     def _store_limits(self, named: Collection[str], **limits: Any) -> None:
         """Set the ``limits``. Those that the user ``named`` also hold for a state that has none."""
+        _watch_for_losses()
         self._if_absent = {}
         for name, value in limits.items():
             self._if_absent[name] = value if name in named else _BEFORE_THEY_WERE_STORED[name]
@@ -72,6 +75,7 @@ class StoresLimits(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        _watch_for_losses()
         if "_if_absent" not in state:  # pickled before the limits were stored
             limits = {"max_condition": state.get("max_condition")}
             if "epsilon" in state:
@@ -130,4 +134,6 @@ def _hook_loss(owner: nn.Module, name: str, child: nn.Module | None) -> None:
         owner.register_load_state_dict_pre_hook(load_into_loss)
 
 
-nn.modules.module.register_module_module_registration_hook(_hook_loss)
+@cache
+def _watch_for_losses() -> None:
+    nn.modules.module.register_module_module_registration_hook(_hook_loss)

@@ -91,11 +91,7 @@ class CategoricalObjective(CriticObjective):
             size = ((alpha * entropy.abs()).sum() / alpha.sum()).nan_to_num(0.0, 0.0)
             self.bonus.copy_(torch.stack([alpha.sum(), size.maximum(self.bonus[1])]))
 
-    def _origin(self) -> Tensor | float:
-        return 0.0 if self.scaler is None else self.scaler.origin()
-
     def _values(self, prediction: Tensor) -> Tensor:
-        """Return each bin's value, measured from the origin."""
         if prediction.shape[-1] != self.bins:
             raise ValueError(
                 f"The critic must give {self.bins} logits, one for each bin, but its last "
@@ -112,15 +108,18 @@ class CategoricalObjective(CriticObjective):
         return values * (self.scaler.scale + horizon * self.bonus.prod())
 
     def value(self, prediction: Tensor) -> Tensor:
-        return (prediction.softmax(-1) * self._values(prediction)).sum(-1) + self._origin()
+        return (prediction.softmax(-1) * self._values(prediction)).sum(-1)
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
-        values, target = self._values(prediction), target - self._origin()
+        values = self._values(prediction)
         gap = values[1] - values[0]
         distance = (values - target.clamp(values[0], values[-1]).unsqueeze(-1)) / gap
-        # Without a floor under the tails, their logits would fall for ever.
-        label = (-0.5 * (distance / _LABEL_WIDTH).square()).clamp_min(-15).softmax(-1)
-        return -(label * prediction.log_softmax(-1)).sum(-1)
+        return -(label_logits(distance).softmax(-1) * prediction.log_softmax(-1)).sum(-1)
+
+
+def label_logits(distance: Tensor, width: float = 0) -> Tensor:
+    """A Gaussian of the distance in bins. Without a floor, the tails would fall for ever."""
+    return (-0.5 * (distance / max(width, _LABEL_WIDTH)).square()).clamp_min(-15)
 
 
 def _keep_stored_range(objective: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -1,21 +1,21 @@
 """A run's checkpoints, as TorchRL's archives made safe, and the counters that they hold."""
 
+import io
 import logging
 import os
 import time
 import uuid
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torchrl.checkpoint import (
     Checkpoint,
     CheckpointError,
-    CheckpointRotation,
     GlobalRNGState,
     StateDictCheckpointAdapter,
 )
@@ -23,7 +23,7 @@ from torchrl.checkpoint import (
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.spaces import Spaces
 
-FORMAT_VERSION = 6  # migrations.py says what each format changed
+FORMAT_VERSION = 7  # migrations.py says what each format changed
 _log = logging.getLogger(__name__)
 
 
@@ -112,7 +112,7 @@ class _TensorsOnly(StateDictCheckpointAdapter):
 
 
 class _Durable(Checkpoint):
-    """Reaches the disk before the rotation removes an older one. TorchRL does not sync."""
+    """Reaches the disk before an older one is removed. TorchRL does not sync."""
 
     @staticmethod
     def _publish_path(source: Path, destination: Path) -> None:
@@ -133,14 +133,18 @@ class Checkpoints:
         self.folder, self.best = run_dir / "checkpoints", run_dir / "best.torchrl"
 
     def paths(self) -> list[Path]:
-        """Newest first, with the damaged ones that the rotation would pass over in silence."""
-        return sorted(self.folder.glob("checkpoint-*.torchrl"), reverse=True)
+        """The one with the most frames first. A user may have kept a copy under any name."""
+        return sorted(self.folder.glob("checkpoint-*.torchrl"), key=_age, reverse=True)
 
     def save(self, components: Mapping[str, Any], frames: int, keep: int, spaces: Spaces) -> None:
         """Raises ``OSError`` on failure, and leaves the older checkpoints as they were."""
-        rotation = CheckpointRotation(self.folder, keep_last=keep)
+        self.folder.mkdir(parents=True, exist_ok=True)
         with _writing():
-            rotation.save(_checkpoint(components), step=frames, metadata=_metadata(spaces))
+            _checkpoint(components).save(self.folder / _name(frames), metadata=_metadata(spaces))
+        # TorchRL's rotation goes by the number in a name, and so would take a copy for the newest.
+        ages = sorted(map(_age, self.folder.glob("checkpoint-*.torchrl")))
+        for age in [x for x in ages if x.is_ours and x.frames <= frames][:-keep]:
+            age.path.unlink()
 
     def save_best(self, components: Mapping[str, Any], spaces: Spaces, notes: Any) -> None:
         """Replace the best checkpoint. ``notes`` are plain values, for :meth:`best_notes`."""
@@ -187,6 +191,27 @@ def _writing() -> Iterator[None]:
         raise OSError(f"the write failed, so the disk may be full ({error})") from error
 
 
+def _name(frames: int) -> str:
+    return f"checkpoint-{frames:012d}.torchrl"
+
+
+class _Age(NamedTuple):
+    frames: int
+    is_ours: bool  # it has the name under which a run saves those frames
+    path: Path
+
+
+def _age(path: Path) -> _Age:
+    """A damaged checkpoint has the frames that its name gives. A copy of the best one has none."""
+    number = path.stem.removeprefix("checkpoint-")
+    frames = int(number) if number.isdecimal() else -1
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # see _is_whole
+        records = Checkpoint.manifest(path)["components"]
+        progress = io.BytesIO(archive.read(f"{records['progress']['path']}/state.pt"))
+        frames = torch.load(progress, weights_only=True)["frames"] if "learner" in records else -1
+    return _Age(frames, path.name == _name(frames), path)
+
+
 def _metadata(spaces: Spaces) -> dict[str, Any]:
     return {"torchrl_wpo_format": FORMAT_VERSION, "spaces": spaces.to_plain()}
 
@@ -195,7 +220,11 @@ def _load(path: Path, components: Mapping[str, Any]) -> None:
     """A component that an earlier format lacks keeps the state that it has."""
     manifest = _manifest(path)
     if manifest["metadata"]["torchrl_wpo_format"] < FORMAT_VERSION:
-        components = {name: x for name, x in components.items() if name in manifest["components"]}
+        components = {
+            name: x
+            for name, x in components.items()
+            if name in (*manifest["components"], "learner")
+        }
     try:
         _checkpoint(components).load(path)
     except CheckpointError as error:

@@ -65,9 +65,15 @@ class RunFolder:
     def _locked(self) -> Iterator[None]:
         with ExitStack() as stack:
             try:
+                self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(self._lock, timeout=0))
             except filelock.Timeout:
                 raise RunError(f"Another process is training in {self.path}.") from None
+            except OSError as error:
+                raise RunError(
+                    f"The folder {self.path} cannot be written ({error.strerror}). Choose another "
+                    "or, to resume the run in it, copy it elsewhere."
+                ) from error
             yield
 
     @contextmanager
@@ -76,7 +82,6 @@ class RunFolder:
 
         Whatever was checked since then therefore still holds.
         """
-        self.path.mkdir(parents=True, exist_ok=True)
         with self._locked():
             if self._saved_state() != self._as_found:
                 raise RunError(f"Another run has written to {self.path} while this one started.")
@@ -129,6 +134,8 @@ class RunFolder:
 
     def drop_metrics_after(self, frames: int) -> None:
         for path in self.scalars.rglob("*.csv"):
+            if path.name.startswith("._"):  # macOS keeps a file's attributes in such a twin
+                continue
             lines = _whole_lines(path)
             kept = "".join(line for line in lines if int(line.split(",")[0]) <= frames)
             if kept.encode() != path.read_bytes():

@@ -28,7 +28,6 @@ from torchrl_wpo.record.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
 MAX_EVAL_ENVS = 10
-STEPS_WITH_NO_LIMIT = 10_000
 _IN_TRAINING: set[int] = set()  # the ids of the environments that runs in this process are using
 FindSpaces = Callable[[Any], Spaces]
 
@@ -112,7 +111,7 @@ class Judge:
             count = math.ceil(count / copies) * copies
         if cfg.max_steps != "auto":
             return Episodes(count, cfg.max_steps, cfg.seed, cfg.skip_first)
-        steps = None if self.time_limit else STEPS_WITH_NO_LIMIT
+        steps = None if self.time_limit else cfg.steps_without_limit
         return Episodes(count, steps, cfg.seed, cfg.skip_first, warn=True)
 
     def play(self, agent: Agent, **changes: Any) -> dict[str, Tensor]:

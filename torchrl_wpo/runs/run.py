@@ -13,6 +13,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from torchrl_wpo._errors import RunError, raised_by_user
+from torchrl_wpo._signals import Stopped
+from torchrl_wpo._torch.contexts import in_float32
 from torchrl_wpo._torch.ranks import across_ranks
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.builders.agents import make_agent, new_spaces
@@ -27,14 +29,14 @@ from torchrl_wpo.builders.loggers import make_destination
 from torchrl_wpo.config.parsing import parse_config, resolve_sizes
 from torchrl_wpo.config.resume import check_sizes, resumed_config
 from torchrl_wpo.config.schema import Config, maximizes
-from torchrl_wpo.config.sizes import share_of_growth
+from torchrl_wpo.config.sizes import STEPS_WITH_NO_LIMIT, share_of_growth
 from torchrl_wpo.config.unused import has_adam, refuse_unused
 from torchrl_wpo.envs.adapters import has_own_batch
 from torchrl_wpo.envs.finite_mdp import FiniteMDP
 from torchrl_wpo.envs.mdp_reader import NoTable, UntrustedTable, read_mdp
 from torchrl_wpo.envs.randomness import own_randomness, seed_everything
 from torchrl_wpo.runs.devices import current, find_device
-from torchrl_wpo.runs.environments import STEPS_WITH_NO_LIMIT, FindSpaces, RunEnvs, saved_spaces
+from torchrl_wpo.runs.environments import FindSpaces, RunEnvs, saved_spaces
 from torchrl_wpo.runs.first_steps import check_info, check_keywords, check_metric_names
 from torchrl_wpo.runs.requeue import Job
 from torchrl_wpo.runs.saved_run import SavedRun
@@ -46,7 +48,6 @@ from torchrl_wpo.trainers.learners.base import Learner
 from torchrl_wpo.trainers.loop import Loop
 from torchrl_wpo.trainers.plan import RunPlan, Watch
 from torchrl_wpo.trainers.schedule import LR_SCHEDULES, Schedule
-from torchrl_wpo.trainers.signals import Stopped
 
 _log = logging.getLogger(__name__)
 # A larger table is too slow to solve for every row of metrics.
@@ -57,17 +58,20 @@ _TRAINING_PER_EVALUATION = 10  # frames
 def _resolve_sizes(cfg: Config, envs: RunEnvs) -> Schedule:
     """Give the config its sizes for these environments, and plan the run's evaluations."""
     count, is_default = count_envs(cfg, envs), cfg.per_env.get("total_frames") == "auto"
-    resolve_sizes(cfg, count, has_own_batch(envs.first), len(envs.spaces.action.low))
+    resolve_sizes(cfg, count, has_own_batch(envs.first), envs.spaces.action)
     if cfg.eval.interval != "auto":
         return Schedule(cfg.total_frames, cfg.eval.interval)
     if envs.judge is None:
         return Schedule(cfg.total_frames, None)
     # With a few separate copies, an off-policy run's updates cost far more than its evaluations.
     is_cheap = ALGORITHMS[cfg.algo.name].off_policy and not share_of_growth(count)
+    plan, repeat = envs.judge.episodes(), cfg.env.action_repeat
     if not has_own_batch(envs.first) and (is_cheap or not is_default):
+        if plan.warn and plan.max_steps:  # nobody has limited the episodes, so they may be endless
+            price = plan.episodes * repeat / 2
+            return Schedule(cfg.total_frames, None, price=price, max_steps=plan.max_steps)
         cfg.eval.interval = None
         return Schedule(cfg.total_frames, None)
-    plan, repeat = envs.judge.episodes(), cfg.env.action_repeat
     limit = envs.judge.time_limit or 0
     schedule = Schedule(
         cfg.total_frames,
@@ -142,7 +146,8 @@ class Run(Loop):
             acting = make_agent(cfg, envs.spaces)
             if start:
                 start.load_policy(acting)
-            learner = algorithm.make_learner(cfg, copy.deepcopy(acting).to(device))
+            with in_float32():
+                learner = algorithm.make_learner(cfg, copy.deepcopy(acting).to(device))
         except (TypeError, ValueError, RuntimeError) as error:  # options, or too large a network
             if raised_by_user(error):
                 raise

@@ -17,7 +17,12 @@ from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs import masks
 from torchrl_wpo.envs.spaces import ObservationField, Spaces
 from torchrl_wpo.envs.statistics import Statistics, check_wrappers
-from torchrl_wpo.migrations import read_spaces, upgrade_policy_state, upgrade_warm_start
+from torchrl_wpo.migrations import (
+    read_spaces,
+    upgrade_loss_state,
+    upgrade_policy_state,
+    upgrade_warm_start,
+)
 from torchrl_wpo.record.checkpoints import Attribute
 from torchrl_wpo.runs.saved_run import SavedRun
 from torchrl_wpo.trainers.learners.base import Learner
@@ -25,7 +30,7 @@ from torchrl_wpo.trainers.learners.base import Learner
 _log = logging.getLogger(__name__)
 _CRITICS = ("qvalue_network_params.", "critic_network_params.", "critic_objective.")
 _WITH_THE_CRITIC = ("critic_encoder", "rewards", "returns")
-_MEANING_OF_OUTPUTS = ("robust_range", "reward_rules", "center_values", "squash_unbounded")
+_MEANING_OF_OUTPUTS = ("center_values", "squash_unbounded")
 # Settings that may explain a difference between two networks' weights.
 _POLICY_KEYS = (
     "algo.actor_hidden algo.normalize_observations network.channels network.image_features "
@@ -62,6 +67,9 @@ class WarmStart:
         if isinstance(new, OffPolicyConfig) and new.critic_normalization == "auto":
             assert isinstance(old, OffPolicyConfig)
             new.critic_normalization = old.critic_normalization  # so that the stored critics fit
+        if cfg.per_env.get("algo.critic_bins") == "auto" and isinstance(old, OffPolicyConfig):
+            new.critic_bins = old.critic_bins  # type: ignore[attr-defined]
+            del cfg.per_env["algo.critic_bins"]
         for name, keys in WIDTHS.items():
             if all(key in cfg.per_env for key in keys):
                 setattr(new, name, getattr(old, name))
@@ -150,6 +158,7 @@ class WarmStart:
     def load_critic(self, learner: Learner) -> None:
         """Take the critics, their targets and the scales of their values, if they fit."""
         saved, state = self._learner.values, learner.state_dict()
+        saved["loss"] = upgrade_loss_state(saved["loss"], learner.loss)
         old, new = map(_critic_state, (saved, state))
         reason = _difference(old, new) if self._same_views else "observations differ"
         if reason:
@@ -194,7 +203,9 @@ def _action_of(spaces: Spaces) -> str:
 
 
 def _critic_state(learner: Mapping[str, Any]) -> dict[str, Any]:
-    weights = {key: x for key, x in learner["loss"].items() if key.startswith(_CRITICS[:2])}
+    # A scalar critic's output means another value if it has a range.
+    starts = (*_CRITICS[:2], "critic_objective.radius")
+    weights = {key: x for key, x in learner["loss"].items() if key.startswith(starts)}
     return weights | {f"encoder.{k}": x for k, x in learner.get("critic_encoder", {}).items()}
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.envs.reports import RETURN
+from torchrl_wpo.migrations import upgrade_best_notes
 from torchrl_wpo.record.checkpoints import Checkpoints, Progress, policy_components
 
 _log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Best:
         self._highest, self.has_played = (-math.inf, -math.inf), False
         self._evaluate = evaluate
         if notes := checkpoints.best_notes():
+            notes = upgrade_best_notes(notes)
             evaluation = notes["metrics"]
             if not self._is_current(notes):
                 checkpoints.load_best(policy_components(saved := copy.deepcopy(agent)))

@@ -13,10 +13,12 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.trainers import Trainer
 
+from torchrl_wpo import _signals
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import MEMORY, Agent
+from torchrl_wpo.collectors.batches import Batches
 from torchrl_wpo.collectors.collector import take_states, transitions_in
-from torchrl_wpo.collectors.prefetch import Prefetching
+from torchrl_wpo.collectors.explorer import SEARCHED
 from torchrl_wpo.data import finite
 from torchrl_wpo.envs.reports import LENGTH
 from torchrl_wpo.envs.statistics import joined
@@ -26,7 +28,6 @@ from torchrl_wpo.record.run_folder import RunFolder
 from torchrl_wpo.trainers.learners.base import Learner
 from torchrl_wpo.trainers.plan import RunPlan
 from torchrl_wpo.trainers.reporter import Reporter
-from torchrl_wpo.trainers.signals import Stopped, hearing_warnings
 
 _log = logging.getLogger(__name__)
 _DESCRIBED_STATES = 4
@@ -108,43 +109,57 @@ class Loop:
 
     def train(self) -> dict[str, Any]:
         """Train to the end in a folder that is claimed, and return what ``result.json`` holds."""
-        schedule, folder, progress = self._plan.schedule, self.folder, self.progress
         with ExitStack() as stack:
-            folder.worker_error.unlink(missing_ok=True)
+            self.folder.worker_error.unlink(missing_ok=True)
             self._trainer = self._make_trainer()
             stack.callback(self._trainer.shutdown)
             stack.callback(self.learner.release)
-            stop = stack.enter_context(self._trainer.stop_on_signal())
-            warnings = stack.enter_context(hearing_warnings(self._trainer.request_stop))
-            self._reporter = Reporter(self._plan, folder, progress, self.evaluated, self.metrics)
-            stack.callback(self._reporter.close)
-            best = self._reporter.best
-            if best is not None and best.has_played and self._plan.shares_env:
-                self._trainer.collector.restart()
-            with _writing():
-                self.write_start()
-            self._save(needed=True)
-            try:
-                if progress.frames < schedule.total and not self._reporter.ended:
-                    self._trainer.train()
-            except Exception as error:
-                if isinstance(error, finite.NotFinite) and error.frame is None:
-                    error.frame = self._trainer.collected_frames
-                # A signal to the whole job may end the collector's workers. The learner is whole.
-                if not (stop.requested or warnings) or self._learning:
-                    self._save_after(error)
-                    raise
-            except (KeyboardInterrupt, SystemExit) as error:  # from the user's code, or a signal
-                if not stop.requested:  # a second signal asks for no more waiting
-                    self._save_after(error)
+            stack.enter_context(_signals.handling(self._save_if_whole))
+            with suppress(_signals.Interrupted):
+                result = self._train(stack)
+            if name := _signals.received():
+                raise _signals.Stopped(name, self.folder.path)
+            return result
+
+    def _train(self, stack: ExitStack) -> dict[str, Any]:
+        plan, progress = self._plan, self.progress
+        self._reporter = Reporter(plan, self.folder, progress, self.evaluated, self.metrics)
+        stack.callback(self._reporter.close)
+        best = self._reporter.best
+        if best is not None and best.has_played and plan.shares_env:
+            self._trainer.collector.restart()
+        with _writing():
+            self.write_start()
+        self._save(needed=True)
+        try:
+            if progress.frames < plan.schedule.total and not self._reporter.ended:
+                self._trainer.train()
+        except Exception as error:
+            if isinstance(error, finite.NotFinite) and error.frame is None:
+                error.frame = self._trainer.collected_frames
+            # A signal to the whole job may end the collector's workers. The learner is whole.
+            if not _signals.received() or self._learning:
+                self._save_after(error)
                 raise
-            self._save(needed=True)
-            with _writing():
-                self._reporter.record_choices()  # compiling or capturing may have been given up
-                self._reporter.loggers.flush()
-                if progress.frames < schedule.total and not self._reporter.ended:
-                    raise Stopped(warnings[0] if warnings else stop.signal_name, folder.path)
-                return self._reporter.finish()
+        except (KeyboardInterrupt, SystemExit) as error:  # from the user's code, or a signal
+            if not _signals.received():  # a second signal asks for no more waiting
+                self._save_after(error)
+            raise
+        self._save(needed=True)
+        with _writing():
+            self._reporter.record_choices()  # compiling or capturing may have been given up
+            self._reporter.loggers.flush()
+            if _signals.received():
+                raise _signals.Interrupted
+            return self._reporter.finish()
+
+    def _save_if_whole(self) -> None:
+        if self._saved_frames is not None and not self._learning:
+            self._save(needed=False)
+
+    def _on_shutdown(self) -> None:
+        if _signals.received():  # stopping the workers may take longer than the run has left
+            self._save_if_whole()
 
     def _save_after(self, error: BaseException) -> None:
         """Save what was learned before an error, unless the error came in mid-update."""
@@ -160,11 +175,16 @@ class Loop:
         entropy = np.random.SeedSequence([self._plan.seed, self.progress.frames])
         return int(entropy.generate_state(1)[0] >> 1)
 
+    def _follow_search(self) -> None:
+        if self.learner.search is not None:
+            self.learner.search.follow(self.learner.searched_frames)
+
     def _make_trainer(self) -> Trainer:
+        self._follow_search()
         with torch.random.fork_rng(devices=[]):
             collector = self._collect(self.training_seed())
         trainer = Trainer(
-            collector=Prefetching(collector) if self._overlaps else collector,
+            collector=Batches(collector),
             total_frames=self._plan.schedule.total,
             frame_skip=self._plan.action_repeat,
             optim_steps_per_batch=1,
@@ -178,6 +198,7 @@ class Loop:
         trainer.register_op("batch_process", self._on_batch)
         trainer.register_op("post_optim_complete_log", self._on_losses)
         trainer.register_op("post_steps", self._after_batch)
+        trainer.register_op("shutdown", self._on_shutdown)
         return trainer
 
     def _on_batch(self, batch: TensorDictBase) -> TensorDictBase:
@@ -212,8 +233,12 @@ class Loop:
     def _follow_episodes(self, batch: TensorDictBase) -> None:
         """Episodes that turn out long may lengthen the run, whose config then says so."""
         plan, episodes = self._plan, batch["next", "episode"]
-        done = transitions_in(batch, batch["next", "done"]).squeeze(-1)
-        self.metrics.add_episodes(transitions_in(batch, episodes)[done], episodes[:, -1])
+        done, unfinished = batch["next", "done"].squeeze(-1), episodes[:, -1]
+        if SEARCHED in batch:  # the returns that are reported are the policy's
+            done, unfinished = done & ~batch[SEARCHED], unfinished[~batch[SEARCHED][:, -1]]
+        self.metrics.add_episodes(
+            transitions_in(batch, episodes)[transitions_in(batch, done)], unfinished
+        )
         longest = float(episodes[..., plan.reported.index(LENGTH)].max())
         plan.schedule.note_episode(math.ceil(longest / plan.action_repeat))
         if self._trainer.total_frames != plan.schedule.total:
@@ -246,11 +271,14 @@ class Loop:
             steps = (self.progress.frames - before) / self._plan.action_repeat
             self.evaluated.approach(self.acting, min(steps / self._averaging, 1))
         self._learning = False
+        self._follow_search()
         self._trainer.collector.update_policy_weights_()
         may_evaluate = not self._plan.awaits_episodes or bool(self._completed.all())
-        if self._reporter.advance(before, may_evaluate) and self._plan.shares_env:
-            self._trainer.collector.restart()
-            self._completed = torch.tensor(False)
+        with suppress(_signals.Interrupted):  # the next batch is then not collected
+            if self._reporter.advance(before, may_evaluate) and self._plan.shares_env:
+                with _signals.interruptible():
+                    self._trainer.collector.restart()
+                self._completed = torch.tensor(False)
         if self._reporter.ended:
             self._trainer.request_stop()
         if self.progress.crossed(self._plan.save_interval, before):

@@ -2,10 +2,12 @@
 
 import logging
 import math
+from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
 
+from torchrl_wpo import _signals
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.collectors.regression import policy_table
@@ -94,12 +96,15 @@ class Reporter:
         if not (evaluates or is_last or progress.crossed(plan.log_interval, before)):
             return False
         row = self._metrics.take()
-        row |= _prefixed(self._judge(self._agent) if evaluates else self._gap(self._agent))
-        frames, seconds = self._last_row
-        self._last_row = (progress.frames, progress.tick())
-        row["time/frames_per_second"] = (progress.frames - frames) / (progress.seconds - seconds)
         try:
-            self.ended |= plan.watch is not None and plan.watch(progress.frames, row, self._agent)
+            row |= _prefixed(self._judge(self._agent) if evaluates else self._gap(self._agent))
+            frames, seconds = self._last_row
+            self._last_row = (progress.frames, progress.tick())
+            speed = (progress.frames - frames) / (progress.seconds - seconds)
+            row["time/frames_per_second"] = speed
+            if plan.watch is not None:
+                with suppress(_signals.Interrupted), _signals.interruptible():
+                    self.ended |= plan.watch(progress.frames, row, self._agent)
             if self.ended and not evaluates and plan.evaluate is not None:
                 row |= _prefixed(self._judge(self._agent))
         finally:
@@ -108,7 +113,8 @@ class Reporter:
             own = (name for name in row if name.startswith(_EVAL))
             self._conclude({name.removeprefix(_EVAL): row[name] for name in own})
         metric = plan.criterion.metric
-        if evaluates and metric not in self._evaluation and metric not in plan.reported:
+        is_missing = metric not in self._evaluation and metric not in plan.reported
+        if evaluates and is_missing and not _signals.received():
             raise RunError(f"eval.metric={metric} is not valid: no callback adds eval/{metric}.")
         self._show(row)
         return evaluates
@@ -124,7 +130,9 @@ class Reporter:
 
     def _judge(self, agent: Agent) -> dict[str, float]:
         assert self._plan.evaluate is not None
-        return self._metrics.of_evaluation(self._plan.evaluate(agent)) | self._gap(agent)
+        with _signals.interruptible():
+            episodes = self._plan.evaluate(agent)
+        return self._metrics.of_evaluation(episodes) | self._gap(agent)
 
     def _conclude(self, evaluation: dict[str, float]) -> None:
         """Act on an evaluation, to which a watcher may have added."""
@@ -147,6 +155,8 @@ class Reporter:
             self._evaluation = self._metrics.of_recent_episodes()
         elif not self._evaluation:
             self._conclude(self._recalled() or self._judge(self._agent))
+            if self._progress.frames not in self._folder.read_metric(_EVAL + RETURN):
+                self.loggers.log(_prefixed(self._evaluation), self._progress.frames)
         self._result = {
             "frames": self._progress.frames,
             **{f"eval_{name}": x for name, x in self._evaluation.items() if name != GAP},

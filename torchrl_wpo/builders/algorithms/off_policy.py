@@ -19,23 +19,21 @@ from torchrl_wpo.builders.custom_networks import has_custom_critic
 from torchrl_wpo.builders.families import FAMILIES
 from torchrl_wpo.builders.networks import make_encoder
 from torchrl_wpo.builders.replay import make_replay
-from torchrl_wpo.collectors.search import Search, SparseRewardSearch
+from torchrl_wpo.collectors.search import Search
 from torchrl_wpo.config.algorithms import OffPolicyConfig, WPOConfig
 from torchrl_wpo.config.schema import Config
-from torchrl_wpo.earlier_recipe import FirstRewardSearch, TrimmedRange
-from torchrl_wpo.modules import RewardScaler, project_weights
+from torchrl_wpo.modules import project_weights
 from torchrl_wpo.modules.critics import EveryChoice
 from torchrl_wpo.modules.normalizers import LEAST_SCALE
-from torchrl_wpo.modules.return_range import ReturnRange
-from torchrl_wpo.objectives import CategoricalObjective, WPOLoss
+from torchrl_wpo.objectives import WPOLoss
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
+from torchrl_wpo.objectives.value_range import CategoricalRange, ScalarRange
 from torchrl_wpo.objectives.wpo import is_gaussian
 from torchrl_wpo.trainers.learners.encoding import CRITIC_FEATURES, Encoding
 from torchrl_wpo.trainers.learners.off_policy import OffPolicyLearner
+from torchrl_wpo.trainers.learners.temperature import FIRST_SHARE
 from torchrl_wpo.trainers.steppers.line_search import LineSearchStepper
 from torchrl_wpo.trainers.steppers.update import UpdateStepper, bfloat16_pays, compiling_pays
-
-_FIRST_ALPHA = 2e-3  # as a share of the returns' range
 
 
 def make_sac(cfg: Config, agent: Agent) -> OffPolicyLearner:
@@ -61,7 +59,9 @@ def make_wpo(cfg: Config, agent: Agent) -> OffPolicyLearner:
     velocity = algo.loss.velocity
     if "." in velocity:
         velocity = locate("algo.loss.velocity", velocity)
-    builder = _OffPolicyBuilder(cfg, agent, line_search=algo.line_search.enabled)
+    builder = _OffPolicyBuilder(
+        cfg, agent, line_search=algo.line_search.enabled, users_loss=callable(velocity)
+    )
     learner = builder.learner(WPOLoss, velocity=velocity, block_fisher=cfg.policy.block_fisher)
     if learner.loss.kl_penalty is not None:
         _require_gaussian(cfg, agent, learner.loss)
@@ -80,13 +80,20 @@ def _require_gaussian(cfg: Config, agent: Agent, loss: WPOLoss) -> None:
 
 
 class _OffPolicyBuilder:
-    """Decides each ``auto`` as it is made. :meth:`learner` then builds from those decisions."""
+    """Decides each ``auto`` as it is made. :meth:`learner` then builds from those decisions.
 
-    def __init__(self, cfg: Config, agent: Agent, *, line_search: bool = False) -> None:
+    ``users_loss`` says that the loss calls code of the user's, which ``auto`` must not trace.
+    """
+
+    def __init__(
+        self, cfg: Config, agent: Agent, *, line_search: bool = False, users_loss: bool = False
+    ) -> None:
         algo = cfg.algo
         assert isinstance(algo, OffPolicyConfig)
         if algo.batch_size > algo.replay_size:
             raise RunError("algo.batch_size is larger than algo.replay_size: lower it.")
+        if algo.search_frames and agent.observations.spaces.mask is not None:
+            raise RunError("algo.search_frames holds actions, which the task's mask may forbid.")
         self.cfg, self.algo, self.agent, self.line_search = cfg, algo, agent, line_search
         self.critic_encoder = agent.encoder
         if agent.privileged:
@@ -108,7 +115,8 @@ class _OffPolicyBuilder:
         self.tau = (0.01 if has_many else 0.05) if algo.tau == "auto" else algo.tau
 
         steps = (cfg.total_frames - algo.warmup_frames) / cfg.env.action_repeat
-        capturable = FAMILIES[cfg.policy.name].capturable and not has_custom_critic(cfg)
+        is_ours = not (users_loss or has_custom_critic(cfg))
+        capturable = FAMILIES[cfg.policy.name].capturable and is_ours
         auto = {
             "compile": capturable and compiling_pays(agent.device, steps * algo.updates_per_step),
             "cuda_graph": capturable and not self.encodes and agent.device.type == "cuda",
@@ -120,8 +128,7 @@ class _OffPolicyBuilder:
         """The learner around a loss that takes ``SoftCriticLoss``'s arguments and ``keywords``."""
         cfg, algo, agent = self.cfg, self.algo, self.agent
         replay, images = make_replay(cfg, agent)
-        rewards = self._reward_scaler()
-        loss = self._loss(loss_class, rewards, keywords)
+        loss = self._loss(loss_class, keywords)
         targets = None
         if loss.delay_qvalue or loss.delay_actor:
             targets = SoftUpdate(loss, tau=self.tau)
@@ -129,7 +136,7 @@ class _OffPolicyBuilder:
             agent,
             self._stepper(loss, targets, replay.sampler.trained if agent.memory_size else None),
             replay,
-            rewards,
+            gamma=algo.gamma,
             rescale_alpha=algo.loss.alpha_init == "auto",
             n_steps=algo.n_steps,
             batch_size=algo.batch_size,
@@ -139,13 +146,13 @@ class _OffPolicyBuilder:
             action_repeat=cfg.env.action_repeat,
             averaging_steps=algo.averaging_steps,
             images=images,
-            search=self._search(),
+            search=Search(algo.search_frames) if algo.search_frames else None,
             chooses_ensemble=algo.loss.ensemble == "auto",
             critic_encoder=self.critic_encoder if agent.privileged else None,
         )
         first_alpha: Any = algo.loss.alpha_init
         if first_alpha == "auto":
-            first_alpha = f"{_FIRST_ALPHA} of the returns' range"
+            first_alpha = f"{FIRST_SHARE} of the returns' spread"
         learner.chosen = {
             "critic_normalization": self.normalization,
             "tau": self.tau if targets else None,
@@ -153,24 +160,7 @@ class _OffPolicyBuilder:
         }
         return learner
 
-    def _search(self) -> Search | None:
-        # A trained policy needs no search, and a mask may forbid an action that is held.
-        searches = self.cfg.init_from is None and self.agent.observations.spaces.mask is None
-        start, limit = self.algo.warmup_frames, self.algo.search_frames if searches else 0
-        if self.algo.reward_rules == "extremes":
-            return FirstRewardSearch(start, limit) if limit else None
-        return SparseRewardSearch(start, limit)  # it also tells the range whether rewards are rare
-
-    def _reward_scaler(self) -> RewardScaler:
-        algo, min_scale = self.algo, LEAST_SCALE
-        if algo.loss.entropy_bonus and algo.loss.alpha_init != "auto":  # room for that bonus
-            horizon = 1 / max(1 - algo.gamma, 1e-3)
-            min_scale = algo.loss.alpha_init * self.agent.actions.entries * horizon
-        robust = ReturnRange if algo.reward_rules == "bulk" else TrimmedRange
-        kind = robust if algo.robust_range else RewardScaler
-        return kind(algo.gamma, min_scale=min_scale).to(self.agent.device)
-
-    def _loss(self, loss_class: Any, rewards: RewardScaler, keywords: dict[str, Any]) -> Any:
+    def _loss(self, loss_class: Any, keywords: dict[str, Any]) -> Any:
         algo, agent, actions = self.algo, self.agent, self.agent.actions
         features = (self.critic_encoder or agent.critic_view.observations).size
         networks, outputs = make_q_networks(self.cfg, features, actions, self.normalization)
@@ -182,15 +172,21 @@ class _OffPolicyBuilder:
         ]
 
         options = algo.loss.model_dump() | keywords
-        if options["loss_function"] == "categorical" and outputs == 1:  # the user's own critic
+        if (
+            options["loss_function"] == "categorical"
+            and has_custom_critic(self.cfg)
+            and outputs == 1
+        ):
             options["loss_function"] = "l2"
         if options["loss_function"] == "categorical":
             del options["loss_function"]
-            options["critic_objective"] = CategoricalObjective(rewards, algo.critic_bins)
+            options["critic_objective"] = (
+                CategoricalRange(outputs) if outputs > 1 else ScalarRange()
+            )
         if options["ensemble"] == "auto":
             options["ensemble"] = "mean"
         if options["alpha_init"] == "auto":
-            options["alpha_init"] = _FIRST_ALPHA * float(rewards.scale)
+            options["alpha_init"] = FIRST_SHARE * LEAST_SCALE
         if options["target_entropy"] == "auto" and actions.dimensions:
             # The key is for actions on [−1, 1].
             shift = math.log(2 / FAMILIES[self.cfg.policy.name].width)
@@ -206,6 +202,7 @@ class _OffPolicyBuilder:
             **options,
         )
         loss.make_value_estimator(gamma=algo.gamma)
+        loss.critic_objective.to(agent.device)
         return loss
 
     def _action_spec(self) -> Composite:

@@ -1,12 +1,14 @@
 """What every algorithm is to the trainer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.trainers import OptimizationStepper
 
+from torchrl_wpo import _signals
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.collectors.explorer import CHOICE
 from torchrl_wpo.collectors.search import Search
@@ -28,7 +30,8 @@ class Learner(OptimizationStepper):
         n_steps: the steps of one environment that a batch must hold for its returns.
         averaging_steps: the policy that users get is an average over about this many steps.
         reads_log_prob: whether it needs each action's log-probability under the policy that acted.
-        search: says when the collector takes random actions, if it ever does.
+        search: gives the collector some random actions, if the user has asked for them.
+        searched_frames: the frames so far at which it had a search.
         components: what a checkpoint holds of it apart from its state dict, by name.
         announce: is given each sentence that the user should hear.
         chosen: plain values of the settings that its builder worked out.
@@ -39,6 +42,7 @@ class Learner(OptimizationStepper):
     averaging_steps = 0
     reads_log_prob = False
     search: Search | None = None
+    searched_frames = 0
 
     def __init__(self, agent: Agent, update: Any, **parts: Any) -> None:
         self.agent, self.update, self.loss = agent, update, update.loss
@@ -98,6 +102,12 @@ class Learner(OptimizationStepper):
             part.load_state_dict(state_dict[name])
 
 
-def mean_of(outputs: list[TensorDictBase]) -> TensorDictBase:
+def mean_of(updates: Iterable[TensorDictBase]) -> TensorDictBase:
+    """Take the ``updates``, or those for which a signal leaves time, and average their outputs."""
+    outputs = []
+    with suppress(_signals.Interrupted):
+        for output in updates:
+            outputs.append(output)
+            _signals.check()
     keys = outputs[0].keys() if outputs else ()
     return TensorDict({k: torch.stack([out.get(k) for out in outputs]).mean() for k in keys})

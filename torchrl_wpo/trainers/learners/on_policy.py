@@ -103,10 +103,10 @@ class OnPolicyLearner(Learner):
         """Add ``targets`` to the returns' moments, and centre the critic and the rows on those."""
         (old_origin, old_unit), is_first = self._origin_and_unit(), self._returns.count == 0
         if (head := self._value_head) is None:
-            self._returns.update(old_unit * targets)
+            self._returns.update(old_unit * targets, outliers=True)
             return
         self._returns.count.clamp_(max=_REMEMBERED_BATCHES * len(targets))
-        self._returns.update(old_origin + old_unit * targets)
+        self._returns.update(old_origin + old_unit * targets, outliers=True)
         origin, unit = self._origin_and_unit()
         gain, shift = old_unit / unit, (old_origin - origin) / unit
         rows.set("value_target", gain * rows.get("value_target") + shift)
@@ -170,9 +170,9 @@ class OnPolicyLearner(Learner):
             rows = self._with_earlier(rows, self._recent.rows)
             keys = [key for view in self.agent.views for key in view.keys]
             self._recent.add(new.select("action", *keys), sub_batch.shape[-1])
-        outputs = [self.update(x) for _ in range(self._epochs) for x in self._split(rows)]
+        outputs = mean_of(self.update(x) for _ in range(self._epochs) for x in self._split(rows))
         self.observe(new)  # only now, so that the batch was on-policy
-        return mean_of(outputs)
+        return outputs
 
     def _split(self, rows: TensorDictBase) -> Iterable[TensorDictBase]:
         if self._batch_size is None:

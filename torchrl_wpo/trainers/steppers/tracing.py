@@ -15,7 +15,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchrl_wpo import _private
+from torchrl_wpo import _private, _signals
 from torchrl_wpo.trainers.steppers.products import multiply_with_onednn, onednn_pays
 
 _ONE_AT_A_TIME = threading.Lock()  # tracing changes global state
@@ -85,7 +85,7 @@ class _Program:
         """
         if self._compiled is None:
             examples = [*self._state, *(x.clone() for x in inputs)]
-            with _ONE_AT_A_TIME:
+            with _signals.interruptible(), _ONE_AT_A_TIME:
                 self._compiled = _private.compile_graph(self._module, examples)
         return self._compiled(*self._state, *inputs)
 
