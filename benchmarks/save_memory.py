@@ -29,7 +29,7 @@ def fill_and_save(rows: int, folder: Path) -> float:
     """Return the seconds from the last evaluation to the end of the save that follows it."""
     sizes = f"total_frames={rows} algo.replay_size={rows} algo.frames_per_batch={BATCH}"
     only_at_the_end = f"checkpoint.interval={2 * rows} eval.interval={2 * rows} eval.episodes=1"
-    idle = f"algo.warmup_frames={rows} algo.updates_per_step=0.0001 algo.search_frames=0"
+    idle = f"algo.warmup_frames={rows} algo.updates_per_step=0.0001"
     overrides = f"{sizes} {only_at_the_end} {idle} {QUIET}"
     logged_at: list[float] = []
     fit(Noise, *overrides.split(), folder=folder, callbacks=lambda _: logged_at.append(time.time()))

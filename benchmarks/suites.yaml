@@ -97,16 +97,43 @@ dm_control_hard:
   arms:
     wpo:
       envs:
-        - dm_control/pendulum-swingup
-        - dm_control/cartpole-swingup_sparse
         - dm_control/hopper-stand
         - dm_control/dog-stand
       overrides: ""
 
 sparse:
   seeds: 3
+  overrides: total_frames=100000 env.action_repeat=2
   arms:
-    wpo: {envs: [MountainCarContinuous-v0], overrides: total_frames=20000}
+    default:
+      envs: &sparse [dm_control/pendulum-swingup, dm_control/cartpole-swingup_sparse]
+      overrides: ""
+    with the search: {envs: *sparse, overrides: algo.search_frames=auto}
+
+mountain_car:
+  seeds: 3
+  overrides: total_frames=20000
+  arms:
+    default: {envs: [MountainCarContinuous-v0], overrides: ""}
+    with the search: {envs: [MountainCarContinuous-v0], overrides: algo.search_frames=auto}
+
+# It needs gymnasium-robotics 1.4.2, and so mujoco 3.3.7.
+reach:
+  seeds: 5
+  overrides: >-
+    total_frames=6000 eval.interval=2000 eval.episodes=20 algo.gamma=0.95 algo.actor_hidden=[64,64]
+    algo.critic_hidden=[64,64]
+  arms:
+    default: {envs: &reach ["gymnasium_robotics:FetchReach-v4"], overrides: ""}
+    with the search: {envs: *reach, overrides: algo.search_frames=auto}
+
+huge_rewards:
+  seeds: 3
+  overrides: total_frames=10000 eval.interval=500 eval.env.wrappers=[]
+  arms:
+    three rewards of −10,000:
+      envs: [Pendulum-v1]
+      overrides: env.wrappers=[benchmarks.huge_rewards.HugeRewards]
 
 unbounded:
   seeds: 3
@@ -124,7 +151,7 @@ hybrid:
 coupled:
   seeds: 5
   overrides: >-
-    algo.many_actions=1e6 algo.loss.ensemble=min algo.reward_rules=extremes
+    algo.many_actions=1e6 algo.loss.ensemble=min
     total_frames=60000 eval.interval=5000
   arms:
     sac:
@@ -137,7 +164,6 @@ coupled:
 peaks:
   seeds: 5
   overrides: >-
-    algo.reward_rules=extremes
     total_frames=4000 eval.interval=500 eval.episodes=50 algo.actor_hidden=[64,64]
     algo.critic_hidden=[64,64]
   arms:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torchrl_wpo.api.policy import load
     from torchrl_wpo.api.training import fit
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["NPGLoss", "RunError", "WPOLoss", "fit", "load"]
 
 # These need Hydra and Gymnasium, which a user of the losses alone should not wait for.
