@@ -111,18 +111,23 @@ def test_ordinary_rewards_keep_the_range_within_four_spreads(seed, unit, offset,
     assert np.ptp(updates[-1]["bins"]) <= 4 * np.ptp(targets)
 
 
-def test_the_mean_of_each_label_is_its_target(before_each_call, tmp_path):
-    """The gradient of a cross-entropy is the probabilities less the label."""
+def test_the_best_fit_of_two_targets_is_their_mean(before_each_call, tmp_path):
     losses = []
     before_each_call(WPOLoss, "forward", lambda loss, _: losses.append(loss))
     fit(*TINY, folder=tmp_path)
     objective = losses[0].critic_objective
-    targets = torch.tensor([[-1e5, -3e3, -700.0, -350.0, -1.0, 900.0, 2e4]])
-    objective(torch.zeros(1, 7, 51), targets)
-    logits = torch.zeros(1, 7, 51, requires_grad=True)
-    objective(logits, targets).sum().backward()
-    means = objective.value(torch.zeros(51)).item() - logits.grad.numpy() @ values_of(objective)
-    np.testing.assert_allclose(means, targets, rtol=1e-3, atol=0.5)
+    pairs = torch.tensor(
+        [[-1e5, -300.0], [-3e3, 2e4], [-700.0, -350.0], [-1.0, -1.0], [-1e5, -1e5]]
+    )
+    logits = torch.zeros(1, 5, 1, 51, requires_grad=True)
+    optimizer = torch.optim.Adam([logits], lr=0.3, betas=(0.9, 0.9))
+    for step in range(500):
+        optimizer.param_groups[0]["lr"] *= 0.99 if step > 100 else 1
+        optimizer.zero_grad()
+        objective(logits.expand(1, 5, 2, 51), pairs[None]).sum().backward()
+        optimizer.step()
+    found = objective.value(logits).flatten()
+    torch.testing.assert_close(found, pairs.mean(1), rtol=0.01, atol=3)
 
 
 def test_a_rare_huge_reward_leaves_the_other_bins_as_fine_as_they_were():

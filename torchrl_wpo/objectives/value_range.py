@@ -97,6 +97,10 @@ class CategoricalRange(ScalarRange):
     target. An end's probability is divided by the factor by which it has moved out, so that its
     share of Q stays.
 
+    An end moves twice as far as the target, though Q may not. A label that lay wholly on the end
+    would drive its logit up without limit. Q would then follow the end outwards, and where a state
+    bootstraps from a like one, each would push the other further.
+
     Attributes:
         extremes: the least and the greatest target that lay outside the even values, in the last
             ten passes over the replay and in the passes since then.
@@ -117,17 +121,24 @@ class CategoricalRange(ScalarRange):
         super().start(center, radius)
         self.extremes[:] = self.extremes.new_tensor(_NO_EXTREMES)
 
+    def _reach(self, center: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the greatest Q, measured from ``center``."""
+        low, high = self.extremes[:, 0].min() - center, self.extremes[:, 1].max() - center
+        return low.minimum(-radius), high.maximum(radius)
+
     def _support(self, center: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
         """Each bin's value, measured from ``center``, and what is added to its logit."""
         even = torch.linspace(-1, 1, self.bins, dtype=center.dtype, device=center.device)
-        low, high = self.extremes[:, 0].min() - center, self.extremes[:, 1].max() - center
-        reach = torch.where(even == -1, -low, torch.where(even == 1, high, 0.0))
-        stretch = reach.maximum(radius) / radius
+        low, high = self._reach(center, radius)
+        reach = torch.where(even == -1, -low, torch.where(even == 1, high, radius))
+        stretch = 2 * reach / radius - 1
         return radius * even * stretch, -stretch.log()
 
     def value(self, prediction: Tensor) -> Tensor:
         values, prior = self._support(self.center, self.radius)
-        return self.center + _mean(prediction + prior, values)
+        return self.center + _mean(prediction + prior, values).clamp(
+            *self._reach(self.center, self.radius)
+        )
 
     def forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         target = target[:1]
@@ -169,7 +180,8 @@ class CategoricalRange(ScalarRange):
             self.center + self.radius * (low + high) / 2,
             self.radius * (high - low) / 2,
         )
-        learned, (old, _) = self.value(self.outputs), self._support(self.center, self.radius)
+        old, old_prior = self._support(self.center, self.radius)
+        learned = self.center + _mean(self.outputs + old_prior, old)
         for _ in range(12):
             matrix, offset = self._change_to(center, radius)
             outputs, (values, prior) = (
