@@ -311,6 +311,7 @@ def cpu_has_bfloat16() -> bool:
 # Hydra
 
 
+@functools.cache  # or each command in a process would wrap it once more
 def clean_config_headers(config_source: Any, clean: Callable[[str], str]) -> None:
     """Make Hydra's ``ConfigSource`` pass a file through ``clean`` before it reads the header."""
     read = config_source._get_header_dict

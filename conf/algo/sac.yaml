@@ -29,7 +29,7 @@ algo:
     num_qvalue_nets: 2
     loss_function: categorical # or l1, l2, smooth_l1
     entropy_bonus: true
-    alpha_init: auto # 0.004 of the returns' spread, and rescaled with it
+    alpha_init: auto # a share of the returns' spread, and rescaled with it
     fixed_alpha: false
     target_entropy: auto # of actions scaled to [-1, 1]
     ensemble: auto # the critics' mean until an episode terminates, and then their min

@@ -159,7 +159,7 @@ def aimed(tmp_path_factory):
 @pytest.mark.parametrize(("unit", "offset"), [(1e-3, 0), (1e3, 0), (1, 100)])
 def test_a_warm_start_follows_rewards_in_another_unit(unit, offset, aimed, tmp_path):
     make = lambda: Aim(unit, offset)  # noqa: E731
-    result = fit(make, *QUICKER, init_from=str(aimed), folder=tmp_path)
+    result = fit(make, *QUICKER, total_frames=2500, init_from=str(aimed), folder=tmp_path)
     assert error_of(result.policy) < 0.1
     state = saved(tmp_path)["learner"]["loss"]
     assert state["critic_objective.radius"] < 5 * unit

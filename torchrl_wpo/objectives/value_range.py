@@ -17,7 +17,6 @@ from torchrl_wpo.objectives.critic_objective import CriticObjective, label_logit
 _RECENT_TARGETS, _RECENT_OUTPUTS, _NOTED_ROWS = 2048, 128, 16
 _TAIL = 0.02  # the share of the targets, on each side, that may lie far from the others
 _ROOM = 3  # the range, over the span of the targets
-_LABEL_WIDTH = 0.035  # of the range
 _LARGEST_MOVE = 4  # as a factor of the radius
 _LARGEST_SHIFT = 0.5  # of a learned value, in bins
 _NO_EXTREMES = (3e38, -3e38)
@@ -101,6 +100,10 @@ class CategoricalRange(ScalarRange):
     would drive its logit up without limit. Q would then follow the end outwards, and where a state
     bootstraps from a like one, each would push the other further.
 
+    Args:
+        bins: the number of logits.
+        label_width: a label's standard deviation, as a share of the range. The least is 0.75 bins.
+
     Attributes:
         extremes: the least and the greatest target that lay outside the even values, in the last
             ten passes over the replay and in the passes since then.
@@ -110,9 +113,9 @@ class CategoricalRange(ScalarRange):
     passes: Tensor
     outputs: Tensor
 
-    def __init__(self, bins: int) -> None:
+    def __init__(self, bins: int, label_width: float = 0) -> None:
         super().__init__()
-        self.bins = bins
+        self.bins, self._label_width = bins, label_width
         self.register_buffer("extremes", torch.tensor([_NO_EXTREMES] * 2))
         self.register_buffer("passes", torch.zeros(()))
         self.register_buffer("outputs", torch.zeros(_RECENT_OUTPUTS, bins))
@@ -157,7 +160,9 @@ class CategoricalRange(ScalarRange):
         target = (target - self.center).unsqueeze(-1)
         numbers = torch.arange(self.bins, device=target.device)
         place = ((target / self.radius).clamp(-1, 1) + 1) * ((self.bins - 1) / 2)
-        gaussian = (label_logits(numbers - place, _LABEL_WIDTH * self.bins) + prior).softmax(-1)
+        gaussian = (label_logits(numbers - place, self._label_width * self.bins) + prior).softmax(
+            -1
+        )
         mean = (gaussian * values).sum(-1, keepdim=True)
         is_below = target < mean
         share = (target - mean) / (torch.where(is_below, values[0], values[-1]) - mean)

@@ -31,7 +31,6 @@ from torchrl_wpo.objectives.value_range import CategoricalRange, ScalarRange
 from torchrl_wpo.objectives.wpo import is_gaussian
 from torchrl_wpo.trainers.learners.encoding import CRITIC_FEATURES, Encoding
 from torchrl_wpo.trainers.learners.off_policy import OffPolicyLearner
-from torchrl_wpo.trainers.learners.temperature import FIRST_SHARE
 from torchrl_wpo.trainers.steppers.line_search import LineSearchStepper
 from torchrl_wpo.trainers.steppers.update import UpdateStepper, bfloat16_pays, compiling_pays
 
@@ -106,6 +105,8 @@ class _OffPolicyBuilder:
             )
 
         has_many = algo.has_many(agent.actions.dimensions)
+        # Shares of the returns' spread, and of the critics' range.
+        self.first_alpha, self.label_width = (2e-3, 0.025) if has_many else (4e-3, 0.035)
         self.normalization: str = algo.critic_normalization
         if has_custom_critic(cfg):
             self.normalization = "none"
@@ -152,7 +153,7 @@ class _OffPolicyBuilder:
         )
         first_alpha: Any = algo.loss.alpha_init
         if first_alpha == "auto":
-            first_alpha = f"{FIRST_SHARE} of the returns' spread"
+            first_alpha = f"{self.first_alpha} of the returns' spread"
         learner.chosen = {
             "critic_normalization": self.normalization,
             "tau": self.tau if targets else None,
@@ -181,12 +182,12 @@ class _OffPolicyBuilder:
         if options["loss_function"] == "categorical":
             del options["loss_function"]
             options["critic_objective"] = (
-                CategoricalRange(outputs) if outputs > 1 else ScalarRange()
+                CategoricalRange(outputs, self.label_width) if outputs > 1 else ScalarRange()
             )
         if options["ensemble"] == "auto":
             options["ensemble"] = "mean"
         if options["alpha_init"] == "auto":
-            options["alpha_init"] = FIRST_SHARE * LEAST_SCALE
+            options["alpha_init"] = self.first_alpha * LEAST_SCALE
         if options["target_entropy"] == "auto" and actions.dimensions:
             # The key is for actions on [−1, 1].
             shift = math.log(2 / FAMILIES[self.cfg.policy.name].width)

@@ -38,7 +38,7 @@ def measure_rewards(replay: Replay, gamma: float) -> Rewards:
     """From n-step transitions. The outer 1% of the rewards count only if no others vary."""
     keys = "steps_to_next_obs", ("next", "reward"), ("next", "terminated")
     rows = replay.columns(_ROWS, *keys)
-    steps, reward, terminated = (rows.get(key).flatten() for key in keys)
+    steps, reward, terminated = (rows.get(key).flatten().float() for key in keys)
     discounts = steps if gamma == 1 else (1 - gamma ** steps.double()) / (1 - gamma)
     reward = (reward / discounts).float()  # for each step
     some = scattered(_SORTED_ROWS, len(reward), reward.device)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrl_wpo.modules.normalizers import LEAST_SCALE
 
-FIRST_SHARE, _LEAST_SHARE = 4e-3, 1e-5  # of the returns' spread
+_LEAST_SHARE = 1e-5  # of the returns' spread
 _DISCRETE_GAIN = 10
 _SLACK = 0.5  # of the entropy below its target, for each continuous dimension
 _BOOST_RATE, _LARGEST_BOOST = 0.02, 12  # of log α, in each update and in all
