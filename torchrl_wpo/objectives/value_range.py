@@ -19,6 +19,7 @@ _TAIL = 0.02  # the share of the targets, on each side, that may lie far from th
 _ROOM = 3  # the range, over the span of the targets
 _LARGEST_MOVE = 4  # as a factor of the radius
 _LARGEST_SHIFT = 0.5  # of a learned value, in bins
+_LARGEST_DISCOUNT = 4  # of an end's logit: a rare target would take too long to undo more
 _NO_EXTREMES = (3e38, -3e38)
 _PASSES = 10  # a row of the replay is all but sure to be drawn in this many passes over it
 
@@ -93,8 +94,8 @@ class CategoricalRange(ScalarRange):
 
     The first and the last value reach further if a target does, from the update that meets it. So
     the others stay as close together as ordinary targets need, and a label's mean is always its
-    target. An end's probability is divided by the factor by which it has moved out, so that its
-    share of Q stays.
+    target. An end's probability is divided by the factor by which it has moved out, up to 55, so
+    that its share of Q stays. Beyond that, Q moves at once towards the target.
 
     An end moves twice as far as the target, though Q may not. A label that lay wholly on the end
     would drive its logit up without limit. Q would then follow the end outwards, and where a state
@@ -135,7 +136,7 @@ class CategoricalRange(ScalarRange):
         low, high = self._reach(center, radius)
         reach = torch.where(even == -1, -low, torch.where(even == 1, high, radius))
         stretch = 2 * reach / radius - 1
-        return radius * even * stretch, -stretch.log()
+        return radius * even * stretch, -stretch.log().clamp_max(_LARGEST_DISCOUNT)
 
     def value(self, prediction: Tensor) -> Tensor:
         values, prior = self._support(self.center, self.radius)
