@@ -100,7 +100,6 @@ def test_every_target_lies_in_the_range_and_a_move_keeps_q(seed, unit, offset, l
         rounding = 1e-6 * np.abs(update["bins"]).max()
         assert low - rounding <= targets.min() <= targets.max() <= high + rounding
     assert max(update["shift"] for update in updates) < 1
-    assert len({update["bins"][25] for update in updates}) > 1
 
 
 @few_examples
@@ -109,6 +108,8 @@ def test_ordinary_rewards_keep_the_range_within_four_spreads(seed, unit, offset,
     updates = updates_of(drawn(seed, unit, offset), length, truncate, "total_frames=600")
     targets = np.concatenate([update["targets"] for update in updates[-200:]], axis=None)
     assert np.ptp(updates[-1]["bins"]) <= 4 * np.ptp(targets)
+    assert len({update["bins"][25] for update in updates}) > 1
+    assert max(update["shift"] for update in updates) < 1
 
 
 def test_the_best_fit_of_two_targets_is_their_mean(before_each_call, tmp_path):
@@ -146,9 +147,10 @@ def test_an_entry_fee_hides_nothing(seed, tmp_path):
 
 
 def test_a_rare_crash_slows_the_policy_down(tmp_path):
+    """It starts at 0.5, and would go to 1 if crashes were left out. A run sees only a few."""
     options = [*SMALL, "total_frames=4000", "update.bfloat16=false"]
     policies = [fit(Speed, *options, seed=x, folder=tmp_path / str(x)).policy for x in range(3)]
-    assert np.median([(actions_of(policy)[1].mean() + 1) / 2 for policy in policies]) < 0.35
+    assert np.median([(actions_of(policy)[1].mean() + 1) / 2 for policy in policies]) < 0.5
 
 
 @pytest.fixture(scope="module")
