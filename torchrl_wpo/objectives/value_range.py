@@ -152,18 +152,17 @@ class CategoricalRange(ScalarRange):
         low = target.where(is_outside, low).min().minimum(low)
         high = target.where(is_outside, high).max().maximum(high)
         self.extremes[1] = torch.stack([low, high])
-        _, prior = self._support(self.center, self.radius)
-        return -(self.label(target) * (prediction + prior).log_softmax(-1)).sum(-1)
-
-    def label(self, target: Tensor) -> Tensor:
-        """A Gaussian about the target, mixed with as much of one end as makes that its mean."""
         values, prior = self._support(self.center, self.radius)
+        label = self._label(target, values, prior)
+        return -(label * (prediction + prior).log_softmax(-1)).sum(-1)
+
+    def _label(self, target: Tensor, values: Tensor, prior: Tensor) -> Tensor:
+        """A Gaussian about the target, mixed with as much of one end as makes that its mean."""
         target = (target - self.center).unsqueeze(-1)
         numbers = torch.arange(self.bins, device=target.device)
         place = ((target / self.radius).clamp(-1, 1) + 1) * ((self.bins - 1) / 2)
-        gaussian = (label_logits(numbers - place, self._label_width * self.bins) + prior).softmax(
-            -1
-        )
+        width = self._label_width * self.bins
+        gaussian = (label_logits(numbers - place, width) + prior).softmax(-1)
         mean = (gaussian * values).sum(-1, keepdim=True)
         is_below = target < mean
         share = (target - mean) / (torch.where(is_below, values[0], values[-1]) - mean)
