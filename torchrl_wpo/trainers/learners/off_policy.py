@@ -158,8 +158,8 @@ class OffPolicyLearner(Learner):
         # A range this narrow is new, or has known only one constant reward.
         if self._has_range and objective.radius <= 1e-4 * rewards.deviation:
             # Critics that start high draw the policy to the actions that it has not yet tried.
-            center = rewards.horizon * rewards.high
-            objective.start(center, 10 * rewards.horizon * rewards.deviation)
+            radius = (10 * rewards.horizon * rewards.deviation).maximum(rewards.least_radius)
+            objective.start(rewards.horizon * rewards.high, radius)
         return rewards
 
     def _suggest_a_search(self) -> None:
@@ -203,7 +203,7 @@ class OffPolicyLearner(Learner):
             count, entropies = min(_UPDATES_PER_DRAW, numbers.stop - start), []
             if self._has_range and start in numbers[::between_moves]:
                 passes = min(between_moves, len(numbers)) * self._batch_size / len(self.replay)
-                move_range(self.loss, self.update.optimizer, rewards.deviation, passes)
+                move_range(self.loss, self.update.optimizer, rewards.least_radius, passes)
             for number, batch in enumerate(self.batches(count), start):
                 if number % self._actor_interval:
                     self.update.critics(batch)

@@ -16,22 +16,35 @@ class Rewards(NamedTuple):
     """They decide where the critics' values start and the unit of α, and not what can be learned.
 
     Attributes:
-        high: a step's reward that 99% of the others do not pass.
+        high: a step's reward that 99% of the others do not pass, up to four deviations above
+            their mean.
         deviation: the rewards' mean distance from their median. A termination counts as the loss
             of the return that the median reward would give.
+        rarity: how far the rewards' standard deviation passes twice their mean distance from the
+            median. It is 0 unless a few steps make most of their variance, as in a sparse task.
         reach: the gap between the least and the greatest reward, up to 60 deviations.
         horizon: the discounted number of steps until an episode terminates.
     """
 
     high: Tensor
     deviation: Tensor
+    rarity: Tensor
     reach: Tensor
     horizon: Tensor
 
     @property
     def spread(self) -> Tensor:
         """A rough measure of how far the returns lie apart."""
-        return 2 * self.horizon * self.deviation + self.reach
+        return 2 * self.horizon * (self.deviation + self.rarity) + self.reach
+
+    @property
+    def least_radius(self) -> Tensor:
+        """Of the critics' range. It has room for the returns to which rare rewards could add up.
+
+        A range that suited only the other targets would leave those rewards to its end bins, from
+        which the critics learn far more slowly.
+        """
+        return self.deviation + 5 * self.horizon * self.rarity
 
 
 def measure_rewards(replay: Replay, gamma: float) -> Rewards:
@@ -49,7 +62,9 @@ def measure_rewards(replay: Replay, gamma: float) -> Rewards:
     horizon = 1 / (1 - goes_on).clamp_min(1 / _LONGEST_HORIZON)
     surprise = reward - gamma * horizon * median * terminated / steps
     deviation = (surprise - surprise[some].median()).abs().mean()
-    return Rewards(high, deviation, reach.minimum(60 * deviation), horizon)
+    rarity = (reward.std(correction=0) - 2 * (reward - median).abs().mean()).clamp_min(0)
+    high = high.minimum(reward.mean() + 4 * deviation)
+    return Rewards(high, deviation, rarity, reach.minimum(60 * deviation), horizon)
 
 
 def shows_no_goal(replay: Replay, actions: ActionWriter) -> bool:
