@@ -28,6 +28,8 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - swapping.md
+      - learners.md
+      - research.md
       - environments.md
       - networks.md
       - policies.md

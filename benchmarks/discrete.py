@@ -23,7 +23,7 @@ from torchrl.objectives import DiscreteSACLoss, SoftUpdate
 
 from torchrl_wpo import WPOLoss
 from torchrl_wpo.modules.networks import Mlp, Relu
-from torchrl_wpo.trainers.steppers.update import UpdateStepper
+from torchrl_wpo.trainers.update import UpdateStepper
 
 TASKS = ["CartPole-v1", "Acrobot-v1", "LunarLander-v3"]
 SMALL_ALPHA = {"alpha_init": 0.05, "target_entropy_weight": 0.3, "loss_function": "l2"}
@@ -48,7 +48,7 @@ def make_update(label: str, network: Mlp, size: int, choices: int) -> UpdateStep
     critic = TensorDictModule(values, ["observation"], ["action_value"])
     loss = LOSSES[label](actor, critic, action_space="categorical", num_actions=choices)
     loss.make_value_estimator(gamma=0.99)
-    return UpdateStepper(loss, lr=1e-3, after_step=[SoftUpdate(loss, tau=0.02).step], compile=True)
+    return UpdateStepper(loss, lr=1e-3, target_updater=SoftUpdate(loss, tau=0.02), compile=True)
 
 
 @torch.no_grad()

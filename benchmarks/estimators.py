@@ -35,9 +35,16 @@ def variances(loss: Any, weights: list[torch.Tensor], batches: list[Any]) -> tup
 
 def measure(folder: SavedRun) -> tuple[str, dict[str, float]]:
     run = Run(folder.read_config(), folder)
-    learner, loss, weights = run.learner, run.learner.loss, list(run.agent.network.parameters())
+    learner, loss, weights = (
+        run.learner,
+        run.learner.loss,
+        list(run.learner.agent.network.parameters()),
+    )
     torch.manual_seed(0)
-    batches = [learner.normalized(learner.replay.sample(128)) for _ in range(WARM_UP + BATCHES)]
+    batches = [
+        learner.transitions.standardized(learner.replay.sample(128))
+        for _ in range(WARM_UP + BATCHES)
+    ]
     found = {}
     for samples, pairs, corrected in product(SAMPLES, (False, True), (False, True)):
         loss.control_variate = False  # which forgets the last arm's moments

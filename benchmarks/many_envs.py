@@ -9,7 +9,6 @@ import argparse
 import json
 import tempfile
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from timing import race, report
 
 from torchrl_wpo import fit
 from torchrl_wpo.cli.composition import compose_run
-from torchrl_wpo.collectors.explorer import CHOICE, PREFIX
+from torchrl_wpo.learners.explorer import CHOICE
 from torchrl_wpo.runs.run import open_run
 
 RESULTS = HERE / "results" / "many_envs.jsonl"
@@ -70,13 +69,14 @@ def collection(device: str) -> None:
             _, state = bare.step_and_maybe_reset(state.set("action", action))
 
     collector = _run("trpo", 1024, device, "algo.frames_per_batch=25*envs").make_collector(0)
-    layout, batches = collector.policy.layout, iter(collector)
+    layout, prefix = collector.policy.layout, collector.policy.prefix
+    batches = iter(collector)
 
     def idle(step: TensorDictBase) -> TensorDictBase:
         """It reads, records and writes as the run's policy does, but runs no network."""
         for key, array in zip(layout.spaces.keys, layout.observations(step), strict=True):
-            step.set(PREFIX + key, array)
-        return layout.write_action(step.set(PREFIX + CHOICE, action), action)
+            step.set(prefix + key, array)
+        return layout.write_action(step.set(prefix + CHOICE, action), action)
 
     collector.policy.forward = idle
     calls: dict[str, Callable[[], Any]] = {
@@ -92,8 +92,8 @@ def growth(device: str) -> None:
     def one_round(algo: str, count: int) -> Callable[[], Any]:
         run = _run(algo, count, device)
         batches = iter(run.make_collector(0))
-        progress = SimpleNamespace(collected_frames=10**9)
-        return lambda: run.learner.step(progress, next(batches))
+        run.learner.frames = 10**6  # past any warm-up
+        return lambda: run.learner.learn(next(batches))
 
     calls = {
         f"{algo}, {count:,} copies": one_round(algo, count)

@@ -26,7 +26,7 @@ frozen_lake:
 
 trpo:
   seeds: 3
-  overrides: algo.center_values=false algo.recent_share=0 algo.epochs=1
+  overrides: algo.recent_share=0 algo.epochs=1
   arms:
     trpo:
       envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4, Humanoid-v4]

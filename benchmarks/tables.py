@@ -46,6 +46,15 @@ def learning_rows(suite: str) -> Iterator[Row]:
         }
 
 
+def sac_script_rows(suite: str) -> Iterator[Row]:
+    runs = sorted(read_results(HERE / "results" / f"{suite}.jsonl"), key=lambda run: run["seed"])
+    for env, arm in sorted({(run["env"], run["arm"]) for run in runs}):
+        own = [run for run in runs if (run["env"], run["arm"]) == (env, arm)]
+        figures = {"Final return": "return", "CPU-seconds": "seconds"}
+        cells = {title: with_mean([run[key] for run in own]) for title, key in figures.items()}
+        yield {"Task": env, "Arm": arm} | cells
+
+
 def score_rows(suite: str) -> Iterator[Row]:
     """Final returns beside published ones. A score is the mean of the ratios to XQC's."""
     published = yaml.safe_load((HERE / "published.yaml").read_bytes())[suite]
@@ -99,6 +108,7 @@ def table(suites: list[str]) -> str:
         "discrete": area_rows,
         "paper_samples": area_rows,
         "swapped_scripts": script_rows,
+        "sac_script": sac_script_rows,
         "time_to_return": time_rows,
     }
     rows = [row for suite in suites for row in special.get(suite, learning_rows)(suite)]

@@ -23,8 +23,8 @@ MOST_FRAMES, INTERVAL, EPISODES, ENVS = 100_000, 2500, 2, 4
 def ours(env: str, seed: int, folder: str) -> tuple[int, float]:
     from torchrl_wpo import fit
 
-    judging = f"eval.interval={INTERVAL} eval.episodes={EPISODES} stop.eval_return={GOALS[env]}"
-    overrides = f"{judging} seed={seed} total_frames={MOST_FRAMES} progress=false summary=false"
+    evaluating = f"eval.interval={INTERVAL} eval.episodes={EPISODES} stop.eval_return={GOALS[env]}"
+    overrides = f"{evaluating} seed={seed} total_frames={MOST_FRAMES} progress=false summary=false"
     result = fit(env, *overrides.split(), "device=cpu", folder=Path(folder, "run"))
     return result.frames, result.eval_return
 
@@ -34,7 +34,7 @@ def sbx(env: str, seed: int, folder: str) -> tuple[int, float]:
     from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
     from stable_baselines3.common.env_util import make_vec_env
 
-    judge = EvalCallback(
+    evaluation = EvalCallback(
         make_vec_env(env, seed=seed + ENVS),
         callback_on_new_best=StopTrainingOnRewardThreshold(GOALS[env]),
         n_eval_episodes=EPISODES,
@@ -43,8 +43,8 @@ def sbx(env: str, seed: int, folder: str) -> tuple[int, float]:
     )
     envs = make_vec_env(env, n_envs=ENVS, seed=seed)
     model = SAC("MlpPolicy", envs, train_freq=100 // ENVS, gradient_steps=100, seed=seed)
-    model.learn(MOST_FRAMES, callback=judge)
-    return model.num_timesteps, float(judge.last_mean_reward)
+    model.learn(MOST_FRAMES, callback=evaluation)
+    return model.num_timesteps, float(evaluation.last_mean_reward)
 
 
 def timed(train: Any, env: str, seed: int) -> dict[str, Any]:

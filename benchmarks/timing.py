@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchrl_wpo.trainers.steppers.update import bfloat16_pays
+from torchrl_wpo.trainers.update import bfloat16_pays
 
 _PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm")
 

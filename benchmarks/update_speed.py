@@ -22,7 +22,7 @@ from torchrl.objectives import DiscreteSACLoss, SACLoss, SoftUpdate
 from torchrl_wpo import WPOLoss
 from torchrl_wpo.modules import CholeskyHead, LowRankHead, TanhLowRankNormal, TanhMultivariateNormal
 from torchrl_wpo.modules.networks import Mlp, Relu
-from torchrl_wpo.trainers.steppers.update import UpdateStepper, bfloat16_pays
+from torchrl_wpo.trainers.update import UpdateStepper, bfloat16_pays
 
 SIZES = {"HalfCheetah": (17, 6), "Humanoid": (376, 17), "100 actions": (200, 100)}
 SIZES["400 actions"] = (200, 400)
@@ -92,7 +92,8 @@ def update_of(
     )
     targets = SoftUpdate(loss, tau=0.005)
     # A rival that cannot be captured is timed without that, and the results say so.
-    options = {"after_step": [targets.step], "optional": ["cuda_graph"], **switches}
+    captures = switches.get("cuda_graph") and "auto"
+    options = switches | {"target_updater": targets, "cuda_graph": captures or False}
     return partial(UpdateStepper(loss, lr=3e-4, **options), batch.to(device))
 
 

@@ -17,6 +17,7 @@ resume: null # a run's folder, in which to go on
 init_from: null # a run's folder, from whose networks and normalisers a new run starts
 summary: true # print what the run is as it starts, and say when it compiles
 progress: true # show the progress bar
+callbacks: null # import paths, or {_target_: IMPORT_PATH, KEYWORD: VALUE}; in a list, or by name
 log_interval: auto # frames between two rows of metrics
 
 env:
@@ -45,10 +46,9 @@ eval:
   steps_without_limit: auto # 10,000, or fewer in a short run
   share_env: auto # evaluate in the training environments; auto does so where a copy is costly or impossible
   seed: 1000000 # apart from the run's, so that every run meets the same episodes
-  skip_first: false # play the episodes after those of the seeded resets
   metric: return # it chooses the best checkpoint, and a sweep's job returns it
   direction: auto # maximize or minimize; auto minimises only return_std and optimality_gap
-  env: # the task on which a policy is judged; null is as in training
+  env: # the task on which a policy is evaluated; null is as in training
     name: null
     factory: null
     kwargs: {} # add one with +eval.env.kwargs.NAME=VALUE

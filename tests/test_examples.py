@@ -38,7 +38,7 @@ def test_a_recurrent_actor(capsys, monkeypatch):
     (steps,) = numbers_printed(
         capsys, monkeypatch, "recurrent_actor.py", arguments, r"episodes: (\d+)"
     )
-    assert 8 <= steps <= 500
+    assert steps > 12  # an untrained policy repeats one action, and lasts 9 or 10
 
 
 def test_a_flow_holds_both_good_actions():

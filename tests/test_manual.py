@@ -120,7 +120,7 @@ def test_the_config_page_has_every_key_with_its_default(monkeypatch):
 
 def test_the_python_reference_has_every_public_name():
     listed = {name.rpartition(".")[2] for name in re.findall(r"::: (\S+)", text_of("api.md"))}
-    for package in ("objectives", "modules", "trainers", "envs", "geometry"):
+    for package in ("learners", "objectives", "modules", "trainers", "envs", "geometry"):
         assert listed >= set(importlib.import_module(f"torchrl_wpo.{package}").__all__)
     assert listed >= set(torchrl_wpo.__all__)
 

@@ -30,7 +30,6 @@ OVERRIDDEN = {
     "_alpha_loss": SACLoss,
     "_set_in_keys": SACLoss,
     "_AcceptedKeys": PPOLoss,
-    "_get_entropy": PPOLoss,
     "_step": EnvBase,
     "_reset": EnvBase,
     "_set_seed": EnvBase,
@@ -47,6 +46,13 @@ def sac():
 
 def ppo(**options):
     return PPOLoss(family_actor("tanh"), ValueOperator(nn.Linear(3, 1)), **options)
+
+
+def test_with_unchecked_entropy():
+    loss, normal = ppo(), torch.distributions.Normal(torch.zeros(2), torch.tensor([1.0, torch.inf]))
+    with _private.with_unchecked_entropy(loss):
+        assert loss._get_entropy(normal, normal.batch_shape)[1].isinf()
+    assert "_get_entropy" not in vars(loss)
 
 
 def is_private(name):

@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torchrl.modules.distributions.utils import has_analytic_entropy
 
 # TorchRL's losses
 
@@ -75,6 +76,19 @@ def enable_critic_loss(loss: Any) -> None:
 def scale_advantage(loss: Any, advantage: Tensor, batch: TensorDictBase, *, update: bool) -> Tensor:
     """Apply ``PPOLoss``'s ``advantage_norm``."""
     return loss._scale_advantage(advantage, batch, update=update)
+
+
+def with_unchecked_entropy(loss: Any) -> Any:
+    """Return a context in which ``PPOLoss`` does not ask the host whether an entropy is finite."""
+    checked = loss._get_entropy
+
+    def entropy(dist: Any, adv_shape: torch.Size) -> Any:
+        parts = dist.dists.values() if hasattr(dist, "dists") else [dist]
+        if all(map(has_analytic_entropy, parts)):
+            return sum(x.entropy().reshape(*adv_shape, -1).sum(-1, keepdim=True) for x in parts)
+        return checked(dist, adv_shape)
+
+    return mock.patch.dict(vars(loss), _get_entropy=entropy)
 
 
 # TorchRL's environments and collectors

@@ -48,7 +48,6 @@ _ANY_RUN = {
         "share_env": False,
         "metric": "return",
         "direction": "auto",
-        "skip_first": True,
         "steps_without_limit": 10_000,
         "env": {
             "name": None,
@@ -62,6 +61,7 @@ _ANY_RUN = {
     "stop": {"eval_return": None, "seconds": None},
     "summary": True,
     "init_from": None,
+    "callbacks": None,
 }
 _OFF_POLICY = {
     "critic_bins": 51,
@@ -70,20 +70,10 @@ _OFF_POLICY = {
     "replay_recency": 0,
     "entropy_per_action": -1,
     "search_frames": 0,
-    "squash_unbounded": False,
     "many_actions": 0,
-}
-_WPO_LOSS = {
-    "reweight": "auto",
-    "max_log_odds": None,
-    "metric": "fisher",
-    "control_variate_shrinkage": None,
-    "target_entropy_weight": 0.98,
 }
 _BY_NAME: list[tuple[str, tuple[str, ...], dict[str, Any]]] = [
     ("algo", ("wpo", "sac"), _OFF_POLICY),
-    ("algo", ("wpo",), {"loss": _WPO_LOSS}),
-    ("algo", ("trpo", "npg", "ppo"), {"center_values": False}),
     ("algo", ("trpo", "npg"), {"critic_batch_size": None, "recent_share": 0}),
     ("algo", ("trpo", "npg"), {"epochs": 1, "batch_size": None, "loss": {"regression": None}}),
     ("algo", ("log_linear_npg", "q_npg"), {"backtrack": False}),
@@ -103,14 +93,28 @@ def upgrade_config(values: Any) -> Any:
         section = values.get(group) if isinstance(values, dict) else None
         if isinstance(section, dict) and section.get("name") in names:
             values[group] = _with_defaults(section, defaults)
-    algo = values.get("algo") if isinstance(values, dict) else None
-    if isinstance(algo, dict) and "robust_range" in algo:  # its search was no choice of the user's
-        del algo["robust_range"]
-        algo.pop("reward_rules", None)
-        algo["search_frames"] = 0
     policy = values.get("policy") if isinstance(values, dict) else None
     if isinstance(policy, dict):
         policy |= {key: _moved(policy[key]) for key in ("head", "distribution") if key in policy}
+    return values
+
+
+def retire_keys(values: Any) -> Any:
+    """A saved config without the keys that have gone. Some gave its weights or scores a meaning."""
+    algo = values.get("algo") if isinstance(values, dict) else None
+    if not isinstance(algo, dict) or "stored_as" in values:
+        return values
+    name, values["stored_as"] = algo.get("name"), []
+    if name in ("trpo", "npg", "ppo") and not algo.pop("center_values", False):
+        values["stored_as"] = ["uncentered_values"]
+    if name in ("wpo", "sac") and not algo.pop("squash_unbounded", False):
+        values["stored_as"] = ["unsquashed_actions"]
+    if "robust_range" in algo:  # its search was no choice of the user's
+        del algo["robust_range"]
+        algo.pop("reward_rules", None)
+        algo["search_frames"] = 0
+    if (values.get("eval") or {}).pop("skip_first", True):
+        values["stored_as"].append("second_episodes")
     return values
 
 
@@ -158,11 +162,30 @@ def upgrade_loss_state(stored: dict[str, Any], loss: Any) -> dict[str, Any]:
     return layers | kept | objective.state_dict(prefix=new)
 
 
-def upgrade_update_state(stored: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
-    """A stepper's stored state, or ``built`` if its optimiser left out a run's only critic."""
-    groups = (state["optimizer"].get("param_groups", [{}]) for state in (stored, built))
-    held, needed = (len(group[0].get("params", ())) for group in groups)
-    return built if held < needed else stored
+class UpgradedLearner:
+    """Reads the ``"learner"`` of a checkpoint of any format into that component of a learner."""
+
+    def __init__(self, learner: Any) -> None:
+        self._learner, self._parts = learner, learner.components["learner"]
+        self.state_dict = self._parts.state_dict
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        learner, built = self._learner, self._learner.update.state_dict()
+        groups = (x["optimizer"].get("param_groups", [{}]) for x in (stored["update"], built))
+        held, needed = (len(group[0].get("params", ())) for group in groups)
+        # An optimiser that left out a run's only critic starts again.
+        update = built if learner.is_off_policy and held < needed else stored["update"]
+        loss = upgrade_loss_state(stored["loss"], learner.loss)
+        self._parts.load_state_dict(stored | {"update": update, "loss": loss})
+        # Before format 5, it also held the replay and its images.
+        if columns := dict(stored.get("replay", {})):
+            oldest = columns.pop("oldest_row", 0)
+            rows = TensorDict(columns, len(columns["action"]))
+            learner.replay.load_pieces(
+                x.to_dict() for x in (rows[oldest:], rows[:oldest]) if len(x)
+            )
+        if "images" in stored:
+            learner.components["images"].load_pieces(image_pieces(stored["images"]))
 
 
 def upgrade_best_notes(notes: dict[str, Any]) -> dict[str, Any]:
@@ -170,18 +193,6 @@ def upgrade_best_notes(notes: dict[str, Any]) -> dict[str, Any]:
     if "metrics" in notes:
         return notes
     return {"metrics": {"return": notes["eval_return"]}, "episodes": None}
-
-
-def pieces_in_learner(stored: dict[str, Any]) -> dict[str, Any]:
-    """The pieces of the replay and of its images, which a learner's state held before format 5."""
-    pieces: dict[str, Any] = {}
-    if columns := dict(stored.get("replay", {})):
-        oldest = columns.pop("oldest_row", 0)
-        rows = TensorDict(columns, len(columns["action"]))
-        pieces["replay"] = [part.to_dict() for part in (rows[oldest:], rows[:oldest]) if len(part)]
-    if "images" in stored:
-        pieces["images"] = image_pieces(stored["images"])
-    return pieces
 
 
 def upgrade_pickle(data: bytes) -> Any:

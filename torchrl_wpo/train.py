@@ -4,16 +4,18 @@ import contextlib
 import math
 import os
 import sys
+from functools import partial
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo._signals import Stopped
+from torchrl_wpo.api.training import watcher
 from torchrl_wpo.cli import command
 from torchrl_wpo.cli.overrides import name_experiment, overridden_paths, resumed_groups
 from torchrl_wpo.runs.run import open_run
-from torchrl_wpo.trainers.reporter import metrics_in
+from torchrl_wpo.runs.scores import metrics_in
 
 
 def _train(composed: DictConfig) -> float:
@@ -25,7 +27,7 @@ def _train(composed: DictConfig) -> float:
         with command.quiet_libraries():
             values = command.without_helpers(command.plain(composed), composed, job)
             name_experiment(values, job.runtime.choices, list(job.overrides.task))
-            run = open_run(values, overridden, folder)
+            run = open_run(values, overridden, folder, watcher=partial(watcher, []))
             result = run.train()
     except Stopped as stop:
         print(stop, file=sys.stderr)

@@ -8,4 +8,5 @@ algo:
   normalize_observations: true
   critic_hidden: [64, 64]
   lr: 1.0e-3 # of Adam
+  optimizer: null # in place of Adam, as {_target_: IMPORT_PATH, KEYWORD: VALUE}
   lr_schedule: constant # or linear or cosine, to 0 at total_frames

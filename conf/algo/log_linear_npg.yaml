@@ -27,4 +27,4 @@ algo:
   loss: # keywords of NPGLoss
     max_kl: ${wpo.if:${algo.exact},null,0.001} # a larger or a constant step saturates the policy early
     ridge: ${wpo.if:${algo.exact},0,1.0e-4}
-    entropy_coeff: 0
+    entropy_coeff: 0.0

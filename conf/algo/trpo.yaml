@@ -14,7 +14,6 @@ algo:
   batch_size: auto # the most new rows in each natural step; null is the whole batch
   critic_steps: auto # of Adam, beside each natural step
   critic_batch_size: 4096 # the most rows in each of them but the first; null is the whole batch
-  center_values: true # the critic measures values from the returns' mean
   recent_share: auto # states of earlier batches on which the KL is measured too, for each new one
   step_size: 1 # multiplies the loss's step
   schedule: constant # or geometric: the step size grows by 1/gamma in each update
@@ -22,12 +21,9 @@ algo:
     enabled: true
     shrink: 0.8 # each size that is tried, over the one before
     trials: 10 # if all fail, the actor stays as it was
-  loss: # keywords of NPGLoss
+  loss: # add any other keyword of NPGLoss, or the _target_ of a subclass
     regression: auto # npg fits the advantage on the actions' scores; auto does so on minibatches
     max_kl: auto # 0.01 for each entry of the action, up to 0.025, shared by a batch's steps
-    damping: 0.1
-    cg_iterations: 10
     fisher_fraction: auto
-    fisher_samples: 16
-    entropy_coeff: 0
+    entropy_coeff: 0.0
     normalize_advantage: true

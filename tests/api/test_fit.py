@@ -262,7 +262,7 @@ def test_sections_as_dictionaries_choose_their_groups(tmp_path):
     algo, env = {"name": "trpo", "gae_lambda": 0.5}, {"name": "CartPole-v1"}
     done = fit(env, *TINY_ON_POLICY, algo=algo, folder=tmp_path)
     saved = yaml.safe_load((done.folder / "config.yaml").read_text())
-    assert (saved["algo"]["loss"]["max_kl"], saved["env"]["name"]) == ("auto", "CartPole-v1")
+    assert (saved["algo"]["loss"]["max_kl"], saved["env"]["name"]) == (0.01, "CartPole-v1")
 
 
 def test_a_policy_survives_pickling_and_warns_of_other_bounds(tmp_path, capfd, caplog):

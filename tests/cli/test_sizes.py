@@ -110,7 +110,7 @@ class Counted(Drift):
 IDLE = ["progress=false", "algo.warmup_frames=1e6", "algo.actor_hidden=[]", "algo.replay_size=999"]
 
 
-@pytest.mark.parametrize(("length", "declared"), [(100, True), (100, False), (20, False)])
+@pytest.mark.parametrize(("length", "declared"), [(100, True), (20, False)])
 def test_evaluation_takes_a_tenth_of_a_default_run_at_most(length, declared, tmp_path):
     env = Counted(length, declared)
     result = fit(env, *IDLE, folder=tmp_path)

@@ -13,7 +13,8 @@ def features(folder):
 
 @pytest.mark.parametrize("base", [TINY, [*TINY_TRPO, "env.action_repeat=2"]])
 def test_a_users_env_base_with_nested_observations(base, tmp_path):
-    assert run(tmp_path, *base, "env.factory=toy_envs.Point")["eval_return"] < 0
+    score = run(tmp_path, *base, "env.factory=toy_envs.Point")["eval_return"]
+    assert score == pytest.approx(load(tmp_path, trust=True).evaluate().mean())
     assert features(tmp_path) == 3
 
 
@@ -23,12 +24,14 @@ def test_a_users_env_base_with_nested_observations(base, tmp_path):
 )
 def test_simulators(module, name, size, tmp_path):
     pytest.importorskip(module)
-    assert run(tmp_path, *TINY, f"env.name={name}")["eval_return"] > 0
+    # Each starts upright, and earns about 1 a step.
+    assert run(tmp_path, *TINY, f"env.name={name}")["eval_return"] == pytest.approx(10, abs=1)
     assert features(tmp_path) == size
 
 
 def test_tuple_observations(tmp_path):
-    assert -1 <= run(tmp_path, *TINY_TRPO, "env.name=Blackjack-v1")["eval_return"] <= 1
+    run(tmp_path, *TINY_TRPO, "env.name=Blackjack-v1")
+    assert features(tmp_path) == 32 + 11 + 2
 
 
 def test_the_copies_of_a_stateless_environment_start_apart(tmp_path):

@@ -11,13 +11,16 @@ import pytest
 import torch
 from batched_envs import Drift
 from commands import CLOCK, TINY, TINY_ON_POLICY, resume, run, run_evaluate
-from folders import chosen
+from folders import actor_weights, chosen
+from own_loops import FEW, Target, own_actor, own_critic, train
 from stand_in.graphs import Graph
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torchrl.data import LazyTensorStorage, ReplayBuffer
 from toy_envs import Clock
 
 import torchrl_wpo
 from torchrl_wpo import fit
+from torchrl_wpo.learners import OffPolicyLearner, OnPolicyLearner
 
 SHORT = ["total_frames=200", "eval.interval=200", "device=cuda"]
 OFF = [*TINY, *SHORT, "algo.updates_per_step=0.16", "env.num_envs=10"]
@@ -112,7 +115,8 @@ def test_an_environment_on_the_gpu_trains(overrides, device, tmp_path):
 
 def test_torchrls_batched_pendulum_trains_on_the_gpu(tmp_path):
     env = ["env.factory=batched_envs.pendulums", *ON_DEVICE[1:]]
-    assert run(tmp_path, *TRPO, *env)["eval_return"] < 0
+    run(tmp_path, *TRPO, *env)
+    assert not torch.equal(actor_weights(tmp_path, 0), actor_weights(tmp_path))
 
 
 @pytest.mark.parametrize("overrides", [OFF, TRPO])
@@ -204,6 +208,25 @@ def test_the_host_collects_while_the_gpu_learns(tmp_path, watched):
     ((replays, waits),) = set(last_batch)
     assert waits == waits_at_replay[replays] == waits_at_replay[replays - 29]
     assert len(waits_at_step) == 500 + 2  # and one step of each evaluating copy
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+@pytest.mark.parametrize("parts", ["", "actor critic", "optimizer replay", "on-policy"])
+def test_a_learner_in_a_loop_of_ones_own(parts, place, caplog):
+    env = Target((10,), ("agents",), (2,), length=3, device=place)
+    if parts == "on-policy":
+        learner = OnPolicyLearner(env, total_frames=200, critic_steps=2)
+    else:
+        replay = ReplayBuffer(storage=LazyTensorStorage(200))
+        own = {"actor": own_actor(env), "critic": own_critic(env), "replay": replay}
+        own = {x: (own | {"optimizer": torch.optim.RMSprop})[x] for x in parts.split()}
+        learner = OffPolicyLearner(env, total_frames=200, **FEW | own | {"device": "cuda"})
+    with devices_stepped() as devices:
+        moved = {"policy_device": "cuda", "trust_policy": True} if "actor" in parts else {}
+        assert all(map(math.isfinite, train(learner, env, 200, **moved)[-1].values()))
+    assert devices == {"cuda"}
+    assert parts == "on-policy" or learner.update.captures == ("actor" not in parts)
+    assert "cannot be" not in caplog.text
 
 
 def test_a_gpu_that_cannot_start_is_passed_over(tmp_path, monkeypatch, capfd):

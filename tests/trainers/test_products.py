@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchrl_wpo.trainers.steppers.products import multiply_with_onednn
+from torchrl_wpo.trainers.tracing import multiply_with_onednn
 
 
 @given(*[st.sampled_from([1, 16, 40])] * 3, st.sampled_from([None, "row", "whole"]))

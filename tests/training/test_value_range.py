@@ -194,8 +194,14 @@ def test_a_warm_start_takes_no_scalar_critic_whose_output_means_something_else(t
 
 @pytest.mark.parametrize("frames", [4000, 4200, 8300])
 def test_alphas_unit_does_not_depend_on_which_rows_are_looked_at(frames, tmp_path):
-    """A tenth of the rewards are 1, the horizon is 100 steps, and their gap is 1."""
+    """A tenth of the rewards are 1, so their deviation is 0.1 and their standard one 0.3."""
     sizes = [f"total_frames={frames}", f"algo.warmup_frames={frames - 100}", "algo.replay_size=1e4"]
     make = lambda: Scripted([-1e-4, -2e-4] * 4 + [-1e-4, 1], truncate=True)  # noqa: E731
     fit(make, *TINY, *sizes, "env.num_envs=1", folder=tmp_path)
-    assert saved(tmp_path)["learner"]["rewards"]["scale"] == pytest.approx(20 + 1, rel=0.01)
+    assert saved(tmp_path)["learner"]["rewards"]["scale"] == pytest.approx(200 * 0.2 + 1, rel=0.01)
+
+
+def test_the_range_keeps_room_for_the_returns_of_a_rare_reward():
+    """One step in 50 gives 0, and the others −1. The targets lie near −9.8."""
+    bins = updates_of([-1] * 49 + [0], 10, True, "total_frames=800")[-1]["bins"]
+    assert bins[1] < -10 < -6 < bins[-2]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchrl_wpo.envs.actions import Action
+from torchrl_wpo.envs.spaces import Action
 from torchrl_wpo.modules.networks import one_hots
 
 _STRETCH = 1.5
@@ -132,6 +132,28 @@ class ActionWriter(nn.Module):
             unbounded = _STRETCH * vector * squash_slope(vector).rsqrt()
             vector = torch.where(self.stretched, unbounded, vector)
         return self.write(vector, parts[-1])
+
+    def read(self, *arrays: Tensor) -> Tensor:
+        """The policy's action that gives the environment these arrays, one for each of its own."""
+        vectors, indices = [], []
+        parts: Any = self.parts or [self]
+        for part, array in zip(parts, arrays, strict=True):
+            flat = array.unsqueeze(-1).flatten(array.ndim - len(part.action.shape))
+            if part.dimensions:
+                vectors.append(
+                    ((flat - part.centre) / part.radius.where(part.radius > 0, 1)).float()
+                )
+            elif part.action.one_hot:
+                indices += [x.long().argmax(-1, keepdim=True) for x in flat.split(part.classes, -1)]
+            else:
+                indices.append(
+                    flat.long() - (part.starts if part.action.classes else part.action.start)
+                )
+        found = [torch.cat(pieces, -1) for pieces in (vectors, indices) if pieces]
+        if self.stretched is not None:
+            squashed = found[0] * (_STRETCH**2 + found[0].square()).rsqrt()
+            found[0] = torch.where(self.stretched, squashed, found[0])
+        return found[0].squeeze(-1) if self.discrete else self.join(found)
 
     def write(self, vector: Tensor, indices: Tensor) -> Tensor:
         """Each array reads only the argument of its own kind."""

@@ -53,12 +53,14 @@ class Agent(View):
         network: maps features to the parameters of any vector, and then to any choices' logits.
         vector: the vector's distribution, or ``None`` if the action has only choices.
         encoder: makes the features. With ``None``, they are the standardised vector.
+        prefix: what the keys of its observation and its action start with.
 
     Attributes:
         privileged: the critic's view, if it is not the actor's.
         memory_size: the length of the vector that it remembers from step to step. It may be 0.
         has_past: whether it has such a memory, or reads stacks of observations.
         statistics: those of the wrappers through which it has seen its observations in training.
+        action_key: the key of the policy's action, as one tensor, among a learner's rows.
         action_keys: the key of each part of the action, for the losses.
         log_prob_keys: the key of each part's log-probability, for the losses.
     """
@@ -71,8 +73,9 @@ class Agent(View):
         network: nn.Module,
         vector: ActionPart | None = None,
         encoder: Encoder | None = None,
+        prefix: str = "",
     ) -> None:
-        super().__init__(observations, normalize)
+        super().__init__(observations, normalize, f"{prefix}observation")
         spaces = observations.spaces
         self.actions, self.network = actions, network
         self.statistics: Statistics = {}
@@ -82,7 +85,7 @@ class Agent(View):
         self.privileged: View | None = None
         if spaces.is_asymmetric:
             reader = ObservationReader(spaces, critic=True)
-            self.privileged = View(reader, normalize, "critic_observation")
+            self.privileged = View(reader, normalize, f"{prefix}critic_observation")
         self._parts = [] if vector is None else [vector]
         masks = [] if spaces.mask is None else [MASK]
         if actions.discrete:
@@ -90,8 +93,9 @@ class Agent(View):
         elif actions.classes:
             self._parts.append((["choice_logits", *masks], _several_choices))
         self._outputs = [name for names, _ in self._parts for name in names if name != MASK]
-        hybrid = len(self._parts) > 1
-        self.action_keys = ["action_vector", "action_choices"] if hybrid else ["action"]
+        hybrid, self._mask_key = actions.kind == "hybrid", prefix + MASK
+        self.action_key = key = f"{prefix}action"
+        self.action_keys = [f"{key}_vector", f"{key}_choices"] if hybrid else [key]
         self.log_prob_keys = [f"{key}_log_prob" for key in self.action_keys]
         self._layout = ChoicesHead(actions.classes) if masks and not actions.discrete else None
 
@@ -115,9 +119,10 @@ class Agent(View):
 
     def inputs(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What the actor and the critic read, from rows that are not yet standardised."""
-        inputs = self._mask(rows["observation"])
-        if "action" in rows:
-            inputs |= zip(self.action_keys, self.actions.split(rows["action"]), strict=True)
+        mask = self._mask(rows[self.keys[0]])
+        inputs = {self._mask_key: mask[MASK]} if mask else {}
+        if self.action_key in rows:
+            inputs |= zip(self.action_keys, self.actions.split(rows[self.action_key]), strict=True)
         for view in self.views:
             inputs |= view.standardized(rows)
         return inputs
@@ -182,18 +187,19 @@ class Agent(View):
     def actor(self, *, encodes: bool = True) -> ProbabilisticTensorDictSequential:
         """This policy as the losses take it, over the keys of :meth:`inputs`.
 
-        Without ``encodes``, it reads features that are already under ``"observation"``. An encoder
+        Without ``encodes``, it reads features that are already under the vector's key. An encoder
         that has memory reads ``[sequences, steps]``.
         """
-        key, layers = "observation", []
+        key, layers = self.keys[0], []
         if self.encoder is not None and encodes:
             key, carried = "features", [MEMORY, RESTART] if self.memory_size else []
             layers.append(TensorDictModule(self.encoder, self.keys + carried, [key]))
         layers.append(TensorDictModule(self.network, [key], self._outputs))
         for (names, make), action_key in zip(self._parts, self.action_keys, strict=True):
+            keys = {name: self._mask_key if name == MASK else name for name in names}
             layers.append(
                 ProbabilisticTensorDictModule(
-                    list(names), [action_key], distribution_class=make, return_log_prob=True
+                    keys, [action_key], distribution_class=make, return_log_prob=True
                 )
             )
         return ProbabilisticTensorDictSequential(*layers)

@@ -12,11 +12,9 @@ from torchrl.envs import ExplorationType, exploration_type
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import RESTART, Agent
-from torchrl_wpo.agent.inputs import as_held, requirements
-from torchrl_wpo.agent.observations import pushed
-from torchrl_wpo.envs.actions import Action
+from torchrl_wpo.agent.observations import as_held, pushed, requirements
 from torchrl_wpo.envs.simulator import gathered
-from torchrl_wpo.envs.spaces import MASK, ObservationField
+from torchrl_wpo.envs.spaces import MASK, Action, ObservationField
 from torchrl_wpo.modules.networks import one_hots
 
 PAST = "policy_past"

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_wpo._errors import RunError
@@ -157,16 +156,12 @@ class ObservationReader(nn.Module):
                 images.append(_channels_first(value, field))
         return images
 
-    def arrays(self, tensordict: TensorDictBase) -> list[Tensor]:
-        return [tensordict.get(key) for key in self.keys]
-
-    def by_name(self, tensordict: TensorDictBase) -> dict[str, Tensor]:
-        """The features of each array that could be NaN, under the user's name for it."""
-        arrays = self.arrays(tensordict)
-        flat = self(*arrays)
-        images = zip(self.image_fields.values(), self.images(*arrays), strict=True)
+    def by_name(self, flat: Tensor, *images: Tensor) -> dict[str, Tensor]:
+        """The features of each array, under the user's name for it."""
         values = {field.name: flat[..., columns] for field, columns in self._columns.items()}
-        return values | {field.name: image for field, image in images if image.is_floating_point()}
+        return values | {
+            x.name: image for x, image in zip(self.image_fields.values(), images, strict=True)
+        }
 
     def mask(self, flat: Tensor) -> Tensor | None:
         """Which choices a flat observation allows, if the environment says."""
@@ -243,14 +238,17 @@ class View(nn.Module):
             for x in observations.image_fields.values()
         )
 
-    def read(self, batch: TensorDictBase) -> dict[str, Tensor]:
-        """The vector and the images of a collected batch, not yet standardised."""
-        arrays = self.observations.arrays(batch)
+    def read(self, arrays: Sequence[Tensor]) -> dict[str, Tensor]:
+        """The vector and the images, not yet standardised, from every array of the spaces."""
+        arrays = self.observations.select(arrays)
         values = [self.observations(*arrays), *self.observations.images(*arrays)]
         return dict(zip(self.keys, values, strict=True))
 
     def pick(self, rows: Mapping[str, Tensor]) -> list[Tensor]:
         return [rows[key] for key in self.keys]
+
+    def by_name(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self.observations.by_name(*self.pick(rows))
 
     def standardize(self, flat: Tensor, images: Sequence[Tensor] = ()) -> list[Tensor]:
         pairs = zip(self.image_normalizers, images, strict=True)
@@ -281,9 +279,7 @@ class View(nn.Module):
             if isinstance(normalizer, Normalizer):
                 for part in image.reshape(-1, *image.shape[-3:]).split(_IMAGES_AT_ONCE):
                     pixels = _pixels(part).reshape(-1, len(normalizer.mean))
-                    normalizer.update(
-                        pixels, outliers=not part.is_floating_point()
-                    )  # bytes have none
+                    normalizer.update(pixels, outliers=not part.is_floating_point())
 
 
 def _standard(normalizer: nn.Module, image: Tensor) -> Tensor:
@@ -298,3 +294,18 @@ def _standard(normalizer: nn.Module, image: Tensor) -> Tensor:
 def _pixels(image: Tensor) -> Tensor:
     """``[..., height, width, channels]`` in float32."""
     return (image if image.is_floating_point() else image / 255).movedim(-3, -1)
+
+
+def as_held(array: Tensor, field: ObservationField) -> Tensor:
+    return array.to(getattr(torch, field.dtype), copy=True)  # an export keeps the cast of a copy
+
+
+def requirements(
+    array: Tensor, held: Tensor, field: ObservationField
+) -> Iterator[tuple[Tensor, str]]:
+    """Flags that must all hold of an array and its :func:`as_held`, each with its message."""
+    given = array.to(torch.float64, copy=True)
+    is_finite = given.isfinite() & held.isfinite() if held.is_floating_point() else given.isfinite()
+    yield is_finite, f"The observation {field.name!r} is not finite."
+    if not held.is_floating_point():
+        yield held.double() == given, str(field.changed())

@@ -10,10 +10,9 @@ import numpy as np
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.agent.deployed import Deployed
 from torchrl_wpo.cli.command import quiet_libraries
-from torchrl_wpo.config.parsing import parse_config
-from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.statistics import fix_statistics
 from torchrl_wpo.record.export import export_policy, signature
+from torchrl_wpo.runs.config import Config, parse_config
 from torchrl_wpo.runs.saved_run import SavedRun, evaluate_agent, load_agent, with_episodes
 from torchrl_wpo.runs.user_objects import UserObjects
 
@@ -38,7 +37,7 @@ class Policy(Deployed):
         """The task's own return in each of some deterministic episodes.
 
         Args:
-            env: as for ``fit``. The default is the task on which the run is judged. That task's
+            env: as for ``fit``. The default is the task on which the run is evaluated. That task's
                 wrappers and ``env.action_repeat`` apply to it.
 
         Keyword Args:
@@ -76,6 +75,7 @@ def load(
     *,
     trust: bool = False,
     encoder: Any = None,
+    actor: Any = None,
 ) -> Policy:
     """The policy of a run, on the CPU. The run's environment is not made.
 
@@ -84,12 +84,13 @@ def load(
         checkpoint: ``"last"``, or ``"best"`` for the one with the best evaluation.
 
     Keyword Args:
-        trust: allow the run to execute code, which it needs to if it has its own encoder or
-            policy family. Only set this for a run that you would trust as a program.
+        trust: allow the run to execute code, which it needs to if it has its own encoder, actor
+            or policy family. Only set this for a run that you would trust as a program.
         encoder: the encoder that the run was trained with. Giving it needs no trust.
+        actor: the same for its actor.
     """
     run = SavedRun(folder)
     run.require_checkpoint("folder", checkpoint)
     cfg = run.read_config()
-    UserObjects(encoder=encoder).attach(cfg)
+    UserObjects(encoder=encoder, actor=actor).attach(cfg)
     return Policy(load_agent(run, cfg, checkpoint, trust)[0], cfg, trust=trust)

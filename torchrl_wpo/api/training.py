@@ -1,6 +1,7 @@
 """Training from Python."""
 
 import copy
+import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -14,16 +15,17 @@ import numpy as np
 import torch
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo._schema import maker
 from torchrl_wpo._signals import Stopped
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.api.policy import Policy
 from torchrl_wpo.cli.command import quiet_libraries
 from torchrl_wpo.cli.composition import compose_run
-from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs.randomness import own_randomness
+from torchrl_wpo.runs.config import Config
 from torchrl_wpo.runs.run import open_run
+from torchrl_wpo.runs.scores import metrics_in
 from torchrl_wpo.runs.user_objects import UserObjects
-from torchrl_wpo.trainers.reporter import metrics_in
 
 
 @dataclass
@@ -66,7 +68,11 @@ def fit(
     callbacks: Iterable[Callable[[Report], Any]] | Callable[[Report], Any] | None = (),
     eval_env: Any = None,
     encoder: Any = None,
+    actor: Any = None,
     critic: Any = None,
+    loss: Any = None,
+    optimizer: Any = None,
+    replay: Any = None,
     **settings: Any,
 ) -> Result:
     """Train a policy, exactly as ``python -m torchrl_wpo.train`` does.
@@ -80,9 +86,14 @@ def fit(
         folder: where the run is saved. The default is a new folder under ``outputs``.
         callbacks: each is given a :class:`Report` whenever metrics are logged. If it returns
             ``True``, the run is evaluated, saved and ended.
-        eval_env: the task on which the policy is judged, in any form that ``env`` takes.
+        eval_env: the task on which the policy is evaluated, in any form that ``env`` takes.
         encoder: your own encoder, as a module or a callable that makes one.
-        critic: your own critic, as a module or a callable that makes one.
+        actor: your own network from features to the parameters of the policy, in the same forms.
+        critic: your own critic, in the same forms.
+        loss: your own loss, as a class or a partial. Each of its outputs ``x`` is logged as
+            ``train/x``, and is minimised if its name starts with ``loss``.
+        optimizer: the class of an optimiser, or a partial of one.
+        replay: an empty TorchRL replay buffer, or a callable that makes one.
         settings: further config keys, such as ``total_frames=10_000``, ``resume="runs/a"`` or
             ``algo={"gamma": 0.9}``. They take precedence over ``overrides``.
 
@@ -98,22 +109,43 @@ def fit(
     for callback in listed:
         if not callable(callback):
             raise RunError(f"A callback must be callable: got {callback!r}.")
-    given = UserObjects(env, encoder, critic, eval_env)
+    parts = {"encoder": encoder, "actor": actor, "critic": critic, "loss": loss}
+    given = UserObjects(env, eval_env, optimizer=optimizer, replay=replay, **parts)
     if given.env_name is not None:
         settings["env.name"] = given.env_name
     request = compose_run(overrides, settings, folder)
     try:
         # A caller's own random numbers go on as if nothing had been seeded.
         with own_randomness(0), torch.inference_mode(False), quiet_libraries():
-            run = open_run(*request, given, partial(_call_back, listed) if listed else None)
+            run = open_run(*request, given, partial(watcher, listed))
             result = run.train()
     except Stopped as stop:
         if stop.signal_name == "SIGINT":  # so that it also ends a loop that catches errors
             raise KeyboardInterrupt(str(stop)) from None
         raise
-    policy = Policy(copy.deepcopy(run.evaluated).cpu(), run.cfg, trust=True)
+    policy = Policy(copy.deepcopy(run.learner.evaluated).cpu(), run.cfg, trust=True)
     named = {x.name: result[x.name] for x in fields(Result) if x.name in result}
     return Result(**named, folder=run.folder.path, policy=policy, metrics=metrics_in(result))
+
+
+def watcher(given: list[Any], cfg: Config) -> Callable[..., bool] | None:
+    """What calls the config's callbacks, and then the ``given`` ones, if there are any."""
+    callbacks = []
+    for index, target in enumerate(cfg.callbacks):
+        callback: Any = maker(f"callbacks.{index}", target)
+        try:
+            inspect.signature(callback).bind()
+        except TypeError as error:  # a function that takes the report
+            if inspect.isclass(callback.func):
+                raise RunError(f"callbacks.{index} cannot be made: {error}.") from None
+        except ValueError as error:
+            raise RunError(f"callbacks.{index} cannot take its keywords: {error}.") from None
+        else:
+            callback = callback()
+        if not callable(callback):
+            raise RunError(f"A callback must be callable: callbacks.{index} is {callback!r}.")
+        callbacks.append(callback)
+    return partial(_call_back, callbacks + given, cfg) if callbacks or given else None
 
 
 def _call_back(
@@ -123,7 +155,7 @@ def _call_back(
     policy = Policy(copy.deepcopy(agent).cpu(), cfg, trust=True)
     report, stop = Report(frames, dict(metrics), policy), False
     for callback in callbacks:
-        name = getattr(callback, "__qualname__", type(callback).__name__)
+        name = getattr(getattr(callback, "func", callback), "__qualname__", type(callback).__name__)
         try:
             answer = callback(report)
         except Exception as error:

@@ -25,12 +25,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError, needs_traceback
+from torchrl_wpo._schema import CONF, GROUPS, unknown_key
 from torchrl_wpo.cli.overrides import as_hydra_reads, open_swept_groups
-from torchrl_wpo.config.parsing import GROUPS, unknown_key
-from torchrl_wpo.config.schema import Config, maximizes
-
-_PACKAGE = Path(__file__).parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+from torchrl_wpo.runs.config import Config, maximizes
 
 _LEAST_LEVELS = {
     **dict.fromkeys(["torchrl", "tensordict", "absl", "onnx_ir", "onnxscript"], logging.WARNING),

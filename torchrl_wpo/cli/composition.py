@@ -17,6 +17,7 @@ from hydra.version import VersionBase
 from omegaconf import OmegaConf
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo._schema import CONF, GROUPS
 from torchrl_wpo.cli import command
 from torchrl_wpo.cli.overrides import (
     as_hydra_reads,
@@ -24,7 +25,6 @@ from torchrl_wpo.cli.overrides import (
     overridden_paths,
     resumed_groups,
 )
-from torchrl_wpo.config.parsing import GROUPS
 
 _ONE_AT_A_TIME = threading.Lock()  # Hydra's state is global
 
@@ -37,7 +37,7 @@ def _own_hydra() -> Iterator[None]:
         try:
             for singleton in singletons:
                 type(singleton).__init__(singleton)
-            hydra.initialize_config_dir(str(command.CONF), "train", version_base="1.3")
+            hydra.initialize_config_dir(str(CONF), "train", version_base="1.3")
             command.register_resolvers()
             yield
         finally:

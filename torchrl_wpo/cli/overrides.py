@@ -7,8 +7,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.config.parsing import GROUPS
-from torchrl_wpo.record.run_folder import leaves
+from torchrl_wpo._schema import GROUPS, leaves
 from torchrl_wpo.runs.saved_run import SavedRun
 
 _TEXT_KEYS = (
@@ -16,8 +15,9 @@ _TEXT_KEYS = (
     "|logger.name|logger.project|logger.group|logger.entity"
 )
 _TEXT_OVERRIDE = re.compile(rf"(\+*(?:{_TEXT_KEYS}))=([^'\"].*)", re.DOTALL)
-# Until it is set, each of these is null, and Hydra would refuse the keys below it.
-_OPEN_KEY = re.compile(r"\+*(network\.(?:encoder|critic)\..+)", re.DOTALL)
+# The keys below these are the keywords of the user's own parts, so no config file lists them.
+_OPEN_SECTIONS = r"network\.(?:encoder|actor|critic)|algo\.(?:loss|optimizer|replay)|callbacks"
+_OPEN_KEY = re.compile(rf"\+*((?:{_OPEN_SECTIONS})(?:\.|=\{{).+)", re.DOTALL)
 
 
 def as_hydra_reads(argument: str, sweep: bool) -> str:

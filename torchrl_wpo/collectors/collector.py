@@ -11,12 +11,11 @@ from torchrl.collectors import Collector
 from torchrl_wpo import _private
 from torchrl_wpo.agent.observations import pushed
 from torchrl_wpo.collectors.episodes import EpisodeTracker
-from torchrl_wpo.collectors.explorer import PREFIX, Explorer
 from torchrl_wpo.envs.layout import is_stateless, reset_all
 from torchrl_wpo.envs.statistics import Statistics, read_statistics
-from torchrl_wpo.envs.torchrl_specs import loses_last_observation
 from torchrl_wpo.envs.vector import IDLE
 from torchrl_wpo.geometry.shapes import where_rows
+from torchrl_wpo.learners.explorer import Explorer
 
 _STATE = "collector_state"
 
@@ -68,18 +67,19 @@ class TransitionCollector(Collector):
         self.policy.last_step = None
 
     def rollout(self) -> TensorDictBase:
-        layout, recorded = self.policy.layout, self.policy.out_keys
-        with layout.stepping(self.env, *recorded) as reports:
+        layout = self.policy.layout
+        recorded = {name: self.policy.prefix + name for name in self.policy.recorded}
+        with layout.stepping(self.env, *recorded.values()) as reports:
             rollout = super().rollout()
         shape, keys = (self.n_env, rollout.shape[-1]), layout.spaces.keys
         rows: dict[Any, Any] = {
-            x.removeprefix(PREFIX): rollout.get(x).flatten(0, rollout.ndim - 1) for x in recorded
+            name: rollout.get(key).flatten(0, rollout.ndim - 1) for name, key in recorded.items()
         }
         before = [rows[key] for key in keys]
         after = layout.observations(rollout.get("next"), copy=False)
         after = pushed(layout.spaces.fields, before, after)
         reward, done, terminated = layout.outcome(rollout.get("next"))
-        if loses_last_observation(self.env):
+        if layout.loses_last_observation:
             after = [where_rows(done, old, new) for old, new in zip(before, after, strict=True)]
         numbers, episodes = self._episodes.follow(
             reports.take(reward.view(shape)), done.view(shape)
@@ -109,9 +109,3 @@ def take_states(batch: TensorDictBase) -> list[CollectorState]:
     held = batch.pop(_STATE)
     states = np.array(held.tolist(), object).flat
     return list({id(state): state for state in states}.values())
-
-
-def transitions_in(batch: TensorDictBase, rows: Any) -> Any:
-    """Those of ``rows``, ``[environments, steps]`` like the batch, that are transitions, flat."""
-    mask = batch.get(("collector", "mask"), None)
-    return rows.flatten(0, 1) if mask is None else rows[mask.to(rows.device)]

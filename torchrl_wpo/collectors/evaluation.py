@@ -30,14 +30,14 @@ class Episodes(NamedTuple):
         episodes: how many.
         max_steps: the steps at which it ends one, if it ever does.
         seed: the seed of the first.
-        skip_first: whether a Gymnasium task plays the episode after that of its seeded reset.
+        is_second: whether a Gymnasium task plays the episode after that of its seeded reset.
         warn: whether the user is told when it ends one.
     """
 
     episodes: int
     max_steps: int | None
     seed: int
-    skip_first: bool = False
+    is_second: bool = False
     warn: bool = False
 
 
@@ -55,7 +55,7 @@ def play_episodes(
     not used because it overwrites the actor that it is given.
     """
     rounds, seed, count = [], plan.seed, env.batch_size.numel()
-    is_exact = isinstance(env, SerialEnvs) and not plan.skip_first
+    is_exact = isinstance(env, SerialEnvs) and not plan.is_second
     with own_randomness(plan.seed), frozen(env) if agent.statistics else nullcontext():
         fix_statistics(env, agent.statistics)
         for played in range(0, plan.episodes, count):

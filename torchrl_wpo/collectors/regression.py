@@ -15,13 +15,12 @@ from torchrl_wpo.envs.serial import SerialEnvs
 
 
 class RegressionCollector(ABC):
-    """As much of a collector as ``Trainer`` uses. It holds the agent itself, so needs no sync.
+    """As much of a collector as a run uses. It holds the agent itself, so needs no sync.
 
     Attributes:
         unit: what ``total_frames`` counts.
     """
 
-    init_random_frames = 0
     unit = "frame"
 
     @abstractmethod
@@ -76,7 +75,7 @@ class ExactCollector(RegressionCollector):
             priority_weight=self._mdp.occupancy(policy).flatten(),
             batch_size=[policy.numel()],
         )
-        return TensorDict(rows=rows)
+        return TensorDict(rows=rows, steps=1)
 
 
 class UnbiasedCollector(RegressionCollector):
@@ -162,5 +161,4 @@ class UnbiasedCollector(RegressionCollector):
             collector={"mask": alive},  # a state past a termination has nothing to fit
             batch_size=[count],
         )
-        # Trainer counts the frames of a batch by its mask.
-        return TensorDict(rows=rows, collector={"mask": torch.ones(self._frames, dtype=torch.bool)})
+        return TensorDict(rows=rows, steps=self._frames)

@@ -31,7 +31,7 @@ class WorkerFailed(RuntimeError):
 class WorkerCollector(TransitionCollector):
     """The collector inside a worker. After an exception it writes the traceback to ``report``.
 
-    If it had started, it then gives empty batches, so that the run hears of it with the next one.
+    If it had started, it then gives empty batches, so that the run learns of it with the next one.
     With no ``report``, the exception is raised.
     """
 

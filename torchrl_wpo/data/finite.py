@@ -11,18 +11,16 @@ from torchrl_wpo._errors import RunError
 
 
 class NotFinite(RunError):
-    """``frame`` may be filled in by whoever knows it."""
-
     def __init__(self, what: str, frame: int | None = None) -> None:
-        super().__init__()
-        self.what, self.frame = what, frame
+        super().__init__(what, frame)
 
     def __str__(self) -> str:
-        where = "" if self.frame is None else f" at frame {self.frame}"
-        return f"{self.what} is not finite (NaN or infinity){where}. No checkpoint holds it."
+        what, frame = self.args
+        where = "" if frame is None else f" at frame {frame}"
+        return f"{what} is not finite (NaN or infinity){where}. No checkpoint holds it."
 
 
-def check_batch(
+def check_rows(
     batch: TensorDictBase,
     observations: Callable[[TensorDictBase], Mapping[str, torch.Tensor]],
     frames: int,
@@ -34,8 +32,7 @@ def check_batch(
         for side in (batch["next"], batch)
         for name, value in observations(side).items()
     ]
-    # The learner works in float32, where a large float64 is infinite.
-    suspects.append(("The reward", batch["next", "reward"].float()))
+    suspects.append(("The reward", batch["next", "reward"]))
     if _all_finite([value for _, value in suspects]):
         return
     faults = []
@@ -47,11 +44,11 @@ def check_batch(
     raise NotFinite(what, frames + (index + 1) * repeat)
 
 
-def check_values(values: Any, name: str = "") -> None:
+def check_values(values: Any, name: str = "", frame: int | None = None) -> None:
     """Name the first bad tensor in nested mappings."""
     tensors = dict(_tensors(values, name))
     if not _all_finite(tensors.values()):
-        raise NotFinite(next(key for key, value in tensors.items() if not _all_finite([value])))
+        raise NotFinite(next(key for key, x in tensors.items() if not _all_finite([x])), frame)
 
 
 def _tensors(values: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:

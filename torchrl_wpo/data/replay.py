@@ -88,20 +88,30 @@ class Replay(ReplayBuffer):
     def columns(self, most: int, *keys: NestedKey) -> TensorDictBase:
         """Those of at most that many rows, which are the same ones after a resume."""
         ranks = scattered(most, len(self), self.storage.device)
-        return self.storage[:].select(*keys)[self.sampler.index_of(self.storage, ranks)]
+        return self.storage[:].select(*keys, strict=False)[
+            self.sampler.index_of(self.storage, ranks)
+        ]
 
     def state_pieces(self) -> Iterator[dict[str, Any]]:
-        if not len(self):
-            yield {}
-            return
-        rows, oldest = self.storage[:], self.write_count % len(self)
-        size = max(_PIECE_BYTES * len(rows) // rows.bytes(), 1)
-        for start, end in ((oldest, len(rows)), (0, oldest)):
-            for first in range(start, end, size):
-                # torch.save would write a view's whole storage.
-                yield rows[first : min(first + size, end)].clone().to_dict()
+        return pieces_of(self)
 
     def load_pieces(self, pieces: Iterable[dict[str, Any]]) -> None:
         self.empty()
         for columns in filter(None, pieces):
-            self.extend(TensorDict(columns, len(columns["action"]))[-self._capacity :])
+            self.extend(TensorDict(columns, len(columns["next"]["reward"]))[-self._capacity :])
+
+
+def pieces_of(replay: ReplayBuffer) -> Iterator[dict[str, Any]]:
+    """A buffer's rows, oldest first, a few megabytes at a time."""
+    if not len(replay):
+        yield {}
+        return
+    rows: Any = replay.storage[:]
+    rows = (torch.stack(rows) if isinstance(rows, list) else rows).filter_non_tensor_data()
+    steps = len(rows)
+    oldest = replay.write_count * steps // rows.numel() % steps
+    size = max(_PIECE_BYTES * steps // rows.bytes(), 1)
+    for start, end in ((oldest, steps), (0, oldest)):
+        for first in range(start, end, size):
+            # torch.save would write a view's whole storage.
+            yield rows[first : min(first + size, end)].clone().to_dict()

@@ -13,11 +13,10 @@ from torchrl.envs import EnvBase, GymWrapper, ParallelEnv, SerialEnv
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import gym_spaces, masks, torchrl_specs
-from torchrl_wpo.envs.actions import Action
 from torchrl_wpo.envs.info import infos_in
-from torchrl_wpo.envs.listening import listening
 from torchrl_wpo.envs.simulator import Simulator, one_copy
-from torchrl_wpo.envs.spaces import MASK, ObservationField
+from torchrl_wpo.envs.spaces import MASK, Action, ObservationField
+from torchrl_wpo.envs.task_reward import listening
 from torchrl_wpo.envs.torchrl_specs import OutcomeReader, action_keys, innermost
 
 _MASK_SOURCES = ("info", "method")

@@ -13,8 +13,7 @@ from gymnasium import spaces
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.envs.actions import Action, joined
-from torchrl_wpo.envs.spaces import ObservationField, Path, largest_of, name_of
+from torchrl_wpo.envs.spaces import Action, ObservationField, Path, joined, largest_of, name_of
 
 
 def walk(space: gym.Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:

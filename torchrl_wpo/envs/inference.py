@@ -9,14 +9,16 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from tensordict import TensorDict
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import gym_spaces, masks, torchrl_specs
 from torchrl_wpo.envs.adapters import as_array, first_observation
 from torchrl_wpo.envs.finite_mdp import FiniteMDPEnv
+from torchrl_wpo.envs.kinds import core_of
 from torchrl_wpo.envs.mdp_reader import masks_by_state
 from torchrl_wpo.envs.simulator import Simulator
-from torchrl_wpo.envs.spaces import MASK, ObservationField, Path, Spaces, name_of
+from torchrl_wpo.envs.spaces import MASK, Action, ObservationField, Path, Spaces, name_of
 
 _log = logging.getLogger(__name__)
 # Values further than this factor from 1 could overflow or vanish in float32.
@@ -25,6 +27,10 @@ _BRIGHTEST = (0.5, 1, 255)
 # The actor's group and the critic's, as mjlab, Isaac Lab and MuJoCo Playground name them.
 _GROUPS = (("actor", "critic"), ("policy", "critic"), ("state", "privileged_state"))
 _SAFE_ORIGIN = 1e3  # float32 keeps the small changes of a value that is this far from its origin
+Arrays = tuple[list[ObservationField], list[Path]]
+"""An observation's arrays that have a fixed shape, and the paths of its other values."""
+Observe = Callable[[int], tuple[Any, list[ObservationField]]]
+"""Gives the first observation of the episode with a number, and any mask that comes beside it."""
 
 
 @dataclass(frozen=True)
@@ -96,25 +102,39 @@ def time_limit(env: Any) -> int | None:
 
 def infer_spaces(env: Any, options: ObservationOptions, seed: int) -> Spaces:
     """The spaces of a new run in a ``gymnasium.Env`` or an ``EnvBase``, which it resets."""
-    action = reader_of(env).action(env).with_real_bounds()
-    usual = _readable(env, warn=options.actor is None)
+    reader, observe = reader_of(env), cache(lambda number: first_observation(env, seed + number))
+    return _spaces(env, reader.action(env), reader.observations(env), options, observe)
+
+
+def spaces_of_specs(env: Any, options: ObservationOptions, team: torchrl_specs.Team) -> Spaces:
+    """The spaces of one agent in an ``EnvBase``, from its specs alone."""
+    example = env.observation_spec_unbatched.zero()
+    if team.path:
+        example = TensorDict({team.path: team.of_one(example[team.path])})
+    arrays = torchrl_specs.observations(env, team)
+    return _spaces(env, torchrl_specs.action(env, team), arrays, options, lambda _: (example, []))
+
+
+def _spaces(
+    env: Any, action: Action, arrays: Arrays, options: ObservationOptions, observe: Observe
+) -> Spaces:
+    action, usual = action.with_real_bounds(), _readable(env, arrays, warn=options.actor is None)
     root = _mask_root(env, usual) if action.counts else None
-    fields = _chosen(env, usual, options, root)
-    observation, given_mask = first_observation(env, seed)
+    fields = _chosen(arrays[0], usual, options, root)
+    observation, given_mask = observe(0)
     if given_mask and action.counts and root is None and options.given_masks:
         fields, root = fields + given_mask, (MASK,)
     mask = None if root is None else masks.describe(fields, root, action)
-    another = cache(lambda number: first_observation(env, seed + number)[0])
     for index, field in enumerate(fields):
         if mask is not None and index in mask.fields:
             dtype = "uint8" if 1 in mask.forbidding else "bool"
             fields[index] = replace(field, dtype=dtype, classes=(), start=())
         else:
             field = _as_held(replace(field, stack=options.stack), observation, options)
-            fields[index] = _with_usual_origin(field, another)
+            fields[index] = _with_usual_origin(field, observe)
     if mask is not None and fields[-1].source and isinstance(env, gym.Env):
         mask = replace(mask, by_state=masks_by_state(env))
-    core = getattr(env, "unwrapped", None)
+    core = core_of(env)
     features = core.features if isinstance(core, FiniteMDPEnv) else None
     table = None if features is None else torch.tensor(features, dtype=torch.float64)
     return Spaces(
@@ -166,10 +186,13 @@ def _channels(field: ObservationField, least_side: int | None) -> str:
 
 
 def _chosen(
-    env: Any, usual: list[ObservationField], options: ObservationOptions, mask: Path | None
+    known: list[ObservationField],
+    usual: list[ObservationField],
+    options: ObservationOptions,
+    mask: Path | None,
 ) -> list[ObservationField]:
     """The fields that a network reads. A name stands for everything below it."""
-    known = in_order([field for field in reader_of(env).observations(env)[0] if field.size])
+    known = in_order([field for field in known if field.size])
 
     def named(names: Sequence[str], key: str) -> set[Path]:
         paths: set[Path] = set()
@@ -215,8 +238,8 @@ def held_dtype(*names: str) -> str:
     return "float32" if kinds <= {"float16", "bfloat16", "float32"} else "float64"
 
 
-def _readable(env: Any, warn: bool) -> list[ObservationField]:
-    fields, others = reader_of(env).observations(env)
+def _readable(env: Any, arrays: Arrays, warn: bool) -> list[ObservationField]:
+    fields, others = arrays
     records = set() if isinstance(env, gym.Env) else torchrl_specs.bookkeeping(env)
 
     def observed(path: Path) -> bool:
@@ -224,8 +247,8 @@ def _readable(env: Any, warn: bool) -> list[ObservationField]:
         return not in_info and not any(path[: len(record)] == record for record in records)
 
     fields = [field for field in fields if observed(field.path) and field.size]
-    if arrays := [field for field in fields if not field.flattened]:
-        fields, others = arrays, others + [field.path for field in fields if field.flattened]
+    if plain := [field for field in fields if not field.flattened]:
+        fields, others = plain, others + [field.path for field in fields if field.flattened]
     left_out = ", ".join(repr(name_of(path)) for path in others if observed(path))
     if not fields:
         detail = f": {left_out} is no array of a fixed shape" if left_out else ""
@@ -245,11 +268,11 @@ def _mask_root(env: Any, fields: list[ObservationField]) -> Path | None:
     return declared if is_read else masks.root_in(fields)
 
 
-def _with_usual_origin(field: ObservationField, another: Callable[[int], Any]) -> ObservationField:
+def _with_usual_origin(field: ObservationField, observe: Observe) -> ObservationField:
     """A large origin may be a faulty reading, so it becomes the median of three resets."""
     if not field.origin or np.abs(field.origin).max() <= _SAFE_ORIGIN:
         return field
-    others = [as_array(field.pick(another(number)), field).flatten() for number in (1, 2)]
+    others = [as_array(field.pick(observe(number)[0]), field).flatten() for number in (1, 2)]
     return _measured_from(np.sort([np.array(field.origin, field.dtype), *others], 0)[1], field)
 
 

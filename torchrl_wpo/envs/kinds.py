@@ -3,10 +3,18 @@
 from typing import Any
 
 import gymnasium as gym
-from torchrl.envs import EnvBase, MJLabWrapper, MultiThreadedEnvWrapper, TransformedEnv
+from torchrl.envs import (
+    EnvBase,
+    MJLabWrapper,
+    MultiThreadedEnvWrapper,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+)
 
-from torchrl_wpo.envs.jax_episodes import with_true_episodes
 from torchrl_wpo.envs.simulator import Simulator, is_simulator
+from torchrl_wpo.envs.torchrl_fixes import with_true_episodes
+from torchrl_wpo.envs.torchrl_specs import innermost
 
 # By the package of a class, or of one that it inherits from.
 _INSTEAD = {
@@ -42,6 +50,13 @@ def what_to_pass(value: Any) -> str:
         return f"{package}'s {type(value).__name__} cannot be read. {_INSTEAD[package]}"
     what = f"An object of type {type(value).__name__}" if hasattr(value, "step") else repr(value)
     return f"{what} cannot be read. {_USUAL}"
+
+
+def core_of(env: Any) -> Any:
+    """What lies beneath every wrapper and transform."""
+    env = innermost(env)
+    # TorchRL's batches answer for any attribute.
+    return env if isinstance(env, SerialEnv | ParallelEnv) else getattr(env, "unwrapped", env)
 
 
 def adopted(env: Any) -> gym.Env | EnvBase:

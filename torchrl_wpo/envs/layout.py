@@ -29,6 +29,7 @@ class EnvLayout:
         spaces: the run's spaces.
         device: the device of the tensors that it gives. ``None`` is the environment's own.
         info_keys: the further numbers from ``info`` to report.
+        team: the agents whose entries it reads. Each of them is then a row.
 
     Attributes:
         reported: the names of the columns of its :class:`Reports`.
@@ -41,39 +42,50 @@ class EnvLayout:
         spaces: Spaces,
         device: torch.device | None = HOST,
         info_keys: Sequence[str] = (),
+        team: torchrl_specs.Team = torchrl_specs.ALONE,
     ) -> None:
-        self.reported = column_names(info_keys)
-        self.spaces, self._outcome = spaces, torchrl_specs.OutcomeReader(env)
+        self.reported, self.team = column_names(info_keys), team
+        self.spaces, self.outcomes = spaces, torchrl_specs.OutcomeReader(env, team)
         if isinstance(env, SerialEnvs | VectorEnvs):
-            self._observation_keys, self._action_keys = spaces.keys, spaces.action_keys
+            self.observation_keys, self.action_keys = spaces.keys, spaces.action_keys
         else:
-            self._observation_keys = [unravel_key(field.path) for field in spaces.fields]
-            self._action_keys = torchrl_specs.action_keys(spaces.action, env)
-        self._env_device = env.device or env.full_action_spec[self._action_keys[0]].device or HOST
+            self.observation_keys = [unravel_key(field.path) for field in spaces.fields]
+            self.action_keys = list(
+                map(unravel_key, torchrl_specs.action_keys(spaces.action, env, team))
+            )
+        self._env_device = env.device or env.full_action_spec[self.action_keys[0]].device or HOST
         self.has_idle_steps = isinstance(env, VectorEnvs) and env.has_idle_steps
+        self.loses_last_observation = torchrl_specs.loses_last_observation(env)
         self.device = device or self._env_device
 
-    def observations(self, tensordict: TensorDictBase, *, copy: bool = True) -> list[Tensor]:
+    def observations(
+        self, tensordict: TensorDictBase, *, copy: bool = True, device: torch.device | None = None
+    ) -> list[Tensor]:
         """Each field of the spaces, in the type in which we hold it."""
         arrays = []
-        for key, field in zip(self._observation_keys, self.spaces.fields, strict=True):
+        for key, field in zip(self.observation_keys, self.spaces.fields, strict=True):
             if (array := tensordict.get(key, None)) is None:
                 raise RunError(f"The observation has no {field.name!r}, which its space has.")
-            array = field.held(array).to(self.device, copy=copy)
-            is_flat = array.shape[1:] == field.shape
+            array = field.held(array).to(device or self.device, copy=copy)
+            is_flat = array.ndim and array.shape[1:] == field.shape
             arrays.append(array if is_flat else array.reshape(-1, *field.shape))
         return arrays
 
     def outcome(self, after: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
         """The reward in float64, ``done`` and ``terminated``, from a step's ``"next"``."""
-        reward, done, terminated = (x.flatten().to(self.device) for x in self._outcome(after))
+        reward, done, terminated = (x.flatten().to(self.device) for x in self.outcomes(after))
         return reward.double(), done, terminated
 
     def write_action(self, tensordict: TensorDictBase, action: Tensor) -> TensorDictBase:
-        action = with_batch_of(tensordict, action).to(self._env_device)
-        for key, array in zip(self._action_keys, self.spaces.action.unpacked(action), strict=True):
+        action = self.with_batch_of(tensordict, action).to(self._env_device)
+        for key, array in zip(self.action_keys, self.spaces.action.unpacked(action), strict=True):
             tensordict.set(key, array)
         return tensordict
+
+    def with_batch_of(self, tensordict: TensorDictBase, rows: Tensor) -> Tensor:
+        """``rows``, with its first dimension in the shape of the TensorDict's batch and team."""
+        shape = (*tensordict.shape, *self.team.shape)
+        return rows if len(shape) == 1 else rows.reshape((*shape, *rows.shape[1:]))
 
     @contextmanager
     def stepping(self, env: EnvBase, *kept: str) -> Iterator[Reports]:
@@ -84,7 +96,7 @@ class EnvLayout:
         the steps that it takes.
         """
         reports = Reports(env, self.reported, self.spaces.refuses_masks)
-        keys = {*self._observation_keys, *self._outcome.keys}
+        keys = {*self.observation_keys, *self.outcomes.keys}
         if self.has_idle_steps:
             keys.add(IDLE)
 
@@ -102,11 +114,6 @@ class EnvLayout:
             reports.recording(),
         ):
             yield reports
-
-
-def with_batch_of(tensordict: TensorDictBase, rows: Tensor) -> Tensor:
-    """``rows``, with its first dimension in the shape of the TensorDict's batch."""
-    return rows if tensordict.ndim == 1 else rows.reshape(*tensordict.shape, *rows.shape[1:])
 
 
 def is_stateless(env: EnvBase) -> bool:

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.envs.actions import Action
-from torchrl_wpo.envs.spaces import MASK, Mask, ObservationField, Path, Spaces, name_of
+from torchrl_wpo.envs.spaces import MASK, Action, Mask, ObservationField, Path, Spaces, name_of
 
 NAMES = (MASK, "action_masks")
 METHOD = "action_masks"

@@ -16,10 +16,9 @@ from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs import info as infos
 from torchrl_wpo.envs import masks
-from torchrl_wpo.envs.listening import listening
 from torchrl_wpo.envs.serial import SerialEnvs
 from torchrl_wpo.envs.simulator import by_key
-from torchrl_wpo.envs.task_reward import task_reward_of
+from torchrl_wpo.envs.task_reward import listening, task_reward_of
 from torchrl_wpo.envs.torchrl_specs import innermost, loses_last_observation
 from torchrl_wpo.envs.vector import VectorEnvs
 
@@ -38,7 +37,7 @@ def _separate_copies(env: EnvBase) -> list[EnvBase]:
 
 
 class Reports:
-    """Hears each step's own reward, its frames and its numbers from ``info``.
+    """Records each step's own reward, its frames and its numbers from ``info``.
 
     Args:
         env: the batched environment.
@@ -66,22 +65,22 @@ class Reports:
             for reward in filter(None, self._rewards):
                 stack.enter_context(reward.recording())
             if isinstance(env, SerialEnvs):
-                stack.callback(setattr, env, "hear", None)
-                env.hear = self._hear_copy
+                stack.callback(setattr, env, "listener", None)
+                env.listener = self._record_copy
             elif isinstance(env, VectorEnvs):
-                stack.enter_context(listening(env.simulator, "step", self._hear_simulator))
+                stack.enter_context(listening(env.simulator, "step", self._record_simulator))
             else:
                 core = innermost(env)
                 if isinstance(core, GymWrapper | MJLabWrapper):  # they drop the info
                     simulator = _private.wrapped_by(core)
-                    stack.enter_context(listening(simulator, "step", self._hear_simulator))
+                    stack.enter_context(listening(simulator, "step", self._record_simulator))
                 for index, copy in enumerate(map(innermost, _separate_copies(core))):
                     if isinstance(copy, GymWrapper) and not copy.batch_size:
-                        hear = partial(self._hear_info, index)
-                        stack.enter_context(listening(_private.wrapped_by(copy), "step", hear))
+                        listener = partial(self._record_info, index)
+                        stack.enter_context(listening(_private.wrapped_by(copy), "step", listener))
                 # Fillers take the place of the last values in one that resets itself.
                 source = core if loses_last_observation(env) else env
-                stack.enter_context(listening(source, _private.STEP, self._hear_tensordict))
+                stack.enter_context(listening(source, _private.STEP, self._record_tensordict))
             yield
 
     def _read(self, info: Any, read: Callable[[Any, str], Any]) -> Iterator[tuple[int, Any]]:
@@ -107,39 +106,39 @@ class Reports:
             self._latest[column] = np.full(self._copies, fill)
         return self._latest[column]
 
-    def _hear_copy(self, index: int, sources: Sequence[Any]) -> None:
+    def _record_copy(self, index: int, sources: Sequence[Any]) -> None:
         self._column(1, 0.0)[index] += 1
         for source in sources:
-            self._hear_info(index, [source])
+            self._record_info(index, [source])
 
-    def _hear_info(self, index: int, outcome: Sequence[Any]) -> None:
+    def _record_info(self, index: int, outcome: Sequence[Any]) -> None:
         for column, value in self._read(outcome[-1], infos.number):
             self._column(column)[index] = value
 
-    def _hear_simulator(self, outcome: Any) -> None:
+    def _record_simulator(self, outcome: Any) -> None:
         if len(info := by_key(outcome[-1])):
             flags = (torch.as_tensor(flag).bool().flatten() for flag in outcome[2:-1])
             done = torch.stack(list(flags)).any(0)
             self._latest.update(self._read(info, partial(infos.column_of_step, done=done)))
 
-    def _hear_tensordict(self, after: TensorDictBase) -> None:
+    def _record_tensordict(self, after: TensorDictBase) -> None:
         for source in infos.infos_in(after):
             self._latest.update(self._read(source, partial(infos.column, copies=self._copies)))
 
     def end_step(self) -> None:
         if isinstance(self._env, SerialEnvs):
             for index, reward in enumerate(self._rewards):
-                if reward is not None and (paid := reward.take(1)) is not None:
-                    self._column(0)[index] = float(paid)
-        elif self._rewards[0] and (paid := self._rewards[0].take(self._copies)) is not None:
-            self._latest[0] = paid
+                if reward is not None and (given := reward.take(1)) is not None:
+                    self._column(0)[index] = float(given)
+        elif self._rewards[0] and (given := self._rewards[0].take(self._copies)) is not None:
+            self._latest[0] = given
         self._steps.append(self._latest)
         self._latest = {}
 
     def take(self, reward: Tensor) -> Tensor:
         """``[copies, steps, columns]`` since the last call, with NaN where no value was given.
 
-        ``reward``, ``[copies, steps]``, is what the environment paid through all its wrappers.
+        ``reward``, ``[copies, steps]``, is what the environment gave through all its wrappers.
         """
         table = reward.new_full((*reward.shape, len(self._names)), math.nan)
         table[..., 1] = 1

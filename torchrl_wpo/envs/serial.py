@@ -42,10 +42,10 @@ class SerialEnvs(EnvBase):
     times a simple task's step. As there, the masks ``"_step"`` and ``"_reset"`` choose copies.
 
     Attributes:
-        hear: if it is set, it is given a copy's index and its ``infos`` after each frame.
+        listener: if it is set, it is given a copy's index and its ``infos`` after each frame.
     """
 
-    hear: Callable[[int, Sequence[Any]], None] | None = None
+    listener: Callable[[int, Sequence[Any]], None] | None = None
 
     def __init__(self, envs: Sequence[Any], spaces: Spaces, repeat: int = 1) -> None:
         count = len(envs)
@@ -110,8 +110,8 @@ class SerialEnvs(EnvBase):
             for _ in range(self._repeat):
                 observation, reward, ended, truncated = adapter.step(self.spaces.action, values)
                 rewards[index] += reward
-                if self.hear is not None:
-                    self.hear(index, adapter.infos)
+                if self.listener is not None:
+                    self.listener(index, adapter.infos)
                 if ended or truncated or self._forbids_more(index, observation):
                     break
             done[index], terminated[index] = ended or truncated, ended

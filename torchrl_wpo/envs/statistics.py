@@ -1,6 +1,6 @@
 """The running statistics that the wrappers of an environment keep, as Gymnasium's normalisers do.
 
-A policy has learned to read observations through them, so they are saved with it, and it is judged
+A policy has learned to read observations through them, so they are saved with it, and it is evaluated
 with them.
 """
 

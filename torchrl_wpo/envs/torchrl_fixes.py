@@ -7,11 +7,24 @@ from unittest import mock
 
 import torch
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase, VecGymEnvTransform, VmasWrapper
+from torchrl.envs import (
+    BraxWrapper,
+    Compose,
+    EnvBase,
+    MujocoPlaygroundWrapper,
+    StepCounter,
+    Transform,
+    TransformedEnv,
+    VecGymEnvTransform,
+    VmasWrapper,
+)
 from torchrl.envs.libs.isaac_lab import IsaacLabWrapper
 
 from torchrl_wpo import _private
-from torchrl_wpo.envs.torchrl_specs import innermost, transforms_in
+from torchrl_wpo.envs.torchrl_specs import innermost, time_limit, transforms_in
+from torchrl_wpo.geometry.shapes import align
+
+_BRAX_STEPS = 1000  # Brax's tasks have no limit of their own, and its trainers give them this one
 
 
 def mend_time_limit(env: EnvBase, after: TensorDictBase) -> None:
@@ -47,3 +60,62 @@ def reading_flags_once(env: EnvBase) -> AbstractContextManager[Any]:
         return type(env).maybe_reset(env, state) if flags.any() else state
 
     return mock.patch.object(env, "maybe_reset", maybe_reset)
+
+
+class _Episodes(Transform):
+    """Tells a time limit from a termination, and restarts only the copies that have ended."""
+
+    def __init__(self, core: EnvBase) -> None:
+        super().__init__()
+        self._cores = [core]  # in a list, so that it is no submodule
+        self._is_brax = isinstance(core, BraxWrapper)
+
+    def _step(self, before: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
+        """Brax's own wrappers leave their marks in the ``info`` of the simulator's state."""
+        if self._is_brax:
+            info: Any = after.get(("state", "info"), {})
+        else:
+            info = _private.playground_state(self._cores[0]).info
+        done = after.get("done")
+        if "truncation" in info:
+            is_cut = torch.from_dlpack(info["truncation"]).to(done).reshape(done.shape)
+            after.set("terminated", after.get("terminated") & ~is_cut)
+        if self._is_brax and "first_obs" in info:  # it shows that in place of the last one
+            seen = before.get("observation").where(done, after.get("observation"))
+            after.set("observation", seen)
+        return after
+
+    def _reset_env_preprocess(self, request: TensorDictBase) -> TensorDictBase:
+        if not self._is_brax:  # whose state is in the TensorDict, where TorchRL keeps the others'
+            self._which = None if request is None else request.get("_reset", None)
+            self._earlier = _private.playground_state(self._cores[0])
+        return request
+
+    def _reset(self, request: TensorDictBase, fresh: TensorDictBase) -> TensorDictBase:
+        if not self._is_brax and self._which is not None and self._earlier is not None:
+            import jax
+
+            core, which = self._cores[0], self._which.squeeze(-1).cpu()
+
+            def choose(new: Any, old: Any) -> Any:
+                mask = align(which, torch.empty(new.shape, device="meta")).numpy()
+                return jax.numpy.where(mask, new, old)
+
+            state = jax.tree.map(choose, _private.playground_state(core), self._earlier)
+            _private.set_playground_state(core, state)
+        return fresh
+
+
+def with_true_episodes(env: Any) -> Any:
+    """Those two wrappers, with the task's time limit unless they have one. Others stay."""
+    core = innermost(env)
+    if not isinstance(core, BraxWrapper | MujocoPlaygroundWrapper):
+        return env
+    transforms: list[Transform] = [_Episodes(core)]
+    steps = _private.jax_time_limit(core)
+    if isinstance(core, BraxWrapper):
+        steps = steps or _BRAX_STEPS
+        _private.keep_compiled(core)
+    if steps and not time_limit(env):
+        transforms.append(StepCounter(steps, step_count_key="torchrl_wpo_steps"))
+    return TransformedEnv(env, Compose(*transforms), auto_unwrap=False)

@@ -1,8 +1,9 @@
 """Reading a TorchRL environment's specs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase, unravel_key
 from torch import Tensor
@@ -13,9 +14,8 @@ from torchrl.envs.libs.isaac_lab import IsaacLabWrapper
 
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.envs.actions import Action, joined
 from torchrl_wpo.envs.simulator import declared_limit
-from torchrl_wpo.envs.spaces import ObservationField, Path, largest_of
+from torchrl_wpo.envs.spaces import Action, ObservationField, Path, joined, largest_of
 from torchrl_wpo.objectives.keys import as_path
 from torchrl_wpo.objectives.temperature import class_counts
 
@@ -26,12 +26,47 @@ def _dtype(spec: Any) -> str:
     return str(spec.dtype).removeprefix("torch.")
 
 
-def observations(env: EnvBase) -> tuple[list[ObservationField], list[Path]]:
-    """The fields that have a fixed shape, and the paths of the others."""
+class Team(NamedTuple):
+    """A group of agents, whose entries have its ``shape`` before their own. One agent has none."""
+
+    path: tuple[str, ...] = ()
+    shape: tuple[int, ...] = ()
+
+    def has(self, key: Any) -> bool:
+        return as_path(key)[: len(self.path)] == self.path
+
+    def of_one(self, spec: Any) -> Any:
+        return spec[(0,) * len(self.shape)] if self.shape else spec
+
+
+ALONE = Team()
+
+
+def team_of(env: EnvBase, group: Any = None) -> Team:
+    """The group of that name, or else the environment's only group of agents, if it has one."""
+    spec, paths = env.full_action_spec_unbatched, map(as_path, env.action_keys)
+    groups = [path[:end] for path in paths for end in range(1, len(path))]
+    teams = {
+        x: Team(x, tuple(spec[x].shape))
+        for x in groups
+        if spec[x].ndim > (spec[x[:-1]] if x[1:] else spec).ndim
+    }
+    if group is None and len(teams) < 2:
+        return next(iter(teams.values()), ALONE)
+    if group is None or as_path(group) not in teams:
+        names = ", ".join(repr(unravel_key(path)) for path in teams) or "none"
+        raise RunError(f"A learner trains one team. Name it with group=: there are {names}.")
+    return teams[as_path(group)]
+
+
+def observations(env: EnvBase, team: Team = ALONE) -> tuple[list[ObservationField], list[Path]]:
+    """The fields of one agent that have a fixed shape, and the paths of the others."""
     fields: list[ObservationField] = []
     others: list[Path] = []
     for key, spec in env.observation_spec_unbatched.items(True, True):
-        path, shape = as_path(key), tuple(spec.shape)
+        if not team.has(key):
+            continue
+        path, shape = as_path(key), tuple((spec := team.of_one(spec)).shape)
         if isinstance(spec, NonTensor) or -1 in shape:
             others.append(path)
             continue
@@ -47,8 +82,9 @@ def observations(env: EnvBase) -> tuple[list[ObservationField], list[Path]]:
     return fields, others
 
 
-def action(env: EnvBase) -> Action:
-    parts = [_array(as_path(key), env.full_action_spec_unbatched[key]) for key in env.action_keys]
+def action(env: EnvBase, team: Team = ALONE) -> Action:
+    spec, keys = env.full_action_spec_unbatched, filter(team.has, env.action_keys)
+    parts = [_array(as_path(key), team.of_one(spec[key])) for key in keys]
     if len(parts) == 1:
         return parts[0]
     return joined([replace(x, path=x.key, in_tuple=(False,) * len(x.key)) for x in parts])
@@ -72,28 +108,39 @@ def _array(key: tuple[str, ...], spec: Any) -> Action:
     return Action(key, shape, _dtype(spec), one_hot=one_hot, classes=classes, starts=starts)
 
 
-def action_keys(action: Action, env: EnvBase) -> list[Any]:
+def action_keys(action: Action, env: EnvBase, team: Team = ALONE) -> list[Any]:
     """The key in ``env`` of each of the action's arrays."""
-    return [part.key for part in action.parts] or [env.action_key]
+    return [part.key for part in action.parts] or list(filter(team.has, env.action_keys))
 
 
 class OutcomeReader:
     """Finds the reward and the flags in what a TorchRL environment's step returns."""
 
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: EnvBase, team: Team = ALONE) -> None:
         rewards = dict(env.full_reward_spec_unbatched.items(True, True))
-        if sum(spec.shape.numel() for spec in rewards.values()) != 1:
+        rewards = {key: spec for key, spec in rewards.items() if team.has(key)} or rewards
+        if len(rewards) > 1 or next(iter(rewards.values())).shape.numel() not in (
+            1,
+            math.prod(team.shape),
+        ):
             shapes = {key: list(spec.shape) for key, spec in rewards.items()}
             raise RunError(
                 f"The reward must be one number, and this environment's is {shapes}. For several "
-                "agents, use the losses in a loop of your own."
+                "agents, use a learner or the losses in a loop of your own."
             )
-        group = min(map(as_path, env.done_keys), key=len)[:-1]
+        groups = sorted((as_path(key)[:-1] for key in env.done_keys), key=len)
+        group = team.path if team.path in groups else groups[0]
+        (self.reward,), self._team = rewards, team.shape
         self.keys = [*rewards, unravel_key((*group, "done")), unravel_key((*group, "terminated"))]
 
     def __call__(self, after: TensorDictBase) -> tuple[Tensor, Tensor, Tensor]:
-        """The reward, ``done`` and ``terminated``, each in the shape of ``after``."""
+        """The reward, ``done`` and ``terminated``, each in the shape of ``after`` and any team."""
         reward, done, terminated = (after.get(key).reshape(*after.shape, -1) for key in self.keys)
+        if self._team:  # each agent has its own, or all share one
+            each = (
+                x.expand(*after.shape, math.prod(self._team)) for x in (reward, done, terminated)
+            )
+            reward, done, terminated = (x.reshape(*after.shape, *self._team, 1) for x in each)
         terminated = terminated.any(-1)
         return reward.squeeze(-1), done.any(-1) | terminated, terminated
 

@@ -12,7 +12,7 @@ from torchrl_wpo.modules.normalizers import RewardScaler
 
 _LABEL_WIDTH = 0.75  # in bins: narrower, and the label's mean would stray from the target
 _REACH = 1.25  # a better policy takes Q past the returns seen so far
-_LONGEST_HORIZON = 1000
+LONGEST_HORIZON = 1000
 
 
 class CriticObjective(nn.Module):
@@ -104,7 +104,7 @@ class CategoricalObjective(CriticObjective):
             return values
         if self.bonus is None:
             return values * self.scaler.scale
-        horizon = 1 / max(1 - self.scaler.gamma, 1 / _LONGEST_HORIZON)
+        horizon = 1 / max(1 - self.scaler.gamma, 1 / LONGEST_HORIZON)
         return values * (self.scaler.scale + horizon * self.bonus.prod())
 
     def value(self, prediction: Tensor) -> Tensor:

@@ -136,8 +136,10 @@ class SoftCriticLoss(CheckedSettings, OptionalEntropyLoss):
         return BatchWeights(self, tensordict, loss).reduce(loss), {"log_prob": log_prob[0].detach()}
 
     def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
-        """Return ``loss_qvalue`` alone, for further steps of the critics."""
-        return self.qvalue_loss(tensordict)[0]
+        """Return ``loss_qvalue`` alone, for further steps of the critics, and write the priority."""
+        loss, report = self.qvalue_loss(tensordict)
+        tensordict.set(self.tensor_keys.priority, report["td_error"])
+        return loss
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the critics' loss and ``td_error``. Any value network gives their target."""

@@ -22,6 +22,7 @@ from torchrl.checkpoint import (
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.learners.base import Attribute
 
 FORMAT_VERSION = 7  # migrations.py says what each format changed
 _log = logging.getLogger(__name__)
@@ -67,19 +68,6 @@ class RandomState(GlobalRNGState):
         if len(state_dict.get("torch_cuda", ())) > torch.cuda.device_count():
             del state_dict["torch_cuda"]
         super().load_state_dict(state_dict)
-
-
-class Attribute:
-    """Makes a component of an attribute that holds tensors and plain values."""
-
-    def __init__(self, owner: Any, name: str) -> None:
-        self._owner, self._name = owner, name
-
-    def state_dict(self) -> dict[str, Any]:
-        return {self._name: getattr(self._owner, self._name)}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        setattr(self._owner, self._name, state_dict[self._name])
 
 
 class _TensorsOnly(StateDictCheckpointAdapter):

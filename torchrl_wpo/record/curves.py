@@ -93,7 +93,10 @@ def save_curves(
     columns = min(len(panels), 3)
     rows = -(-len(panels) // columns)
     order = list(dict.fromkeys(label for groups in panels.values() for label in groups))
-    lines = max(sum(1 + (len(x) + 10) // _LABEL_WIDTH for x in group) for group in panels.values())
+    lines = max(
+        sum(len(textwrap.wrap(f"{x} (99 runs)", _LABEL_WIDTH)) for x in group)
+        for group in panels.values()
+    )
     height = rows * (4 + _LEGEND_LINE_INCHES * lines)
     figure = Figure(figsize=(5.5 * columns, height), layout="constrained")
     for index, (title, groups) in enumerate(panels.items()):

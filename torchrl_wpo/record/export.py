@@ -13,7 +13,7 @@ from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError, require_extra
 from torchrl_wpo._files import write_whole
 from torchrl_wpo.agent.agent import MEMORY, Agent
-from torchrl_wpo.agent.inputs import as_held, requirements
+from torchrl_wpo.agent.observations import as_held, requirements
 from torchrl_wpo.modules import Normalizer
 
 SUFFIXES = (".pt2", ".onnx")

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,22 +12,43 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import yaml
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo._files import STAGED, write_whole
-from torchrl_wpo.record import config_file
 from torchrl_wpo.record.checkpoints import Checkpoints
 
 _LEFT_BY_A_KILL = (STAGED, f"metrics/**/{STAGED}", ".best.torchrl.*", "checkpoints/.checkpoint-*")
 
 
-def leaves(path: list[str], value: Any) -> Iterator[tuple[list[str], Any]]:
-    """Each value of a plain config that is no dictionary, with its path."""
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from leaves([*path, str(key)], inner)
-    else:
-        yield path, value
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+# PyYAML takes 1e-4 for text. So it would misread that number, and write that text with no quotes.
+_EXPONENT = re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+$")
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789"))
+
+
+def _read_config(path: Path) -> Any:
+    """Nothing in the file is interpolated or instantiated."""
+    try:
+        content = path.read_bytes()
+        values = yaml.safe_load(content)
+        # A config that lacks this key is from before such text was quoted.
+        quotes_text = isinstance(values, dict) and "metric" in (values.get("eval") or ())
+        return yaml.load(content, _Loader) if quotes_text else values
+    except (OSError, yaml.YAMLError) as error:
+        raise RunError(f"The config of {path.parent} cannot be read: {error}") from error
+
+
+def _write_config(path: Path, values: dict[str, Any]) -> None:
+    write_whole(path, yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True))
 
 
 class RunFolder:
@@ -101,10 +123,10 @@ class RunFolder:
             raise RunError(f"{key}={self.path} has {only}: give the folder of a run.")
 
     def read_values(self) -> Any:
-        return config_file.read(self._config)
+        return _read_config(self._config)
 
     def write_values(self, values: dict[str, Any]) -> None:
-        config_file.write(self._config, values)
+        _write_config(self._config, values)
 
     def write_result(self, result: dict[str, Any]) -> None:
         valid = {key: x if math.isfinite(x) else None for key, x in result.items()}  # as JSON

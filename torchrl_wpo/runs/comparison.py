@@ -1,18 +1,20 @@
 """Grouping saved runs by the settings in which they differ."""
 
 import logging
+import re
 from collections import defaultdict
 from pathlib import Path
 
-from torchrl_wpo.builders.algorithms import ALGORITHMS
-from torchrl_wpo.config.schema import Config
+from torchrl_wpo._schema import leaves
 from torchrl_wpo.record.curves import Curve
-from torchrl_wpo.record.run_folder import leaves
+from torchrl_wpo.runs.config import Config
 from torchrl_wpo.runs.saved_run import SavedRun
 
 _log = logging.getLogger(__name__)
 _LEARNING_KEYS = {"algo", "policy", "network", "collector", "update", "total_frames"}
 _EXACT = " (exact)"
+# A run that lacks such a key differs from one that has it. Other keys follow from a group's name.
+_OPEN = re.compile(r"env\.|algo\.(loss|optimizer|replay)|network\.(encoder|actor|critic)")
 
 
 def unit_of(title: str) -> str:
@@ -38,7 +40,7 @@ def _label(settings: dict[str, str], rivals: list[dict[str, str]]) -> str:
     apart = [
         f"{key.removesuffix('.name')}={value}"
         for key, value in settings.items()
-        if any(rival.get(key, None if "env." in key else value) != value for rival in rivals)
+        if any(rival.get(key, None if _OPEN.search(key) else value) != value for rival in rivals)
     ]
     return " ".join([*(settings[key] for key in title if settings[key] != "None"), *apart])
 
@@ -52,7 +54,7 @@ def group_runs(paths: list[Path], metric: str) -> dict[str, dict[str, list[Curve
     for folder in map(SavedRun, sorted(found)):
         if curve := folder.read_metric(metric):
             cfg = folder.read_config()
-            exact = ALGORITHMS[cfg.algo.name].needs_table(cfg)
+            exact = getattr(cfg.algo, "exact", False)
             title = cfg.env.title + _EXACT if exact else cfg.env.title
             runs[title].append((_settings(cfg), cfg.seed, curve))
         else:

@@ -14,9 +14,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import Agent
-from torchrl_wpo.builders.environments import as_batch, core_of, is_lent, make_another
 from torchrl_wpo.collectors.evaluation import Episodes, play_episodes
-from torchrl_wpo.config.schema import Config, EnvConfig, EvalConfig
 from torchrl_wpo.envs import adapters
 from torchrl_wpo.envs.inference import fitting, fitting_the_actor, time_limit
 from torchrl_wpo.envs.layout import HOST, EnvLayout
@@ -25,6 +23,8 @@ from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.envs.statistics import fix_statistics, frozen, read_statistics
 from torchrl_wpo.migrations import read_spaces, upgrade_spaces
 from torchrl_wpo.record.run_folder import RunFolder
+from torchrl_wpo.runs.config import Config, EnvConfig, EvalConfig
+from torchrl_wpo.runs.tasks import as_batch, core_of, is_given, make_another
 
 _log = logging.getLogger(__name__)
 MAX_EVAL_ENVS = 10
@@ -51,7 +51,7 @@ class _Copies:
         self._spare: list[Any] = []
         self._cores: list[Any] = []
         self.first = self.build()
-        self.is_alone = adapters.has_own_batch(self.first) or is_lent(cfg)
+        self.is_alone = adapters.has_own_batch(self.first) or is_given(cfg)
 
     def build(self) -> Any:
         env = make_another(self._cfg, self._built)
@@ -61,7 +61,7 @@ class _Copies:
         if self._trains:
             _IN_TRAINING.add(identity)
             self._opened.callback(weakref.finalize(self, _IN_TRAINING.discard, identity))
-        if not is_lent(self._cfg):
+        if not is_given(self._cfg):
             self._opened.callback(adapters.close, env)
         self._built.append(env)
         self._spare.append(env)
@@ -86,18 +86,19 @@ class _Copies:
         return batch
 
 
-class Judge:
+class Evaluator:
     """Copies of a task, in which policies are evaluated.
 
     Args:
-        cfg: the run's ``eval``.
+        cfg: the run's config.
         first: the first copy, as the user made it.
         env: the batch of copies.
         layout: that batch's.
     """
 
-    def __init__(self, cfg: EvalConfig, first: Any, env: EnvBase, layout: EnvLayout) -> None:
-        self._cfg, self._first, self.env, self.layout = cfg, first, env, layout
+    def __init__(self, cfg: Config, first: Any, env: EnvBase, layout: EnvLayout) -> None:
+        self._cfg, self._first, self.env, self.layout = cfg.eval, first, env, layout
+        self._is_second = "second_episodes" in cfg.stored_as
 
     @cached_property
     def time_limit(self) -> int | None:
@@ -110,9 +111,9 @@ class Judge:
             copies = self.env.batch_size.numel()
             count = math.ceil(count / copies) * copies
         if cfg.max_steps != "auto":
-            return Episodes(count, cfg.max_steps, cfg.seed, cfg.skip_first)
+            return Episodes(count, cfg.max_steps, cfg.seed, self._is_second)
         steps = None if self.time_limit else cfg.steps_without_limit
-        return Episodes(count, steps, cfg.seed, cfg.skip_first, warn=True)
+        return Episodes(count, steps, cfg.seed, self._is_second, warn=True)
 
     def play(self, agent: Agent, **changes: Any) -> dict[str, Tensor]:
         """The reports of each episode. ``changes`` are fields of :class:`Episodes`."""
@@ -124,17 +125,17 @@ class Judge:
             self.env.set_seed(seed)
 
 
-def open_judge(
+def open_evaluator(
     cfg: Config, find_spaces: FindSpaces, opened: ExitStack, device: torch.device = HOST
-) -> Judge:
-    """Copies of their own of the task on which a run is judged."""
+) -> Evaluator:
+    """Copies of their own of the task on which a run is evaluated."""
     if cfg.eval.env.from_python and not cfg.eval.env.objects:
         raise RunError(
-            f"This run is judged in {cfg.eval.env.name}, which came from Python. Pass it again, as "
+            f"This run is evaluated in {cfg.eval.env.name}, which came from Python. Pass it again, as "
             "fit(eval_env=env, resume=FOLDER) or load(FOLDER).evaluate(env)."
         )
     try:
-        copies = _Copies(cfg.judged_env, opened, trains=False)
+        copies = _Copies(cfg.evaluated_env, opened, trains=False)
         spaces = find_spaces(copies.first)
         count = 1 if copies.is_alone or cfg.env.num_envs == 1 else _count_for(cfg.eval)
         env = copies.batch(count if count > 1 and copies.builds_another() else 1, spaces)
@@ -142,7 +143,7 @@ def open_judge(
         if cfg.eval.env.differs:
             raise RunError(f"eval.env: {error}") from error
         raise
-    return Judge(cfg.eval, copies.first, env, EnvLayout(env, spaces, device, cfg.env.info))
+    return Evaluator(cfg, copies.first, env, EnvLayout(env, spaces, device, cfg.env.info))
 
 
 def _count_for(cfg: EvalConfig) -> int:
@@ -162,7 +163,7 @@ class RunEnvs:
         spaces: what the policy reads and gives.
         layout: where the copies of that task keep their observations and their action.
         own_task: plays in that task.
-        judge: plays the evaluations. It is ``None`` if there are none.
+        evaluator: plays the evaluations. It is ``None`` if there are none.
         shared: whether the copies that are evaluated in also train.
     """
 
@@ -175,26 +176,26 @@ class RunEnvs:
             self.first = self._copies.first
             self.spaces = find_spaces(self.first)
             self._train_copies = 1 if self._copies.is_alone else cfg.env.num_envs
-            judges_here = cfg.eval.episodes > 0 and not cfg.eval.env.differs
-            count, self._batch_trains = self._first_batch(judges_here)
-            self.shared = judges_here and self._batch_trains
+            evaluates_here = cfg.eval.episodes > 0 and not cfg.eval.env.differs
+            count, self._batch_trains = self._first_batch(evaluates_here)
+            self.shared = evaluates_here and self._batch_trains
             env = self._copies.batch(count, self.spaces)
             self.layout = EnvLayout(env, self.spaces, None if on_device else HOST, cfg.env.info)
-            self.own_task = Judge(cfg.eval, self.first, env, self.layout)
-            self.judge = self.own_task if judges_here else None
-            if cfg.eval.episodes and not judges_here:
+            self.own_task = Evaluator(cfg, self.first, env, self.layout)
+            self.evaluator = self.own_task if evaluates_here else None
+            if cfg.eval.episodes and not evaluates_here:
                 fit = partial(fitting_the_actor, self.spaces)
-                self.judge = open_judge(cfg, fit, opened, self.layout.device)
-                self._check_normalizers(self.judge)
+                self.evaluator = open_evaluator(cfg, fit, opened, self.layout.device)
+                self._check_normalizers(self.evaluator)
             on_failure.pop_all()
 
-    def _first_batch(self, judges_here: bool) -> tuple[int, bool]:
+    def _first_batch(self, evaluates_here: bool) -> tuple[int, bool]:
         """The number of copies to build now, and whether they train."""
         cfg, share = self._cfg, self._cfg.eval.share_env
         trains_here = cfg.collector.name == "local"
         shares = self._copies.is_alone if share == "auto" else share
-        trains = trains_here and (shares or not judges_here)
-        count = _count_for(cfg.eval) if judges_here and self._train_copies > 1 else 1
+        trains = trains_here and (shares or not evaluates_here)
+        count = _count_for(cfg.eval) if evaluates_here and self._train_copies > 1 else 1
         count = self._train_copies if trains else count
         if count > 1 or (trains_here and not trains):
             if share is False:
@@ -203,9 +204,9 @@ class RunEnvs:
                 return 1, trains_here
         return count, trains
 
-    def _check_normalizers(self, judge: Judge) -> None:
-        with frozen(judge.env):
-            fix_statistics(judge.env, read_statistics(self.own_task.env))
+    def _check_normalizers(self, evaluator: Evaluator) -> None:
+        with frozen(evaluator.env):
+            fix_statistics(evaluator.env, read_statistics(self.own_task.env))
 
     @cached_property
     def training(self) -> EnvBase:

@@ -1,4 +1,4 @@
-"""Opening a saved run: its config, the user's networks, and its agent."""
+"""Opening a saved run: its config, the user's parts, and its agent."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,19 +11,21 @@ from torch import Tensor
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo._files import write_whole
+from torchrl_wpo._schema import parse
+from torchrl_wpo._torch.contexts import in_float32
 from torchrl_wpo.agent.agent import Agent
-from torchrl_wpo.builders.agents import make_agent
-from torchrl_wpo.builders.environments import make_base_env
-from torchrl_wpo.config.parsing import parse, parse_config
-from torchrl_wpo.config.schema import PYTHON, Config, EvalConfig, EvalEnvConfig
 from torchrl_wpo.envs import adapters
 from torchrl_wpo.envs.inference import fitting_the_actor
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.reports import RETURN
-from torchrl_wpo.migrations import read_spaces, upgrade_pickle
+from torchrl_wpo.learners.log_linear import learner_of
+from torchrl_wpo.learners.settings import PYTHON
+from torchrl_wpo.migrations import read_spaces, retire_keys, upgrade_pickle
 from torchrl_wpo.record.checkpoints import Progress, policy_components
 from torchrl_wpo.record.run_folder import RunFolder
-from torchrl_wpo.runs.environments import Judge, open_judge, saved_spaces
+from torchrl_wpo.runs.config import Config, EvalConfig, EvalEnvConfig, parse_config
+from torchrl_wpo.runs.environments import Evaluator, open_evaluator, saved_spaces
+from torchrl_wpo.runs.tasks import make_base_env
 from torchrl_wpo.runs.user_objects import UserObjects
 
 _log = logging.getLogger(__name__)
@@ -32,11 +34,11 @@ _EPISODES = 10  # for a run that was not evaluated
 
 class SavedRun(RunFolder):
     def read_config(self) -> Config:
-        return parse_config(self.read_values())
+        return parse_config(retire_keys(self.read_values()))
 
     def write_modules(self, cfg: Config) -> None:
-        """Pickle the networks that came from Python. Their trained weights are in checkpoints."""
-        for role, module in cfg.network.objects.items():
+        """Pickle the parts that came from Python. Their trained weights are in checkpoints."""
+        for role, module in cfg.objects.items():
             try:
                 pickled = cloudpickle.dumps(module)
             except Exception as error:  # each object refuses in its own way
@@ -48,10 +50,9 @@ class SavedRun(RunFolder):
         """Unpickle those that were not given again. This executes the run's code."""
         for role in roles:
             path = self.path / f"{role}.pkl"
-            from_python = getattr(cfg.network, role, None) == PYTHON
-            if from_python and role not in cfg.network.objects and path.exists():
+            if cfg.named(role) == PYTHON and role not in cfg.objects and path.exists():
                 try:
-                    cfg.network.objects[role] = upgrade_pickle(path.read_bytes())
+                    cfg.objects[role] = upgrade_pickle(path.read_bytes())
                 except Exception as error:
                     raise RunError(f"{path} cannot be read, so pass {role}=. {error!r}") from error
 
@@ -75,12 +76,12 @@ def load_agent(
     of_envs = () if spaces is None else ("env.", "eval.env.")
     needed = {key: path for key, path in cfg.imports().items() if not key.startswith(of_envs)}
     check_trust(needed, trust, "trust=True")
-    folder.read_modules(cfg, ["encoder"])
-    with own_randomness(0), ExitStack() as opened:
+    folder.read_modules(cfg, ["encoder", "actor"])
+    with own_randomness(0), in_float32(), ExitStack() as opened:
         if spaces is None:
             opened.callback(adapters.close, env := make_base_env(cfg.env))
             spaces = saved_spaces(cfg, folder)(env)
-        agent, progress = make_agent(cfg, spaces), Progress()
+        agent, progress = learner_of(cfg).make_agent(cfg, spaces), Progress()
     read = folder.checkpoints.load if checkpoint == "last" else folder.checkpoints.load_best
     read(policy_components(agent) | {"progress": progress})
     return agent, progress
@@ -90,7 +91,10 @@ def with_episodes(cfg: Config, episodes: int | None, seed: int | None) -> Config
     """The config of an evaluation apart from training. ``None`` keeps the run's value."""
     options = {"episodes": cfg.eval.episodes or _EPISODES if episodes is None else episodes}
     if seed is not None:
-        options |= {"seed": seed, "skip_first": False}
+        options["seed"] = seed
+        cfg = cfg.model_copy(
+            update={"stored_as": [x for x in cfg.stored_as if x != "second_episodes"]}
+        )
     plan = parse(EvalConfig, cfg.eval.model_dump() | options)
     if not plan.episodes:
         raise RunError("episodes=0 is not valid: an evaluation plays at least one.")
@@ -98,13 +102,13 @@ def with_episodes(cfg: Config, episodes: int | None, seed: int | None) -> Config
 
 
 @contextmanager
-def judging(agent: Agent, cfg: Config) -> Iterator[Judge]:
+def evaluating(agent: Agent, cfg: Config) -> Iterator[Evaluator]:
     with own_randomness(0), ExitStack() as opened:
-        yield open_judge(cfg, partial(fitting_the_actor, agent.observations.spaces), opened)
+        yield open_evaluator(cfg, partial(fitting_the_actor, agent.observations.spaces), opened)
 
 
 def evaluate_agent(agent: Agent, cfg: Config, env: Any, trust: bool) -> Tensor:
-    """The returns in ``env``, or with ``None`` in the task on which the run ``cfg`` is judged.
+    """The returns in ``env``, or with ``None`` in the task on which the run ``cfg`` is evaluated.
 
     Args:
         agent: the policy.
@@ -117,10 +121,10 @@ def evaluate_agent(agent: Agent, cfg: Config, env: Any, trust: bool) -> Tensor:
             name=None, factory=None, kwargs={}, wrappers=None, from_python=False
         )
         plan = cfg.eval.model_copy(update={"env": unchanged})
-        section = UserObjects(env).in_place_of(cfg.judged_env)
+        section = UserObjects(env).in_place_of(cfg.evaluated_env)
         cfg = cfg.model_copy(update={"env": section, "eval": plan})
-    own = {f"env.{key}": path for key, path in cfg.judged_env.imports().items() if path}
+    own = {f"env.{key}": path for key, path in cfg.evaluated_env.imports().items() if path}
     named_by_run = {key: x for key, x in own.items() if env is None or "wrappers" in key}
     check_trust(named_by_run, trust, "trust=True to load(), or pass the environment")
-    with judging(agent, cfg) as judge:
-        return judge.play(agent)[RETURN]
+    with evaluating(agent, cfg) as evaluator:
+        return evaluator.play(agent)[RETURN]

@@ -4,29 +4,25 @@ import logging
 import os
 import pkgutil
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from torchrl.envs import EnvBase
 
 from torchrl_wpo._errors import RunError
-from torchrl_wpo.config.schema import PYTHON, Config, EnvConfig
+from torchrl_wpo._schema import value_at
 from torchrl_wpo.envs.kinds import is_environment, what_to_pass
+from torchrl_wpo.learners.settings import PARTS, PYTHON
+from torchrl_wpo.runs.config import Config, EnvConfig
 
 _log = logging.getLogger(__name__)
-ROLES = ("encoder", "critic")
 
 
-@dataclass(frozen=True)
 class UserObjects:
-    """``fit``'s arguments of these names. ``None`` leaves the choice to the config."""
+    """``fit``'s arguments of these names, and of the ``PARTS``. ``None`` leaves it to the config."""
 
-    env: Any = None
-    encoder: Any = None
-    critic: Any = None
-    eval_env: Any = None
-
-    def __post_init__(self) -> None:
+    def __init__(self, env: Any = None, eval_env: Any = None, **parts: Any) -> None:
+        self.env, self.eval_env = env, eval_env
+        self.parts = {name: part for name, part in parts.items() if part is not None}
         for name, env in (("env", self.env), ("eval_env", self.eval_env)):
             if _is_object(env) and not (is_environment(env) or callable(env)):
                 raise RunError(
@@ -35,7 +31,7 @@ class UserObjects:
                 )
 
     def has_objects(self) -> bool:
-        return _is_object(self.env) or _is_object(self.eval_env) or bool(self.modules())
+        return _is_object(self.env) or _is_object(self.eval_env) or bool(self.parts)
 
     @property
     def env_name(self) -> str | None:
@@ -45,17 +41,16 @@ class UserObjects:
     def is_env(self) -> bool:
         return is_environment(self.env)
 
-    def modules(self) -> dict[str, Any]:
-        return {role: getattr(self, role) for role in ROLES if getattr(self, role) is not None}
-
     def record(self, values: dict[str, Any]) -> None:
         """Say in a new run's plain config what it was given."""
         if self.env is not None:
             values["env"] |= self._env_values()
-        for role in self.modules():
-            if role not in values["network"]:
-                raise RunError(f"network={values['network']['name']} takes no {role}.")
-            values["network"][role] = PYTHON
+        for part in self.parts:
+            parent, _, key = PARTS[part].rpartition(".")
+            section = value_at(values, parent)
+            if key not in section and part != "loss":
+                raise RunError(f"{parent}={section['name']} takes no {part}.")
+            section[key] = PYTHON
 
     def _env_values(self) -> dict[str, Any]:
         if self.env_name is not None:
@@ -69,20 +64,19 @@ class UserObjects:
         """Put the objects in place of whatever the config names."""
         if _is_object(self.env):
             cfg.env.objects["env"] = self.env
-        if self.eval_env is not None:  # a resumed run may be judged anew
+        if self.eval_env is not None:  # a resumed run may be evaluated anew
             other = {"name": None} | UserObjects(self.eval_env)._env_values()
             cfg.eval.env = cfg.eval.env.model_copy(update=other)
             if other["from_python"]:
                 cfg.eval.env.objects["env"] = self.eval_env
-        for role, module in self.modules().items():
-            if not getattr(cfg.network, role, None):
-                raise RunError(f"This run was not trained with its own {role}, so it takes none.")
-            cfg.network.objects[role] = module
+        for part, given in self.parts.items():
+            if not cfg.named(part):
+                raise RunError(f"This run was not trained with its own {part}, so it takes none.")
+            cfg.objects[part] = given
 
     def warn_if_named_otherwise(self, cfg: Config) -> None:
         """A resumed run's config goes on naming what it named, whatever is given in its place."""
-        named = {f"network.{role}": getattr(cfg.network, role) for role in self.modules()}
-        named = {key: value for key, value in named.items() if value != PYTHON}
+        named = {PARTS[part]: cfg.named(part) for part in self.parts if cfg.named(part) != PYTHON}
         is_named = cfg.env.factory is not None and _import_path(self.env) == cfg.env.factory
         if _is_object(self.env) and not (cfg.env.from_python or is_named):
             named["the environment"] = cfg.env.title

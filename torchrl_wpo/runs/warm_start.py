@@ -3,34 +3,31 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 from torchrl_wpo._errors import RunError
+from torchrl_wpo._schema import value_at
 from torchrl_wpo.agent.actions import ActionWriter
 from torchrl_wpo.agent.agent import Agent
-from torchrl_wpo.builders.algorithms import ALGORITHMS
-from torchrl_wpo.builders.families import FAMILIES
-from torchrl_wpo.config.algorithms import OffPolicyConfig
-from torchrl_wpo.config.natural_recipe import WIDTHS
-from torchrl_wpo.config.schema import Config
 from torchrl_wpo.envs import masks
 from torchrl_wpo.envs.spaces import ObservationField, Spaces
 from torchrl_wpo.envs.statistics import Statistics, check_wrappers
+from torchrl_wpo.learners.base import Attribute, Learner
+from torchrl_wpo.learners.families import FAMILIES
+from torchrl_wpo.learners.log_linear import learner_of
 from torchrl_wpo.migrations import (
     read_spaces,
     upgrade_loss_state,
     upgrade_policy_state,
     upgrade_warm_start,
 )
-from torchrl_wpo.record.checkpoints import Attribute
+from torchrl_wpo.runs.config import Config
 from torchrl_wpo.runs.saved_run import SavedRun
-from torchrl_wpo.trainers.learners.base import Learner
 
 _log = logging.getLogger(__name__)
 _CRITICS = ("qvalue_network_params.", "critic_network_params.", "critic_objective.")
 _WITH_THE_CRITIC = ("critic_encoder", "rewards", "returns")
-_MEANING_OF_OUTPUTS = ("center_values", "squash_unbounded")
+_SHAPES = ("actor_hidden", "critic_hidden", "critic_normalization", "critic_bins")
 # Settings that may explain a difference between two networks' weights.
 _POLICY_KEYS = (
     "algo.actor_hidden algo.normalize_observations network.channels network.image_features "
@@ -60,21 +57,12 @@ class WarmStart:
         self._folder.require_checkpoint("init_from")
         self._old = self._folder.read_config()
         self._check_meaning()
-        for key in _MEANING_OF_OUTPUTS:
-            if hasattr(cfg.algo, key):
-                setattr(cfg.algo, key, getattr(self._old.algo, key))
-        old, new = self._old.algo, cfg.algo
-        if isinstance(new, OffPolicyConfig) and new.critic_normalization == "auto":
-            assert isinstance(old, OffPolicyConfig)
-            new.critic_normalization = old.critic_normalization  # so that the stored critics fit
-        if cfg.per_env.get("algo.critic_bins") == "auto" and isinstance(old, OffPolicyConfig):
-            new.critic_bins = old.critic_bins  # type: ignore[attr-defined]
-            del cfg.per_env["algo.critic_bins"]
-        for name, keys in WIDTHS.items():
-            if all(key in cfg.per_env for key in keys):
-                setattr(new, name, getattr(old, name))
-                for key in keys:
-                    del cfg.per_env[key]
+        # The stored weights keep their meaning, and give each auto that decides on a shape.
+        cfg.stored_as = [x for x in self._old.stored_as if x != "second_episodes"]
+        old = self._old.algo.model_dump()
+        new = cfg.algo.model_dump(include=set(_SHAPES))
+        taken = {key: old[key] for key, x in new.items() if x in ("auto", ["auto", "auto"])}
+        cfg.algo = cfg.algo.model_copy(update=taken)
         self._agent, self._learner = _State(), _State()
         self.statistics: Statistics = {}
         parts = {"agent": self._agent, "learner": self._learner}
@@ -87,8 +75,7 @@ class WarmStart:
     def _check_meaning(self) -> None:
         """Weights of the same shapes can still stand for another policy."""
         old, new = self._old, self._cfg
-        kinds = [ALGORITHMS[cfg.algo.name] for cfg in (old, new)]
-        if len({(kind.off_policy, kind.make_agent) for kind in kinds}) > 1:
+        if learner_of(old).algorithms != learner_of(new).algorithms:
             raise self._misfit(
                 f"algo={old.algo.name} there and algo={new.algo.name} here build their policies "
                 "from different layers"
@@ -157,7 +144,7 @@ class WarmStart:
 
     def load_critic(self, learner: Learner) -> None:
         """Take the critics, their targets and the scales of their values, if they fit."""
-        saved, state = self._learner.values, learner.state_dict()
+        saved, state = self._learner.values, learner.components["learner"].state_dict()
         saved["loss"] = upgrade_loss_state(saved["loss"], learner.loss)
         old, new = map(_critic_state, (saved, state))
         reason = _difference(old, new) if self._same_views else "observations differ"
@@ -178,12 +165,9 @@ class WarmStart:
 
     def _settings_apart(self, keys: str) -> str:
         apart = []
-        configs: Any = (self._old, self._cfg)
+        configs = self._old.model_dump(), self._cfg.model_dump()
         for key in ["network.name", *keys.split()]:
-            before, now = (
-                reduce(lambda x, name: getattr(x, name, ...), key.split("."), cfg)
-                for cfg in configs
-            )
+            before, now = (value_at(values, key, ...) for values in configs)
             undecided = (...,) if key == "network.name" else (..., "auto")
             if before != now and not any(x in undecided for x in (before, now)):
                 apart.append(f"{key} is {before} there, and {now} here")

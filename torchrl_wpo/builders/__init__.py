@@ -1,1 +1,0 @@
-"""Tables from a name in the config to the object that it stands for."""

@@ -1,0 +1,168 @@
+"""Where an off-policy learner keeps its transitions: in a buffer of ours, or in the user's."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import ReplayBuffer
+
+from torchrl_wpo._errors import RunError
+from torchrl_wpo.agent.agent import RESTART, Agent
+from torchrl_wpo.agent.observations import image_dtype
+from torchrl_wpo.data.images import ImagePool, ReplayImages
+from torchrl_wpo.data.replay import RecencySampler, Replay, check_room, pieces_of, scattered
+from torchrl_wpo.data.sequences import SequenceSampler
+from torchrl_wpo.learners.base import Attribute
+from torchrl_wpo.learners.plan import Plan
+from torchrl_wpo.learners.transitions import STEPS, VALID, Transitions, n_step, valid
+
+_OUTCOMES = STEPS, ("next", "reward"), ("next", "terminated"), "action"
+
+
+class Experience:
+    """Stores n-step rows with flat observations, and standardises them as they are drawn.
+
+    Attributes:
+        replay: the buffer. It must fit in memory, and so must any images, which are kept apart.
+        trained_steps: the steps of each drawn sequence to learn from, if the policy has memory.
+        components: what has a state, by its name in a checkpoint.
+    """
+
+    def __init__(self, plan: Plan, agent: Agent, transitions: Transitions) -> None:
+        settings, self._transitions = plan.settings, transitions
+        recipe: Any = settings.algo
+        self._recipe, readers = recipe, [view.observations for view in transitions.views]
+        images = {key: field for reader in readers for key, field in reader.image_fields.items()}
+        action = agent.actions.dimensions + 2 * len(agent.actions.classes)  # an index has 8 bytes
+        numbers = 2 * sum(reader.size for reader in readers) + action + agent.memory_size
+        row_bytes = 4 * (numbers + 1) + 16 * sum(x.image_shape[0] for x in images.values()) + 10
+        # A run is rounded up to a batch, and a batch to a step of every copy.
+        steps = settings.total_frames // plan.action_repeat + 2 * recipe.frames_per_batch
+        planned, agents = min(recipe.replay_size, steps), math.prod(plan.layout.team.shape)
+        check_room(recipe.replay_size, planned * agents * row_bytes, plan.device)
+
+        self._sequences, self._images, self.trained_steps = None, None, None
+        if agent.memory_size:
+            length = settings.network.sequence_length
+            self._sequences = SequenceSampler(
+                recipe.replay_recency, length, recipe.n_steps, RESTART
+            )
+            self.trained_steps = self._sequences.trained
+        sampler = self._sequences or RecencySampler(recipe.replay_recency)
+        self.replay = Replay(recipe.replay_size, planned, plan.device, sampler)
+        self.components: dict[str, Any] = {"replay": self.replay}
+        if images:
+            frame_bytes = sum(x.size // x.stack * image_dtype(x).itemsize for x in images.values())
+            check_room(recipe.replay_size, planned * agents * frame_bytes, torch.device("cpu"))
+            pools = {
+                key: ImagePool(*x.image_shape[1:], image_dtype(x)) for key, x in images.items()
+            }
+            self._images = self.components["images"] = ReplayImages(self.replay, pools)
+        if self._sequences is not None:
+            self.components["sequence_ends"] = Attribute(self._sequences, "ends")
+
+    def store(self, batch: TensorDictBase, rows: TensorDictBase) -> None:
+        rows, recipe = rows.copy(), self._recipe
+        if self._images is not None:
+            self._images.pack(rows)
+        if self._sequences is not None:
+            self._sequences.link(rows, batch["collector", "traj_ids"], batch.get(VALID, None))
+        rows = n_step(rows, rows["next", "done"], "reward", recipe.gamma, recipe.n_steps)
+        self.replay.extend(valid(batch, rows))
+
+    def outcomes(self) -> TensorDictBase:
+        """The steps, the reward, the termination and the action of rows from all over the buffer."""
+        return self.replay.columns(2**16, *_OUTCOMES)
+
+    def batches(self, count: int) -> Iterable[TensorDictBase]:
+        """Standardised rows, or sequences of them, for ``count`` updates."""
+        size, standardized = self._recipe.batch_size, self._transitions.standardized
+        if self._sequences is None:
+            rows = self.replay.sample(count * size)
+        else:
+            trained = self._sequences.trained
+            each = math.ceil(size / (trained.stop - trained.start))
+            rows, info = self.replay.sample(count * each, return_info=True)
+            self._sequences.restart_at_repeats(rows, info["index"])
+        shape = (count, -1, *rows.shape[1:])
+        if self._images is None:
+            return standardized(rows).reshape(shape).unbind(0)
+        return map(standardized, map(self._images.unpack, rows.reshape(shape).unbind(0)))
+
+
+class OwnExperience:
+    """The same, in the user's buffer. That holds a collector's rows under their own keys.
+
+    A checkpoint has its rows, oldest first, so a resumed buffer gives them all one priority.
+    """
+
+    trained_steps = None
+
+    def __init__(self, plan: Plan, agent: Agent, transitions: Transitions) -> None:
+        replay = plan.settings.part("replay")
+        replay = replay if isinstance(replay, ReplayBuffer) or not callable(replay) else replay()
+        if not isinstance(replay, ReplayBuffer):
+            raise RunError(f"replay must be a TorchRL ReplayBuffer, or make one: got {replay!r}.")
+        if agent.memory_size:
+            raise RunError("A policy with memory needs our own replay, which draws its sequences.")
+        if plan.env is None and len(replay):
+            raise RunError("fit needs an empty replay, since it stores rows of its own form.")
+        recipe: Any = plan.settings.algo
+        if len(replay) and recipe.n_steps > 1 and STEPS not in replay[0]:
+            raise RunError("The replay already holds rows of one step: give the learner n_steps=1.")
+        self.replay, self._recipe, self.components = replay, recipe, {"replay": self}
+        self._transitions, self._device = transitions, plan.device
+        self._has_own_keys, self._ndim = plan.env is not None, getattr(replay.storage, "ndim", 1)
+
+    def store(self, batch: TensorDictBase, rows: TensorDictBase) -> None:
+        recipe, done = self._recipe, rows["next", "done"]
+        rows = batch if self._has_own_keys else rows
+        if recipe.n_steps > 1:
+            rows = n_step(rows, done, self._transitions.reward_key, recipe.gamma, recipe.n_steps)
+        rows = (valid(batch, rows) if self._ndim == 1 else rows).clone()
+        device = getattr(self.replay.storage, "device", "auto")
+        self.replay.extend(rows if device == "auto" else rows.to(device))
+
+    def _read(self, rows: TensorDictBase) -> TensorDictBase:
+        rows = rows.reshape(-1).to(self._device)
+        rows = self._transitions.read(rows) if self._has_own_keys else rows.copy()
+        if STEPS not in rows:
+            rows.set(STEPS, torch.ones(len(rows), dtype=torch.int64, device=self._device))
+        return rows
+
+    def outcomes(self) -> TensorDictBase:
+        index = scattered(2**12, len(self.replay), torch.device("cpu"))
+        return self._read(
+            self.replay[index] if self._ndim == 1 else self.replay[:].reshape(-1)[index]
+        )
+
+    def batches(self, count: int) -> Iterator[TensorDictBase]:
+        """Each is drawn once the update before it has set its own rows' priorities."""
+        size = self.replay.batch_size or self._recipe.batch_size
+        for _ in range(count):
+            drawn, info = self.replay.sample(size, return_info=True)
+            rows = self._transitions.standardized(self._read(drawn))
+            if (weights := info.get("priority_weight")) is not None:
+                rows.set("priority_weight", torch.as_tensor(weights).flatten().to(self._device))
+            yield rows
+            if weights is not None and "td_error" in rows:
+                errors = rows["td_error"].reshape(len(rows), -1).amax(-1)
+                self.replay.update_priority(info["index"], errors)
+
+    def state_pieces(self) -> Iterator[dict[str, Any]]:
+        return pieces_of(self.replay)
+
+    def load_pieces(self, pieces: Iterable[dict[str, Any]]) -> None:
+        self.replay.empty()
+        parts = {name: getattr(self.replay, name) for name in ("storage", "sampler", "writer")}
+        bare = ReplayBuffer(**parts, dim_extend=0)  # the rows have been through any transforms
+        for columns in filter(None, pieces):
+            bare.extend(TensorDict(columns).auto_batch_size_(self._ndim))
+
+
+def make_experience(
+    plan: Plan, agent: Agent, transitions: Transitions
+) -> Experience | OwnExperience:
+    return (OwnExperience if plan.settings.has("replay") else Experience)(plan, agent, transitions)

@@ -1,1 +1,0 @@
-"""What each kind of algorithm does with a collected batch."""

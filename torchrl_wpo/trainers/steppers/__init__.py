@@ -1,1 +1,0 @@
-"""One update of a loss's weights, by Adam or by a natural step."""
