@@ -1,4 +1,4 @@
-"""A loss, networks, an optimiser and a buffer of the user's own, in a learner and in the trainer."""
+"""A loss, networks, an optimiser and a buffer of the user's own, in a learner and in a run."""
 
 from functools import partial
 

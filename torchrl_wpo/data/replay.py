@@ -107,7 +107,9 @@ def pieces_of(replay: ReplayBuffer) -> Iterator[dict[str, Any]]:
         yield {}
         return
     rows: Any = replay.storage[:]
-    rows = (torch.stack(rows) if isinstance(rows, list) else rows).filter_non_tensor_data()
+    if isinstance(rows, list):
+        rows = torch.stack(rows)
+    rows = rows.filter_non_tensor_data()
     steps = len(rows)
     oldest = replay.write_count * steps // rows.numel() % steps
     size = max(_PIECE_BYTES * steps // rows.bytes(), 1)

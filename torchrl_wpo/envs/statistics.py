@@ -1,7 +1,7 @@
 """The running statistics that the wrappers of an environment keep, as Gymnasium's normalisers do.
 
-A policy has learned to read observations through them, so they are saved with it, and it is evaluated
-with them.
+A policy has learned to read observations through them, so they are saved with it, and it is
+evaluated with them.
 """
 
 import warnings

@@ -73,7 +73,7 @@ class Experience:
         self.replay.extend(valid(batch, rows))
 
     def outcomes(self) -> TensorDictBase:
-        """The steps, the reward, the termination and the action of rows from all over the buffer."""
+        """The steps, the reward, the termination and the action of rows from all over it."""
         return self.replay.columns(2**16, *_OUTCOMES)
 
     def batches(self, count: int) -> Iterable[TensorDictBase]:

@@ -1,6 +1,6 @@
 """``algo=log_linear_npg`` and ``algo=q_npg``: a log-linear policy, moved by regression."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
@@ -46,7 +46,7 @@ def _log_linear(cfg: Features, observations: ObservationReader, actions: int) ->
 
 
 class _HasLogLinearPolicy(Learner):
-    algorithms = ("log_linear_npg", "q_npg")
+    algorithms: ClassVar[tuple[str, ...]] = ("log_linear_npg", "q_npg")
 
     @classmethod
     def make_agent(cls, settings: Settings, spaces: Spaces, prefix: str = "") -> Agent:

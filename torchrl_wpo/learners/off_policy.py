@@ -27,7 +27,7 @@ _UPDATES_PER_DRAW = 25
 
 
 class OffPolicyLearner(Learner):
-    """The recipe of ``algo=wpo``, for a loop of your own. ``name="sac"`` gives that of ``algo=sac``.
+    """The recipe of ``algo=wpo``, for a loop of your own. ``name="sac"`` gives ``algo=sac``.
 
     It stores each batch, and then takes the updates that those frames have earned. The arguments
     and the methods are those of :class:`~torchrl_wpo.learners.base.Learner`.

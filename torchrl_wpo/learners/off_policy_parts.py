@@ -159,7 +159,7 @@ def _make_critics(
 
 
 def _target_entropy(plan: Plan, agent: Agent) -> float:
-    """``algo.entropy_per_action`` is for actions on [−1, 1], and the actor may have other bounds."""
+    """``algo.entropy_per_action`` is for actions on [−1, 1], and the actor's may be wider."""
     actions, settings = agent.actions, plan.settings
     widths = [FAMILIES[settings.policy.name].width] * actions.dimensions
     if plan.on_own_keys("actor"):

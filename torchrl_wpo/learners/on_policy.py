@@ -23,15 +23,17 @@ _SPAN = 256  # the steps of each copy over which the sample is renewed
 
 
 class OnPolicyLearner(Learner):
-    """The recipe of ``algo=trpo``, for a loop of your own. ``name`` may also be ``"npg"`` or ``"ppo"``.
+    """The recipe of ``algo=trpo``, for a loop of your own.
 
-    With a ``loss`` that is no ``NPGLoss``, it is that of ``"ppo"``. It learns from each batch as it
-    comes, so give the collector ``learner.recipe.frames_per_batch``. The arguments and the methods
-    are those of :class:`~torchrl_wpo.learners.base.Learner`.
+    ``name`` may also be ``"npg"`` or ``"ppo"``. With a ``loss`` that is no ``NPGLoss``, it is the
+    latter. It learns from each batch as it comes, so give the collector
+    ``learner.recipe.frames_per_batch``. The arguments and the methods are those of
+    :class:`~torchrl_wpo.learners.base.Learner`.
 
     Advantages come from GAE, in units of the returns' running standard deviation. Our own critic
     measures values from the returns' mean, since it would saturate on its way to a far one. Its
-    last layer follows that mean and that unit, so that its values stay (PopArt, van Hasselt et al.).
+    last layer follows that mean and that unit, so that its values stay (PopArt, van Hasselt et
+    al.).
     """
 
     algorithms: ClassVar[tuple[str, ...]] = ("trpo", "npg", "ppo")

@@ -80,7 +80,8 @@ class LossMaker:
         # PPOLoss passes over a keyword that it does not know.
         if ignored := [name for name in unknown if not hasattr(loss, name)]:
             raise RunError(
-                f"algo.loss.{ignored[0]} is not a config key: {self.kind.__name__} takes no such keyword."
+                f"algo.loss.{ignored[0]} is not a config key: {self.kind.__name__} takes no such "
+                "keyword."
             )
         if not isinstance(loss, LossModule):
             raise RunError(f"loss must make one of TorchRL's LossModules: got {loss!r}.")
@@ -103,7 +104,7 @@ def optimizer_maker(settings: Settings, **of_adam: Any) -> Callable[[list[Tensor
     if not callable(make):
         raise RunError(
             "optimizer must be a class or a partial, such as partial(torch.optim.AdamW, "
-            f"weight_decay=0.01), since the learner gives it the weights: got {type(make).__name__}."
+            f"weight_decay=0.01), since it is given the weights: got {type(make).__name__}."
         )
     return partial(make, lr=first_lr(settings))
 

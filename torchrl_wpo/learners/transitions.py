@@ -152,8 +152,8 @@ def n_step(
 ) -> TensorDictBase:
     """Give each of ``[environments, steps]`` the rewards of its next steps, and the last's outcome.
 
-    A return stops where any of ``done`` is set, and at the end of the batch. TorchRL's ``MultiStep``
-    does not take a reward for each agent beside one flag for all.
+    A return stops where any of ``done`` is set, and at the end of the batch. TorchRL's
+    ``MultiStep`` does not take a reward for each agent beside one flag for all.
     """
     rows, reward = rows.copy(), rows["next", reward_key]
     first = last = torch.arange(rows.shape[1], device=reward.device).expand(rows.shape)

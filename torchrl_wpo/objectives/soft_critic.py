@@ -136,7 +136,7 @@ class SoftCriticLoss(CheckedSettings, OptionalEntropyLoss):
         return BatchWeights(self, tensordict, loss).reduce(loss), {"log_prob": log_prob[0].detach()}
 
     def critic_loss(self, tensordict: TensorDictBase) -> Tensor:
-        """Return ``loss_qvalue`` alone, for further steps of the critics, and write the priority."""
+        """Return ``loss_qvalue`` alone, for a step of the critics, and write the priority."""
         loss, report = self.qvalue_loss(tensordict)
         tensordict.set(self.tensor_keys.priority, report["td_error"])
         return loss

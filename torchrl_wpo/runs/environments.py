@@ -131,8 +131,8 @@ def open_evaluator(
     """Copies of their own of the task on which a run is evaluated."""
     if cfg.eval.env.from_python and not cfg.eval.env.objects:
         raise RunError(
-            f"This run is evaluated in {cfg.eval.env.name}, which came from Python. Pass it again, as "
-            "fit(eval_env=env, resume=FOLDER) or load(FOLDER).evaluate(env)."
+            f"This run is evaluated in {cfg.eval.env.name}, which came from Python. Pass it "
+            "again, as fit(eval_env=env, resume=FOLDER) or load(FOLDER).evaluate(env)."
         )
     try:
         copies = _Copies(cfg.evaluated_env, opened, trains=False)

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 class UserObjects:
-    """``fit``'s arguments of these names, and of the ``PARTS``. ``None`` leaves it to the config."""
+    """``fit``'s arguments of these names, and of the ``PARTS``. ``None`` is the config's."""
 
     def __init__(self, env: Any = None, eval_env: Any = None, **parts: Any) -> None:
         self.env, self.eval_env = env, eval_env

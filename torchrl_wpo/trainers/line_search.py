@@ -36,7 +36,8 @@ class LineSearchStepper(OptimizationStepper):
     to a TorchRL ``Trainer`` as ``optimization_stepper``, or call it on a batch.
 
     Any further output of a subclass whose name starts with ``loss`` is minimised by the optimiser,
-    in the actor's weights too. That move follows the natural step, and ``max_kl`` does not limit it.
+    in the actor's weights too. That move follows the natural step, and ``max_kl`` does not limit
+    it.
 
     Under ``torch.distributed``, every rank calls it with its own rows. All start from the first
     rank's weights, and take the step that one process would take on all the rows.
@@ -182,7 +183,7 @@ class LineSearchStepper(OptimizationStepper):
         return out.update({"step_size": fraction * self.step_size, "rejected": rejected})
 
     def _auxiliary_gradients(self, terms: list[Tensor]) -> dict[Tensor, Tensor]:
-        """Return the gradient of a subclass's own terms, in those of the actor's weights they reach."""
+        """Return the gradient of a subclass's own terms, in the actor's weights that they reach."""
         reached = set(map(id, Graph(terms).leaves)) if terms else ()
         if not (weights := [weight for weight in self._actor if id(weight) in reached]):
             return {}

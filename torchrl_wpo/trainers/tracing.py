@@ -24,7 +24,7 @@ _LEAST_SIDE = 16  # below it, oneDNN's call costs more than it saves
 
 
 class PlainAttributes:
-    """The numbers, flags and strings that a module and those inside it hold. A record freezes them."""
+    """The numbers, flags and strings in a module and those inside it. A record freezes them."""
 
     def __init__(self, root: nn.Module) -> None:
         # A loss keeps its networks out of its own children.

@@ -33,7 +33,7 @@ Switch = bool | Literal["auto"]
 
 
 class UpdateStepper(OptimizationStepper):
-    """One whole update of any TorchRL loss: its outputs, the gradient, the optimiser and the targets.
+    """One whole update of any TorchRL loss: the gradient, the optimiser and the targets.
 
     Call it on a batch, or pass it to a TorchRL ``Trainer`` as ``optimization_stepper``. It
     minimises the sum of the outputs whose names start with ``loss``, and returns all the outputs.
@@ -67,7 +67,8 @@ class UpdateStepper(OptimizationStepper):
         >>> from torchrl.objectives import DQNLoss
         >>> loss = DQNLoss(QValueActor(nn.Linear(3, 2), spec=Categorical(2)))
         >>> update = UpdateStepper(loss, lr=3e-4, target_updater=SoftUpdate(loss, tau=0.01))
-        >>> batch = TensorDict(observation=torch.randn(8, 3), action=torch.ones(8).long(), batch_size=8)
+        >>> batch = TensorDict(observation=torch.randn(8, 3), batch_size=8)
+        >>> batch["action"] = torch.randint(2, (8,))
         >>> batch["next"] = {"observation": torch.randn(8, 3), "reward": torch.randn(8, 1)}
         >>> batch["next", "done"] = torch.zeros(8, 1, dtype=torch.bool)
         >>> list(update(batch).keys()), batch["td_error"].shape
