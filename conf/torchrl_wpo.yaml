@@ -5,8 +5,7 @@ defaults:
   - network: auto
   - logger: csv
   - collector: local
-  - preset: null # or many_envs, or paper
-  - optional _presets: ${preset}_${algo}
+  - preset: null # or fast, sample_efficient, many_envs or paper
   - override hydra/job_logging: none
 
 # A size that is auto follows the algorithm and the number of copies. A run saves the number.

@@ -2,6 +2,7 @@
 env:
   num_envs: 20
 algo:
+  preset: null # preset=NAME sets it, and the sizes that are auto follow it
   gamma: 0.99
   gae_lambda: 0.95
   frames_per_batch: auto # steps of the policy, over all environments, in each update

@@ -6,8 +6,8 @@ defaults:
 algo:
   name: ppo
   actor_hidden: [64, 64]
-  lr: 3.0e-4
-  epochs: 10
+  lr: auto
+  epochs: auto
   batch_size: auto
   max_grad_norm: 0.5
   loss: # add any other keyword of ClipPPOLoss, or the _target_ of another loss

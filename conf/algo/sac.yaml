@@ -3,6 +3,7 @@ env:
   num_envs: 4
 algo:
   name: sac
+  preset: null # preset=NAME sets it, and the sizes that are auto follow it
   gamma: 0.99
   frames_per_batch: auto # steps of the policy, over all environments, between two rounds of updates
   warmup_frames: auto # before the first update
@@ -13,11 +14,12 @@ algo:
   batch_size: auto
   replay: null # any TorchRL buffer, in the same form as the optimizer below
   replay_size: 1000000
-  replay_recency: auto # the k-th oldest row is drawn with weight k to this power; 0 is uniform
+  replay_recency: auto # the k-th oldest row is drawn with weight k to this power; 0 is uniform; terminal is 1 once an episode terminates
   n_steps: auto # of the return; fewer at the end of a batch or an episode
   lr: 1.0e-3
   optimizer: null # in place of Adam, as {_target_: IMPORT_PATH, KEYWORD: VALUE}
   lr_schedule: constant # or linear or cosine, to 0 at total_frames
+  weight_decay: 0 # of the critics' matrices, as in AdamW
   tau: auto # the targets' rate per update; auto gives batch-normalised critics no targets
   averaging_steps: 500 # evaluate and export the actor averaged over about this many steps; 0 is off
   normalize_observations: true

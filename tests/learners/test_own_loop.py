@@ -8,14 +8,16 @@ import pytest
 import torch
 from action_envs import Signs, TorchSigns
 from own_loops import FEW, OFF, QUICK, Target, error_of, train
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl.collectors.utils import split_trajectories
-from torchrl.data import MultiStep
+from torchrl.data import Binary, Categorical, Composite, MultiStep, ReplayBuffer, Unbounded
 from torchrl.envs import (
+    ActionMask,
     ExplorationType,
     GymEnv,
     GymWrapper,
+    MultiStepTransform,
     SerialEnv,
     StepCounter,
     VmasEnv,
@@ -80,7 +82,8 @@ def test_gymnasiums_tasks_get_actions_that_lie_in_their_specs(make, task):
 @pytest.mark.parametrize("make", KINDS)
 def test_choices_and_mixed_actions(kind, make):
     env = TorchSigns() if kind == "torch" else GymWrapper(Signs(kind))
-    assert train(make(env, total_frames=60), env, 60, each=20, init_random_frames=20)[-1]
+    learner = make(env, total_frames=60)
+    assert train(learner, env, 60, each=20, init_random_frames=20 * learner.is_off_policy)[-1]
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (4,), (2, 3)])
@@ -214,10 +217,12 @@ def test_two_teams_have_a_learner_each():
         ({"loss": {"sample": 2}}, "algo.loss.sample"),
         ({"loss": torch.nn.MSELoss()}, "UpdateStepper"),
         ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "a class or a partial"),
+        ({"loss": lambda *networks: None}, "a partial of one"),
+        ({"replay": ReplayBuffer(transform=MultiStepTransform(3, 0.9))}, "n_steps"),
+        ({"actor": TensorDictModule(torch.nn.Linear(1, 1), ["cue"], ["push"])}, "Probabilistic"),
         ({"replay": []}, "ReplayBuffer"),
         ({"group": "agents"}, "there are none"),
     ],
-    ids=str,
 )
 def test_a_wrong_keyword_is_named(keywords, words):
     with pytest.raises(RunError, match=words):
@@ -240,3 +245,61 @@ def test_a_wrong_batch_is_named_and_changes_nothing():
     assert learner.frames == len(learner.replay) == 0
     with pytest.raises(RunError, match="GymWrapper"):
         OffPolicyLearner(gym.make("Pendulum-v1"), total_frames=10)
+
+
+def test_an_on_policy_learner_refuses_actions_that_it_did_not_draw():
+    learner = OnPolicyLearner(env := Target(), total_frames=10, **QUICK)
+    random = Collector(Target(), learner.policy, frames_per_batch=20, init_random_frames=20)
+    for batch in (env.rollout(1, learner.policy), next(iter(random))):
+        with pytest.raises(RunError, match="actions that its policy drew"):
+            learner.learn(batch)
+
+
+class Masked(Target):
+    def __init__(self):
+        super().__init__(copies=())
+        self.full_action_spec = Composite(action=Categorical(4))
+        self.observation_spec = Composite(cue=Unbounded((1,)), legal=Binary(4, dtype=torch.bool))
+
+    def _observe(self):
+        return super()._observe().set("legal", torch.tensor([False, False, True, False]))
+
+    def _step(self, state):
+        return self._observe().update({"reward": torch.ones(1), "done": torch.zeros(1).bool()})
+
+
+def test_a_mask_under_any_key_is_obeyed_inside_a_batch_of_copies():
+    env = SerialEnv(2, lambda: Masked().append_transform(ActionMask(mask_key="legal")))
+    learner = OffPolicyLearner(env, total_frames=10, **FEW)
+    assert (next(iter(Collector(env, learner.policy, frames_per_batch=20)))["action"] == 2).all()
+
+
+def test_a_preset_follows_the_copies_and_yields_to_a_keyword():
+    def recipe(copies, **keywords):
+        return OffPolicyLearner(Target((copies,)), total_frames=10**5, **keywords).recipe
+
+    fast, usual = recipe(16, preset="fast", lr=0.1), recipe(4)
+    assert (fast.updates_per_step, fast.critic_hidden, fast.lr) == (1 / 8, [128, 128], 0.1)
+    assert recipe(1024, preset="fast").updates_per_step == recipe(1024).updates_per_step
+    assert recipe(4, preset="sample_efficient").updates_per_step == 4 * usual.updates_per_step
+    assert recipe(64, preset="many_envs").frames_per_batch == 8 * 64
+    with pytest.raises(RunError, match="recipe for algo=wpo"):
+        OnPolicyLearner(Target(), total_frames=10, preset="sample_efficient")
+
+
+def test_weight_decay_shrinks_the_critics_matrices_alone():
+    weights = []
+    for decay in (0, 20):
+        torch.manual_seed(0)
+        options = FEW | {"weight_decay": decay, "updates_per_step": 0.1}
+        train(learner := OffPolicyLearner(env := Target(), total_frames=30, **options), env, 30, 10)
+        weights.append(list(learner.loss.qvalue_network_params.parameters()))
+    for plain, decayed in zip(*weights, strict=True):
+        torch.testing.assert_close(decayed, plain * (0.9 if plain.ndim > 2 else 1))
+
+
+def test_an_on_policy_learner_learns_of_the_draw_and_not_of_the_clipped_action():
+    learner = OnPolicyLearner(env := Target(), total_frames=10, name="ppo", **QUICK)
+    given = rows_given_to(learner)
+    train(learner, env, 100)
+    assert torch.cat(given)["action"].abs().max() > 1

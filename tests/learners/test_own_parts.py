@@ -7,6 +7,8 @@ import torch
 from commands import TINY, TINY_ON_POLICY, TINY_TRPO, call, refusal, resume, run, run_evaluate
 from folders import actor_weights, chosen, config, metric, saved
 from own_loops import FEW, OFF, QUICK, Anchored, Target, error_of, own_actor, own_critic, train
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import (
@@ -17,7 +19,15 @@ from torchrl.data import (
     TensorDictReplayBuffer,
 )
 from torchrl.envs import GymEnv, RewardScaling
-from torchrl.objectives import ClipPPOLoss, DiscreteSACLoss, SACLoss
+from torchrl.modules import MultiAgentMLP, ValueOperator
+from torchrl.objectives import (
+    A2CLoss,
+    ClipPPOLoss,
+    DiscreteSACLoss,
+    KLPENPPOLoss,
+    ReinforceLoss,
+    SACLoss,
+)
 
 from torchrl_wpo import NPGLoss, RunError, WPOLoss, fit, load
 from torchrl_wpo import train as train_command
@@ -319,3 +329,66 @@ def test_callbacks_come_from_the_config_and_stay_on_resume(callbacks, frames, va
 def test_a_wrong_part_is_named_before_anything_is_written(overrides, words, tmp_path):
     assert words in refusal(run, tmp_path / "run", *TINY, *overrides.split())
     assert not list(tmp_path.iterdir())
+
+
+class OwnTemperature(SACLoss):
+    def __init__(self, actor, critic):
+        super().__init__(actor, critic, alpha_init=0.2, target_entropy=-1.0)
+
+
+@pytest.mark.parametrize("loss", [OwnTemperature, partial(SACLoss, min_alpha=1e-4)])
+def test_alpha_stays_sane_in_a_loss_that_sets_or_limits_it(loss):
+    learner = OffPolicyLearner(env := Target(), total_frames=60, **FEW | {"loss": loss})
+    learner.loss._alpha  # noqa: B018, as a call of the loss would, it applies the limit
+    train(learner, env, 60, each=20)
+    assert 1e-4 < learner.loss.log_alpha.exp() < 0.3
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_the_twins_of_a_multi_agent_critic_differ(shares):
+    env = Target(**TEAM)
+    network = MultiAgentMLP(2, 1, 3, centralized=True, share_params=shares, num_cells=[8])
+    critic = ValueOperator(network, [env.seen, env.acted], [("agents", "worth")])
+    learner = OffPolicyLearner(env, total_frames=60, **FEW | {"critic": critic})
+    train(learner, env, 60, each=20)
+    assert not any(
+        torch.equal(*x)
+        for x in learner.loss.qvalue_network_params.parameters()
+        if x.ndim > 3 - shares
+    )
+
+
+@pytest.mark.parametrize("make", [OffPolicyLearner, OnPolicyLearner])
+def test_a_critic_that_also_writes_its_features_learns_the_return_in_its_own_unit(make):
+    env = Target().append_transform(RewardScaling(loc=20.0, scale=0.0))
+    keys = ["cue", "push"] if make.is_off_policy else ["cue"]
+    features = TensorDictModule(lambda *inputs: inputs[0] / 5, keys, ["hidden"])
+    critic = TensorDictSequential(
+        features, TensorDictModule(nn.Linear(1, 1), ["hidden"], ["worth"])
+    )
+    options = (OFF if make.is_off_policy else QUICK) | {"critic": critic, "lr": 0.2}
+    learner = make(env, total_frames=800, **options)
+    train(learner, env, 800)
+    weights = learner.loss.qvalue_network_params[0] if make.is_off_policy else TensorDict()
+    critic = learner.loss.qvalue_network if make.is_off_policy else critic
+    batch = env.rand_action(env.reset()).set("learner_action", torch.zeros(10, 1))
+    with weights.to_module(critic):
+        assert critic(batch)["worth"].mean().item() == pytest.approx(20, rel=0.1)
+
+
+@pytest.mark.parametrize("loss", [A2CLoss, KLPENPPOLoss, ReinforceLoss])
+def test_torchrls_other_on_policy_losses_move_the_actor(loss):
+    learner = OnPolicyLearner(env := Target(), total_frames=1, **QUICK | {"loss": loss})
+    before = [weight.clone() for weight in learner.agent.network.parameters()]
+    train(learner, env, 200)
+    assert not any(map(torch.equal, before, learner.agent.network.parameters()))
+
+
+def test_a_reward_is_checked_where_both_networks_are_the_users():
+    env = Target()
+    parts = {"actor": own_actor(env), "critic": own_critic(env)}
+    learner = OffPolicyLearner(env, total_frames=60, **FEW | parts)
+    batch = env.rollout(1, learner.policy).detach()
+    with pytest.raises(RunError, match="The reward is not finite"):
+        learner.learn(batch.set(("next", "reward"), batch["cue"] / 0))
+    assert not len(learner.replay)

@@ -1,6 +1,7 @@
 """``UpdateStepper`` takes the steps of a user's own eager loop, with any of TorchRL's losses."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,7 +95,7 @@ def compare(name, updater, optimizer=None, between=lambda loss, step: None, **op
         has_targets = any(key.startswith("target_") for key, _ in loss.named_children())
         targets = updater(loss) if has_targets else None
         if is_ours:
-            own = optimizer and optimizer(loss.parameters())
+            own = optimizer and optimizer(loss.parameters(), lr=1)
             update = UpdateStepper(loss, lr=0.01, target_updater=targets, optimizer=own, **options)
         else:
             update = own_loop(
@@ -164,3 +165,33 @@ def test_batches_of_another_size_and_with_text(compiled):
     for rows in (8, 8, 8, 5, 5):
         update(batch := batch_for("dqn", rows).set_non_tensor("note", "text"))
         assert len(batch["td_error"]) == rows
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_weight_that_is_frozen_and_unfrozen_is_followed(compiles, compiled):
+    loss = objectives.DQNLoss(QValueActor(nn.Linear(3, 2), spec=Categorical(2)), delay_value=False)
+    weight = next(loss.parameters()).requires_grad_(False)
+    update = UpdateStepper(loss, compile=compiles)
+    for is_trained in (False, True, False):
+        before = weight.requires_grad_(is_trained).clone()
+        for _ in range(3):
+            update(batch_for("dqn"))
+        assert torch.equal(before, weight) != is_trained
+
+
+def test_the_rate_reaches_an_optimiser_whose_groups_keep_their_proportions():
+    def make(weights):
+        return torch.optim.SGD([{"params": weights[:1], "lr": 0.1}, {"params": weights[1:]}], lr=1)
+
+    for lr, rates in [(None, [0.1, 1]), (0.5, [0.05, 0.5])]:
+        update = UpdateStepper(LOSSES["sac"](), lr=lr, optimizer=make)
+        assert [group["lr"] for group in update.optimizer.param_groups] == pytest.approx(rates)
+
+
+def test_a_trainers_limit_on_the_gradient_holds():
+    update = UpdateStepper(loss := LOSSES["sac"](), lr=1, optimizer=torch.optim.SGD)
+    before = nn.utils.parameters_to_vector(loss.parameters())
+    trainer = SimpleNamespace(clip_norm=0.01, clip_grad_norm=True, replay_buffer=None)
+    update.step(trainer, batch_for("sac"))
+    step = nn.utils.parameters_to_vector(loss.parameters()) - before
+    assert step.norm().item() == pytest.approx(0.01, rel=0.01)

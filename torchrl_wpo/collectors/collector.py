@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorStack, TensorDict, TensorDictBase
 from torchrl.collectors import Collector
 
 from torchrl_wpo import _private
@@ -106,6 +105,10 @@ def take_states(batch: TensorDictBase) -> list[CollectorState]:
     """Remove from a batch the state of each collector that it has come from."""
     if _STATE not in batch:
         return []
-    held = batch.pop(_STATE)
-    states = np.array(held.tolist(), object).flat
-    return list({id(state): state for state in states}.values())
+    return list({id(state): state for state in _unstacked(batch.pop(_STATE))}.values())
+
+
+def _unstacked(held: Any) -> list[CollectorState]:
+    if isinstance(held, NonTensorStack):
+        return [state for part in held.tensordicts for state in _unstacked(part)]
+    return [held.data]

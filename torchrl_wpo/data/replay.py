@@ -42,14 +42,14 @@ class RecencySampler(RandomSampler):
 
     def __init__(self, recency: float) -> None:
         super().__init__()
-        self._recency = recency
+        self.recency: float | Tensor = recency
 
     def extend(self, index: Tensor) -> None:
         self._newest = index[-1]
 
     def draw_ranks(self, storage: Storage, count: int) -> Tensor:
         share = torch.rand(count, dtype=torch.float64, device=storage.device)
-        ranks = len(storage) * share ** (1 / (1 + self._recency))
+        ranks = len(storage) * share ** (1 / (1 + self.recency))
         return ranks.long().clamp_max(len(storage) - 1)
 
     def index_of(self, storage: Storage, ranks: Tensor) -> Tensor:

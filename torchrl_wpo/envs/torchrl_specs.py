@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from tensordict import TensorDictBase, unravel_key
 from torch import Tensor
 from torchrl import envs
@@ -15,7 +16,7 @@ from torchrl.envs.libs.isaac_lab import IsaacLabWrapper
 from torchrl_wpo import _private
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.envs.simulator import declared_limit
-from torchrl_wpo.envs.spaces import Action, ObservationField, Path, joined, largest_of
+from torchrl_wpo.envs.spaces import MASK, Action, ObservationField, Path, joined, largest_of
 from torchrl_wpo.objectives.keys import as_path
 from torchrl_wpo.objectives.temperature import class_counts
 
@@ -186,7 +187,14 @@ def mask_path(env: EnvBase) -> Path | None:
     masks = (
         transform for transform in transforms_in(env) if isinstance(transform, envs.ActionMask)
     )
-    return next((as_path(mask.in_keys[1]) for mask in masks), None)
+    path, base = next((as_path(mask.in_keys[1]) for mask in masks), None), innermost(env)
+    if path is None and isinstance(base, envs.SerialEnv | envs.ParallelEnv):
+        specs = base.observation_spec.items(True, True)
+        if any(x.dtype == torch.bool and as_path(key)[-1] != MASK for key, x in specs):
+            one = base.create_env_fn[0](**base.create_env_kwargs[0])  # only a copy can tell
+            path = mask_path(one)
+            one.close(raise_if_closed=False)
+    return path
 
 
 def loses_last_observation(env: EnvBase) -> bool:

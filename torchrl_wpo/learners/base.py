@@ -20,7 +20,7 @@ from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.data import finite
 from torchrl_wpo.envs.spaces import Spaces
 from torchrl_wpo.learners import own_parts
-from torchrl_wpo.learners.explorer import Explorer, Search
+from torchrl_wpo.learners.explorer import DRAWN, Explorer, Search
 from torchrl_wpo.learners.networks import neural_agent
 from torchrl_wpo.learners.plan import Plan, current, plan_for
 from torchrl_wpo.learners.recipes import Task
@@ -44,6 +44,7 @@ class Learner:
     Keyword Args:
         total_frames: the frames that you plan to collect. The warm-up, any schedule of the
             learning rate, and whether to compile all follow them. You may go on past them.
+        preset: ``"many_envs"`` or, off-policy, ``"fast"`` or ``"sample_efficient"``.
         loss: the loss's class, a partial of one, or a dictionary of its keywords.
         actor: a ``ProbabilisticActor`` on the environment's own keys, which is then the policy. Or
             a plain module from the standardised observation to the distribution's parameters.
@@ -133,6 +134,8 @@ class Learner:
         recorded = [] if plan.env is not None else plan.layout.spaces.keys
         if plan.is_stale and not self.is_off_policy:
             recorded += self.agent.log_prob_keys
+        if plan.env is not None and not self.is_off_policy:
+            recorded.append(DRAWN)
         explorer = Explorer(self.acting, average, plan.layout, recorded, self.search)
         self.policy: Any = actor or explorer
         self.transitions = Transitions(

@@ -112,12 +112,14 @@ def custom_critic(settings: Settings, sizes: Sequence[int], outputs: int) -> Cus
     return CustomCritic(module, apart, found)
 
 
+@torch.no_grad()
 def redraw_copies(twins: Sequence[nn.Module]) -> None:
-    """Give new weights to any critic that is a copy of the first, since equal twins stay equal."""
+    """Shuffle the weights of any critic that is a copy of the first, since equal twins stay equal.
+
+    That keeps the scale of each layer, however it was drawn.
+    """
     for twin in twins[1:]:
-        pairs = zip(twin.parameters(), twins[0].parameters(), strict=True)
-        if all(torch.equal(own, first) for own, first in pairs):
-            for layer in getattr(twin, "module", twin).modules():
-                trained = any(weight.requires_grad for weight in layer.parameters(recurse=False))
-                if trained and hasattr(layer, "reset_parameters"):
-                    layer.reset_parameters()  # type: ignore[operator]
+        if all(map(torch.equal, twin.parameters(), twins[0].parameters())):
+            for weight in getattr(twin, "module", twin).parameters():
+                if weight.requires_grad:
+                    weight.copy_(weight.flatten()[torch.randperm(weight.numel())].view_as(weight))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import ReplayBuffer
+from torchrl.envs import MultiStepTransform
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import RESTART, Agent
@@ -14,6 +15,7 @@ from torchrl_wpo.agent.observations import image_dtype
 from torchrl_wpo.data.images import ImagePool, ReplayImages
 from torchrl_wpo.data.replay import RecencySampler, Replay, check_room, pieces_of, scattered
 from torchrl_wpo.data.sequences import SequenceSampler
+from torchrl_wpo.envs.torchrl_specs import transforms_in
 from torchrl_wpo.learners.base import Attribute
 from torchrl_wpo.learners.plan import Plan
 from torchrl_wpo.learners.transitions import STEPS, VALID, Transitions, n_step, valid
@@ -44,13 +46,12 @@ class Experience:
         check_room(recipe.replay_size, planned * agents * row_bytes, plan.device)
 
         self._sequences, self._images, self.trained_steps = None, None, None
+        recency = 0 if recipe.replay_recency == "terminal" else recipe.replay_recency
         if agent.memory_size:
             length = settings.network.sequence_length
-            self._sequences = SequenceSampler(
-                recipe.replay_recency, length, recipe.n_steps, RESTART
-            )
+            self._sequences = SequenceSampler(recency, length, recipe.n_steps, RESTART)
             self.trained_steps = self._sequences.trained
-        sampler = self._sequences or RecencySampler(recipe.replay_recency)
+        sampler = self._sequences or RecencySampler(recency)
         self.replay = Replay(recipe.replay_size, planned, plan.device, sampler)
         self.components: dict[str, Any] = {"replay": self.replay}
         if images:
@@ -74,7 +75,10 @@ class Experience:
 
     def outcomes(self) -> TensorDictBase:
         """The steps, the reward, the termination and the action of rows from all over it."""
-        return self.replay.columns(2**16, *_OUTCOMES)
+        rows = self.replay.columns(2**16, *_OUTCOMES)
+        if self._recipe.replay_recency == "terminal":  # an early fall soon says little
+            self.replay.sampler.recency = rows["next", "terminated"].any().double()
+        return rows
 
     def batches(self, count: int) -> Iterable[TensorDictBase]:
         """Standardised rows, or sequences of them, for ``count`` updates."""
@@ -105,6 +109,10 @@ class OwnExperience:
         replay = replay if isinstance(replay, ReplayBuffer) or not callable(replay) else replay()
         if not isinstance(replay, ReplayBuffer):
             raise RunError(f"replay must be a TorchRL ReplayBuffer, or make one: got {replay!r}.")
+        if any(isinstance(x, MultiStepTransform) for x in transforms_in(replay.transform)):
+            raise RunError(
+                "The replay has a MultiStepTransform: set the learner's n_steps instead."
+            )
         if agent.memory_size:
             raise RunError("A policy with memory needs our own replay, which draws its sequences.")
         if plan.env is None and len(replay):

@@ -16,6 +16,8 @@ CHOICE = "policy_action"
 """The key of the action as the policy drew it, before it is scaled for the environment."""
 SEARCHED = "searched"
 """The key of whether the search has acted in a step's episode, if the run has a search."""
+DRAWN = "drawn"
+"""The key of whether the policy explored."""
 
 
 class Search(nn.Module):
@@ -78,8 +80,8 @@ class Explorer(TensorDictModuleBase):
         agent: the latest policy.
         average: the one that is evaluated, if that is another.
         layout: where the environment keeps its observations and its action.
-        recorded: what to record beside the action: any of the agent's keys of log-probabilities,
-            and of the spaces' keys of observations, which are then stacked.
+        recorded: what to record beside the action: ``DRAWN``, any of the agent's keys of
+            log-probabilities, and any of the spaces' keys of observations, which are then stacked.
         search: puts random actions in the place of some of the agent's.
 
     Attributes:
@@ -115,7 +117,7 @@ class Explorer(TensorDictModuleBase):
         agent, read, layout = self.agent, self.agent.observations, self.layout
         arrays = layout.observations(tensordict, device=agent.device)
         if exploration_type() is not ExplorationType.RANDOM:
-            return layout.write_action(tensordict, (self.average or agent)(*read.select(arrays)))
+            return self._write_likeliest(tensordict, (self.average or agent)(*read.select(arrays)))
         if agent.has_past or self.search is not None:
             starts = self._starts(tensordict, arrays[0])
             arrays = self._stacks = pushed(layout.spaces.fields, self._stacks, arrays, starts)
@@ -137,12 +139,23 @@ class Explorer(TensorDictModuleBase):
                 choice, agent.actions.random_like(choice), starts
             )
         record[CHOICE] = choice
+        if DRAWN in self.recorded:
+            record[DRAWN] = flat.new_ones(len(flat), dtype=torch.bool)
         if agent.log_prob_keys[0] in self.recorded:
             record |= agent.log_probs(distributions, choice)
 
         for key in self.recorded:
             tensordict.set(self.prefix + key, layout.with_batch_of(tensordict, record[key]))
         return layout.write_action(tensordict, agent.actions(choice))
+
+    def _write_likeliest(self, tensordict: TensorDictBase, action: Tensor) -> TensorDictBase:
+        """A collector keeps only the keys that a first call writes, and that does not explore."""
+        actions, no = self.agent.actions, action.new_zeros(len(action), dtype=torch.bool)
+        blanks = {CHOICE: actions.read(*actions.action.unpacked(action)), DRAWN: no, SEARCHED: no}
+        blanks |= dict.fromkeys(self.agent.log_prob_keys, no.float())
+        for key in blanks.keys() & self.recorded:
+            tensordict.set(self.prefix + key, self.layout.with_batch_of(tensordict, blanks[key]))
+        return self.layout.write_action(tensordict, action)
 
     def _starts(self, tensordict: TensorDictBase, rows: Tensor) -> Tensor:
         """Whether each row is the first of an episode."""

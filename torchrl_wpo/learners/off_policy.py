@@ -77,7 +77,7 @@ class OffPolicyLearner(Learner):
         self.experience = make_experience(plan, agent, self.transitions)
         self.replay = self.experience.replay
 
-        switches = building.update_switches(plan, keywords, encodes)
+        switches = building.update_switches(plan, make, encodes)
         loss = building.make_loss(make, plan, agent, encoder, bool(switches["compile"]))
         encode = None
         if encodes:
@@ -96,7 +96,7 @@ class OffPolicyLearner(Learner):
         if self._chooses_ensemble:
             self.components["ensemble"] = Attribute(loss, "ensemble")
         self._temperature = None
-        if is_automatic["alpha_init"] and hasattr(loss, "log_alpha"):
+        if is_automatic["alpha_init"] and building.has_first_alpha(plan, loss):
             kinds = agent.actions.dimensions, bool(agent.actions.classes)
             self._temperature = self.parts["rewards"] = TemperatureSchedule(loss, *kinds)
         self._range = getattr(loss, "critic_objective", None)
@@ -114,7 +114,7 @@ class OffPolicyLearner(Learner):
         before, after = (
             int(max(n, 0) * recipe.updates_per_step) for n in (trained - steps, trained)
         )
-        outputs = self._update(range(before, after)) if after > before else {}
+        outputs = self._round(range(before, after)) if after > before else {}
         if trained > 0:
             outputs["random_actions"] = self.transitions.searched(batch).float().mean()
         return outputs
@@ -141,15 +141,11 @@ class OffPolicyLearner(Learner):
             log_slope = (slopes.log() * actions.stretched).sum(-1).mean()
             self.loss.target_entropy.view(-1)[0] = self._target_entropy + log_slope
 
-    def _update(self, numbers: range) -> dict[str, Tensor]:
+    def _round(self, numbers: range) -> dict[str, Tensor]:
         """Take the updates that have these numbers, and return the mean outputs of the actor's."""
         stored = self.experience.outcomes()
-        if (
-            not numbers.start
-            and self.search is None
-            and self.announce
-            and shows_no_goal(stored, self.agent.actions)
-        ):
+        may_suggest = numbers.start == 0 and self.search is None
+        if may_suggest and self.announce and shows_no_goal(stored, self.agent.actions):
             self.announce(
                 "Nearly all rewards so far are alike. If the task's reward is sparse, and random "
                 "actions at their bounds can do no harm, algo.search_frames=auto looks for it."

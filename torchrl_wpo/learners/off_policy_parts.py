@@ -24,7 +24,6 @@ from torchrl_wpo.learners.recipes import check_activations
 from torchrl_wpo.modules import project_weights
 from torchrl_wpo.modules.critics import EveryChoice
 from torchrl_wpo.modules.encoders import Encoder
-from torchrl_wpo.modules.normalizers import LEAST_SCALE
 from torchrl_wpo.objectives.value_range import CategoricalRange, ScalarRange
 from torchrl_wpo.objectives.wpo import is_gaussian
 from torchrl_wpo.trainers.line_search import LineSearchStepper
@@ -32,6 +31,17 @@ from torchrl_wpo.trainers.update import UpdateStepper, bfloat16_pays, compiling_
 
 # The first α, as a share of the returns' spread, and a label's width, as one of the critics' range.
 _SHARES = {"small": (4e-3, 0.035), "large": (2e-3, 0.025)}
+
+
+def _shares(plan: Plan) -> tuple[float, float]:
+    recipe: Any = plan.settings.algo
+    return _SHARES["large" if recipe.is_large(plan.layout.spaces.action) else "small"]
+
+
+def has_first_alpha(plan: Plan, loss: Any) -> bool:
+    """Whether α is the share that the recipe offered. A loss may have kept a value of its own."""
+    log_alpha = getattr(loss, "log_alpha", torch.tensor(math.inf))
+    return bool(((log_alpha - math.log(_shares(plan)[0])).abs() < 1e-4).all())
 
 
 def check_combination(plan: Plan, agent: Agent, keywords: dict[str, Any]) -> None:
@@ -61,17 +71,19 @@ def check_combination(plan: Plan, agent: Agent, keywords: dict[str, Any]) -> Non
         raise RunError("algo.line_search.enabled=true needs algo.loss.fisher=parameters.")
 
 
-def update_switches(plan: Plan, keywords: dict[str, Any], encodes: bool) -> dict[str, Any]:
+def update_switches(plan: Plan, make: LossMaker, encodes: bool) -> dict[str, Any]:
     """The keys of ``update``. ``auto`` stays where it pays, and traces no code that is not ours."""
     settings, device = plan.settings, plan.device
     recipe: Any = settings.algo
     steps = (settings.total_frames - recipe.warmup_frames) / plan.action_repeat
-    is_ours = not (settings.has("actor", "critic", "loss") or any(map(callable, keywords.values())))
+    is_ours = make.kind.__module__.startswith("torchrl_wpo.")
+    is_ours = is_ours and not settings.has("actor", "critic")
     may_trace = is_ours and FAMILIES[settings.policy.name].capturable
+    may_trace = may_trace and not any(map(callable, make.keywords.values()))
     pays = {
         "compile": may_trace and compiling_pays(device, steps * recipe.updates_per_step),
         "cuda_graph": may_trace and not encodes and device.type == "cuda",
-        "bfloat16": bfloat16_pays(device) and not settings.has("actor", "critic", "loss"),
+        "bfloat16": bfloat16_pays(device) and is_ours,
     }
     return {name: x if x != "auto" or pays[name] else False for name, x in settings.update}
 
@@ -87,13 +99,13 @@ def make_loss(
     """The loss, with its critics. They read the features of ``encoder``, if there is one."""
     settings, given, actions = plan.settings, make.keywords, agent.actions
     recipe: Any = settings.algo
-    first_alpha, label_width = _SHARES["large" if recipe.is_large(actions.action) else "small"]
+    first_alpha, label_width = _shares(plan)
     # The recipe's own keywords, of which another loss may take only some.
     offered = {name: given.pop(name) for name in ("num_qvalue_nets", "loss_function")}
-    offered |= {
-        x: given.pop(x) for x in ("alpha_init", "target_entropy", "ensemble") if given[x] == "auto"
-    }
-    offered |= {"alpha_init": first_alpha * LEAST_SCALE, "ensemble": "mean"}
+    for name in ("alpha_init", "target_entropy", "ensemble"):
+        if given[name] == "auto":
+            del given[name]
+    offered |= {"alpha_init": first_alpha, "ensemble": "mean"}
     if actions.dimensions:
         offered["target_entropy"] = _target_entropy(plan, agent)
 
@@ -110,7 +122,7 @@ def make_loss(
     if offered["loss_function"] == "categorical":
         offered["loss_function"] = "l2"
 
-    own_actor, key = plan.on_own_keys("actor"), critics[0].out_keys[0]
+    own_actor, key = plan.on_own_keys("actor"), own_parts.value_key(critics[0])
     action_keys = plan.layout.action_keys if own_actor else agent.action_keys
     offered |= {
         "num_qvalue_nets": len(critics),
@@ -121,12 +133,16 @@ def make_loss(
         "block_fisher": settings.policy.block_fisher,
     }
     if issubclass(make.kind, DiscreteSACLoss):
+        if plan.layout.spaces.mask is not None:
+            raise RunError("DiscreteSACLoss is not finite under a mask: use WPOLoss.")
         one_hot = own_actor and actions.action.one_hot
         offered |= {
             "action_space": "one_hot" if one_hot else "categorical",
             "num_actions": actions.size,
         }
-    ensemble = critics if "num_qvalue_nets" in make.accepted else critics[0]
+    # TorchRL cannot stack a list of networks that have weights for each agent. It copies one.
+    apart = not all(getattr(x, "share_params", True) for x in critics[0].modules())
+    ensemble = critics if "num_qvalue_nets" in make.accepted and not apart else critics[0]
     loss = make(own_actor or agent.actor(encodes=False), ensemble, **offered).to(plan.device)
     if len(action_keys) == 1 and action_keys != ["action"]:
         loss.set_keys(action=action_keys[0])
@@ -190,6 +206,12 @@ def _require_gaussian(plan: Plan, agent: Agent, loss: Any) -> None:
         raise RunError(f"The KL penalties need a Gaussian, and policy={name} is none.")
 
 
+@torch.no_grad()
+def _shrink(weights: list[torch.Tensor], factor: float) -> None:
+    for weight in weights:
+        weight.mul_(factor)
+
+
 def make_stepper(plan: Plan, loss: Any, encode: nn.Module | None, switches: dict[str, Any]) -> Any:
     settings = plan.settings
     recipe: Any = settings.algo
@@ -209,6 +231,11 @@ def make_stepper(plan: Plan, loss: Any, encode: nn.Module | None, switches: dict
     after_step: list[Callable[[], None]] = []
     if recipe.critic_normalization == "batch" and not settings.has("critic"):
         after_step.append(partial(project_weights, loss.qvalue_network_params))
+    if recipe.weight_decay:  # as in AdamW, for the critics' matrices alone
+        matrices = [x for x in loss.qvalue_network_params.parameters() if x.ndim > 2]
+        after_step.append(
+            partial(_shrink, matrices, 1 - own_parts.first_lr(settings) * recipe.weight_decay)
+        )
     return UpdateStepper(
         loss,
         lr=own_parts.first_lr(settings),

@@ -6,13 +6,16 @@ from typing import Any, ClassVar
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.objectives import KLPENPPOLoss
 from torchrl.objectives.value import GAE
 
+from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import MEMORY, RESTART
 from torchrl_wpo.data.sequences import episode_numbers, windows
 from torchrl_wpo.learners.base import Learner, mean_of
 from torchrl_wpo.learners.networks import CRITIC_MEMORY, make_value_network
 from torchrl_wpo.learners.on_policy_parts import natural_stepper, ppo_stepper
+from torchrl_wpo.learners.own_parts import value_key
 from torchrl_wpo.learners.recipes import NaturalRecipe, PPORecipe
 from torchrl_wpo.learners.transitions import VALID, valid
 from torchrl_wpo.modules import Normalizer
@@ -71,6 +74,15 @@ class OnPolicyLearner(Learner):
             device=self.device,
         )
 
+    def _read(self, batch: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase, int]:
+        batch, rows, steps = super()._read(batch)
+        if not self.transitions.are_drawn(batch):
+            raise RunError(
+                "An on-policy learner needs actions that its policy drew. Collect under "
+                "ExplorationType.RANDOM, and with no init_random_frames."
+            )
+        return batch, rows, steps
+
     def _learn(self, batch: TensorDictBase, raw: TensorDictBase, steps: int) -> dict[str, Tensor]:
         if self.agent.memory_size:
             raw.set("episode", episode_numbers(batch["collector", "traj_ids"]))
@@ -107,7 +119,7 @@ class OnPolicyLearner(Learner):
         return (rows[index] for index in order.tensor_split(min(parts, len(rows))))
 
     def _values(self, rows: TensorDictBase) -> Tensor:
-        return self._critic(rows.select(*self._critic.in_keys)).get(self._critic.out_keys[0])
+        return self._critic(rows.select(*self._critic.in_keys)).get(value_key(self._critic))
 
     @torch.no_grad()
     def _estimate(self, raw: TensorDictBase) -> TensorDictBase:
@@ -123,6 +135,8 @@ class OnPolicyLearner(Learner):
             flat, *images = agent.pick(raw)
             distributions, _ = agent.distributions(flat, images, rows.get(MEMORY, None))
             rows.update(agent.log_probs(distributions, rows.get(agent.action_key)))
+        if isinstance(self.loss, KLPENPPOLoss):  # it rebuilds the distribution that acted
+            rows.update(self.loss.actor_network.get_dist_params(rows.copy()))
         origin, unit = self._origin_and_unit()
         # With these rewards, every value is lower by the origin, and every advantage is the same.
         kept = self.recipe.gamma * ~rows["next", "terminated"]
@@ -136,6 +150,8 @@ class OnPolicyLearner(Learner):
 
     def _origin_and_unit(self) -> tuple[Tensor, Tensor]:
         mean = self._returns.mean.float()
+        if self.plan.on_own_keys("critic"):  # its user reads it, in the rewards' own unit
+            return torch.zeros_like(mean), torch.ones_like(mean)
         return torch.zeros_like(mean) if self._value_head is None else mean, self._returns.scale
 
     @torch.no_grad()

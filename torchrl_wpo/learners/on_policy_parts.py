@@ -21,8 +21,8 @@ _CHUNK_ROWS = 2**14  # on a CPU, the activations of more rows are slow to alloca
 def _make_loss(make: LossMaker, plan: Plan, agent: Agent, critic: Any, **offered: Any) -> Any:
     offered |= {"entropy_bonus": bool(make.keywords.get("entropy_coeff")), "loss_critic_type": "l2"}
     loss = make(plan.on_own_keys("actor") or agent.actor(), critic, **offered).to(plan.device)
-    if critic is not None and critic.out_keys != ["state_value"]:
-        loss.set_keys(value=critic.out_keys[0])
+    if critic is not None and (key := own_parts.value_key(critic)) != "state_value":
+        loss.set_keys(value=key)
     return loss
 
 

@@ -18,13 +18,13 @@ from torchrl_wpo.agent.actions import ActionWriter
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.learners.custom_networks import redraw_copies
 from torchrl_wpo.learners.plan import Plan
-from torchrl_wpo.learners.settings import Settings
+from torchrl_wpo.learners.settings import Settings, option
 
 
-def _accepted(kind: type, *before: Any) -> dict[str, Any]:
-    """The default of each keyword that a class takes, through any functions that come before it."""
+def _accepted(kind: type) -> dict[str, Any]:
+    """The default of each keyword that a class takes, or passes on to its bases."""
     found: dict[str, Any] = {}
-    for function in (*before, *filter(None, (vars(base).get("__init__") for base in kind.__mro__))):
+    for function in filter(None, (vars(base).get("__init__") for base in kind.__mro__)):
         parameters = inspect.signature(function).parameters.values()
         found = {x.name: x.default for x in parameters} | found
         if not any(x.kind is x.VAR_KEYWORD for x in parameters):
@@ -36,32 +36,37 @@ class LossMaker:
     """Makes the user's loss, or else the ``usual`` class, with the keywords of ``algo.loss``.
 
     Attributes:
-        kind: the class. For a function that makes a loss, it is the usual one.
+        kind: the class.
         keywords: those of the config, and over them those of a partial.
         accepted: the default of each keyword that it takes.
     """
 
     def __init__(self, settings: Settings, usual: type) -> None:
         make = settings.part("loss") or usual
-        if isinstance(make, nn.Module) or not callable(make):
+        self.kind = getattr(make, "func", make)
+        if not (inspect.isclass(self.kind) and issubclass(self.kind, LossModule)):
             raise RunError(
-                f"loss must be a class or a partial, since the learner gives it the networks: got "
-                f"{type(make).__name__}. For a loss that is already made, use UpdateStepper."
+                "loss must be a subclass of LossModule or a partial of one, since the learner "
+                f"gives it the networks and its keywords: got {self.kind!r:.80}. For a loss that "
+                "is already made, use UpdateStepper."
             )
+        self.accepted = _accepted(self.kind)
         stock = ClipPPOLoss if issubclass(usual, PPOLoss) else SACLoss
         self._section, self._stock = settings.algo.loss, _accepted(stock)
         self.keywords = settings.algo.loss.model_dump(exclude={"_target_"})
+        self._shipped = option("algo", settings.algo.name)["loss"]
         for name, value in self.keywords.items():
             if isinstance(value, dict) and "_target_" in value:
                 self.keywords[name] = maker(f"algo.loss.{name}", value)()
         if isinstance(make, partial):
             make, self.keywords = partial(make.func, *make.args), self.keywords | make.keywords
-        self._make, function = make, getattr(make, "func", make)
-        self.kind = function if inspect.isclass(function) else usual
-        self.accepted = _accepted(self.kind, *([] if self.kind is function else [function]))
+        self._make = make
 
     def __call__(self, actor: Any, critic: Any, **offered: Any) -> Any:
-        """It is given those of the recipe's ``offered`` keywords that it takes."""
+        """It is given all of the user's keywords, and those of the recipe's that it takes."""
+        for name, value in self._shipped.items():  # which suit the usual class, and no other
+            if name in self.keywords and self.keywords[name] == value:
+                offered[name] = self.keywords.pop(name)
         keywords = {name: value for name, value in offered.items() if name in self.accepted}
         for name, value in self.keywords.items():  # Hydra reads 1e3 as a float
             is_count = type(self.accepted.get(name)) is int and isinstance(value, float)
@@ -83,8 +88,6 @@ class LossMaker:
                 f"algo.loss.{ignored[0]} is not a config key: {self.kind.__name__} takes no such "
                 "keyword."
             )
-        if not isinstance(loss, LossModule):
-            raise RunError(f"loss must make one of TorchRL's LossModules: got {loss!r}.")
         # A saved config then holds every number and name on which the loss's own step depends.
         for name, default in self.accepted.items():
             if isinstance(default, int | float | str) and name not in (*keywords, *self._stock):
@@ -127,6 +130,8 @@ def checked_networks(plan: Plan) -> Any:
         )
     if actor and plan.settings.algo.model_dump().get("search_frames"):
         raise RunError("search_frames needs the learner's own policy, and not your actor.")
+    if actor and not plan.settings.has("loss") and not hasattr(actor, "get_dist"):
+        raise RunError("actor must be a ProbabilisticActor, since this loss needs a distribution.")
     example = plan.env.fake_tensordict().to(plan.device)
     for network in networks:
         if missing := [key for key in network.in_keys if key not in example]:
@@ -144,6 +149,12 @@ def keys_read(plan: Plan, loss: Any) -> set[NestedKey]:
     if actor := plan.on_own_keys("actor"):
         keys |= {*plan.layout.action_keys, *getattr(actor, "log_prob_keys", ())}
     return keys | set(loss.in_keys) if plan.settings.has("loss") else keys
+
+
+def value_key(critic: Any) -> NestedKey:
+    """Where a critic writes its value. It may write other things too, such as its features."""
+    named = [key for key in critic.out_keys if "".join(key).endswith("_value")]
+    return (named or critic.out_keys)[-1]
 
 
 def own_critics(plan: Plan, count: int) -> list[Any]:

@@ -21,6 +21,7 @@ from torchrl_wpo.learners.networks import LEAST_SIDES, check_actions
 from torchrl_wpo.learners.settings import PARTS, Settings, merged, option
 
 _log = logging.getLogger(__name__)
+_PRESETS = ("fast", "sample_efficient", "many_envs")
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ def plan_for(
     group: Any = None,
     observations: Any = None,
     critic_observations: Any = None,
+    preset: str | None = None,
     policy: str | Mapping[str, Any] = "auto",
     network: str | Mapping[str, Any] = "auto",
     update: Mapping[str, Any] | None = None,
@@ -79,6 +81,10 @@ def plan_for(
     if isinstance(parts.get("loss"), Mapping):  # its keywords, as in a config
         algo["loss"] = parts.pop("loss")
     values = {"total_frames": total_frames, "update": dict(update or {})}
+    if preset is not None:
+        if preset not in _PRESETS:
+            raise RunError(f"preset={preset!r} is not valid: use one of {', '.join(_PRESETS)}.")
+        algo = merged(option("preset", preset)["algo"], algo)
     sections = {"algo": {"name": algorithm} | algo, "policy": policy, "network": network}
     for key, given in sections.items():
         section: Any = {"name": given} if isinstance(given, str) else given

@@ -94,8 +94,11 @@ class Recipe(Schema):
 
     model_config = ConfigDict(frozen=True)
     has_critic: ClassVar[Any] = True
+    many_envs: ClassVar[dict[str, Any]] = {}
+    """What ``auto`` stands for under that preset."""
 
     name: str
+    preset: Literal["many_envs", "fast", "sample_efficient"] | None = None
     gamma: PositiveShare
     frames_per_batch: PerCopy[Annotated[Count, Field(le=5 * 10**7)]]
     normalize_observations: bool
@@ -137,6 +140,15 @@ class OffPolicyKeywords(LossKeywords):
 
 
 class OffPolicyRecipe(Recipe):
+    many_envs: ClassVar = {
+        "total_frames": "1200*envs",
+        "algo.frames_per_batch": "8*envs",
+        "algo.warmup_frames": "16*envs",
+        "algo.updates_per_step": "2/envs",
+        "algo.n_steps": 3,
+        "algo.batch_size": 2048,
+    }
+
     actor_hidden: list[Auto[Size]]
     critic_normalization: Auto[Literal["none", "layer", "batch"]]
     critic_bins: Auto[Size]
@@ -146,11 +158,12 @@ class OffPolicyRecipe(Recipe):
     search_frames: PerCopy[Natural]
     replay: Literal["python"] | Target | None = None
     replay_size: PerCopy[Count]
-    replay_recency: Auto[NonNegative]
+    replay_recency: Auto[NonNegative | Literal["terminal"]]
     n_steps: PerCopy[Annotated[Count, Field(le=10_000)]]
     tau: Auto[PositiveShare | None]
     actor_interval: PerCopy[Count]
     averaging_steps: Natural
+    weight_decay: NonNegative = 0
     many_actions: Natural
     entropy_per_action: float
     loss: OffPolicyKeywords
@@ -164,20 +177,25 @@ class OffPolicyRecipe(Recipe):
 
     def choose_for(self, task: Task, choose: Choose) -> None:
         copies, is_large = task.copies, self.is_large(task.action)
-        total = choose("total_frames", task.default_frames(5000, task.between(625, 1200)))
-        warm_up = 1000 if is_large else min(max(total // 10, 1000), 5000)
+        is_fast = self.preset == "fast"
+        least = 200_000 if is_fast else 5000
+        total = choose("total_frames", task.default_frames(least, task.between(625, 1200)))
+        warm_up = 1000 if is_large and not is_fast else min(max(total // 10, 1000), 5000)
         choose("warmup_frames", max(warm_up, 16 * copies * task.action_repeat))
         choose("search_frames", max(40_000, 500 * copies))
-        choose("frames_per_batch", max(100, 8 * copies))
+        choose("frames_per_batch", max(384 if is_fast else 100, 8 * copies))
 
         # Many copies fill the replay quickly, so there are fewer updates, on larger batches.
         # A reward must then travel further in each.
-        choose("updates_per_step", min(1, task.between(_FEW, 2) / copies))
-        choose("batch_size", 16 * round(task.between(128, 2048) / 16))
+        updates, rows = min(1, task.between(_FEW, 2) / copies), task.between(128, 2048)
+        if is_fast:
+            updates, rows = min(updates, 1 / 8), min(rows, max(128, 4 * copies))
+        choose("updates_per_step", 4 * updates if self.preset == "sample_efficient" else updates)
+        choose("batch_size", 16 * round(rows / 16))
         choose("n_steps", 3 if is_large else round(task.between(1, 3)))
         choose("actor_interval", 2 if is_large else 3)
         choose("replay_size", 1_000_000)
-        choose("replay_recency", 1.0 if is_large else 0.0)
+        choose("replay_recency", 1.0 if is_large else "terminal" if is_fast else 0.0)
 
         for key, value in {"lr": 1e-3, "actor_hidden": 256, "critic_hidden": 256}.items():
             choose(key, value)
@@ -198,6 +216,13 @@ class WPORecipe(OffPolicyRecipe):
 class OnPolicyRecipe(Recipe):
     gae_lambda: Auto[Share]
 
+    @field_validator("preset")
+    @classmethod
+    def _check_preset(cls, preset: str | None) -> str | None:
+        if preset not in (None, "many_envs"):
+            raise RunError(f"preset={preset} is a recipe for algo=wpo or algo=sac.")
+        return preset
+
     def choose_sizes(self, task: Task, choose: Choose, total: int, batch: int, horizon: int) -> int:
         """From the run's frames and the batch with a few copies, and each copy's steps with many.
 
@@ -209,14 +234,24 @@ class OnPolicyRecipe(Recipe):
 
 
 class PPORecipe(OnPolicyRecipe):
+    many_envs: ClassVar = {
+        "total_frames": "3200*envs",
+        "algo.frames_per_batch": "32*envs",
+        "algo.batch_size": "4*envs",
+        "algo.epochs": 5,
+        "algo.lr": 1e-3,
+    }
+
     actor_hidden: list[Size]
-    epochs: Size
+    epochs: Auto[Size]
     batch_size: PerCopy[BatchSize]
     max_grad_norm: Positive | None
 
     def choose_for(self, task: Task, choose: Choose) -> None:
         batch = choose("frames_per_batch", self.choose_sizes(task, choose, 100_000, 1000, 32))
         choose("batch_size", max(100, min(32 * task.copies, batch) // 10))
+        choose("epochs", 10)
+        choose("lr", 3e-4)
 
 
 class NaturalStepRecipe(OnPolicyRecipe):
@@ -233,6 +268,16 @@ class NaturalKeywords(LossKeywords):
 
 class NaturalRecipe(NaturalStepRecipe):
     """One natural step on each batch or, with several epochs, many steps on minibatches."""
+
+    many_envs: ClassVar = {
+        "total_frames": "3200*envs",
+        "algo.epochs": 1,
+        "algo.frames_per_batch": "64*envs",
+        "algo.critic_steps": 10,
+        "algo.gae_lambda": 0.98,
+        "algo.loss.fisher_fraction": 0.1,
+        "algo.loss.max_kl": 0.01,  # copies that began together show one phase of an episode
+    }
 
     actor_hidden: list[Auto[Size]]
     epochs: Auto[Size]

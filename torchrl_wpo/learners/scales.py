@@ -91,14 +91,15 @@ class TemperatureSchedule:
     """Keeps α in the unit of the rewards, and moves it quickly where Adam would be too late.
 
     Args:
-        loss: holds ``log_alpha``. If the action has discrete parts, their entry is the last.
+        loss: holds ``log_alpha``, at first as a share of the returns' spread. If the action has
+            discrete parts, their entry is the last.
         dimensions: those of the action's continuous part.
         discrete: whether the action has discrete parts.
     """
 
     def __init__(self, loss: Any, dimensions: int, discrete: bool) -> None:
         self._loss, self._dimensions, self._discrete = loss, dimensions, discrete
-        self._spread = torch.tensor(LEAST_SCALE, device=loss.log_alpha.device)
+        self._spread = torch.ones((), device=loss.log_alpha.device)
         self._boost = torch.zeros_like(self._spread)
 
     @property

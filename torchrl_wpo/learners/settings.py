@@ -146,11 +146,13 @@ class Settings(WithObjects):
     def resolve(self, task: Task) -> None:
         """Make the recipe for a task. Each value that the user set stays as it is."""
         values = self.model_dump(include=set(Settings.model_fields), exclude_unset=True)
+        preset = self.algo.many_envs if self.algo.preset == "many_envs" else {}
 
         def choose(key: str, automatic: Any) -> Any:
             key = key if key in values else f"algo.{key}"
             parent, _, name = key.rpartition(".")
             section = value_at(values, parent) if parent else values
+            automatic = resolved(key, preset.get(key, "auto"), automatic, task.copies)
             section[name] = resolved(key, section[name], automatic, task.copies)
             return section[name]
 

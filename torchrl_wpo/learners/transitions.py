@@ -10,7 +10,7 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.data import finite
 from torchrl_wpo.geometry.shapes import align, where_rows
-from torchrl_wpo.learners.explorer import CHOICE, SEARCHED
+from torchrl_wpo.learners.explorer import CHOICE, DRAWN, SEARCHED
 from torchrl_wpo.learners.plan import Plan
 
 VALID, STEPS = ("collector", "mask"), "steps_to_next_obs"
@@ -111,8 +111,8 @@ class Transitions:
     def read_collected(self, batch: TensorDictBase, frames: int) -> TensorDictBase:
         """The checked rows of a tidy batch. A row is done if the next does not follow from it."""
         rows = self.read(batch)
-        for view in self.views:
-            finite.check_rows(rows, view.by_name, frames, self._plan.action_repeat)
+        for by_name in [view.by_name for view in self.views] or [self._kept_observations]:
+            finite.check_rows(rows, by_name, frames, self._plan.action_repeat)
         if self._plan.env is not None:  # several workers' steps may lie end to end
             pairs = [(batch["next", key], batch.get(key)) for key in self._keys]
             pairs += [(batch.get(key),) * 2 for key in (_EPISODE, VALID) if key in batch]
@@ -122,6 +122,17 @@ class Transitions:
                 done[:, :-1] |= align(jumps, done)
             rows["next", "done"] = done
         return rows
+
+    def _kept_observations(self, side: TensorDictBase) -> dict[Any, Tensor]:
+        return {key: side.get(key) for key in self._keys if key in self.kept}
+
+    def are_drawn(self, batch: TensorDictBase) -> bool:
+        """Whether the policy drew every action. Only ours leaves a record of that."""
+        if not self._has_actor or self._plan.env is None:
+            return True
+        return self._prefix + DRAWN in batch and bool(
+            valid(batch, batch[self._prefix + DRAWN]).all()
+        )
 
     def searched(self, batch: TensorDictBase) -> Tensor:
         return batch.get(self._prefix + SEARCHED, torch.zeros(()))

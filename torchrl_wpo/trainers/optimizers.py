@@ -52,12 +52,16 @@ class GrowingOptimizer:
         weights = [self._weights[index] for index in group]
         if self.optimizer is None:
             self.optimizer = self._make(weights)
+            rates = [float(group.get("lr") or 1) for group in self.optimizer.param_groups]
+            usual = float(self.optimizer.defaults.get("lr") or 1)
+            self._shares = {index: x / usual for index, x in enumerate(rates) if x != usual}
         else:
             self.optimizer.add_param_group({"params": weights})
 
     def set_lr(self, lr: Any) -> None:
-        for group in self.optimizer.param_groups if self.optimizer else ():
-            group["lr"] = lr
+        """A group that was made with a rate of its own keeps that in proportion."""
+        for index, group in enumerate(self.optimizer.param_groups if self.optimizer else ()):
+            group["lr"] = lr * self._shares[index] if index in self._shares else lr
 
     def trainable(self) -> list[Tensor]:
         held = (self._weights[index] for group in self._groups for index in group)

@@ -48,11 +48,12 @@ class UpdateStepper(OptimizationStepper):
         loss: the loss.
 
     Keyword Args:
-        lr: Adam's rate. :meth:`set_lr` changes it, also in a compiled update.
+        lr: the optimiser's rate. The default is its own, or 0.001 for Adam. :meth:`set_lr` changes
+            it, also in a compiled update.
         target_updater: stepped after each update.
         optimizer: takes the place of Adam. It may also be a function that makes one from a list of
             weights. It steps outside the graph.
-        max_grad_norm: clips the gradient.
+        max_grad_norm: clips the gradient. The default is a ``Trainer``'s ``clip_norm``.
         compile: compile the update as one graph, for each shape of batch. With ``"auto"``, an
             update that cannot be compiled gives a warning in place of an error.
         cuda_graph: capture the update as a CUDA graph. Batches must then keep their shape. The
@@ -83,7 +84,7 @@ class UpdateStepper(OptimizationStepper):
         self,
         loss: LossModule,
         *,
-        lr: float = 1e-3,
+        lr: float | None = None,
         target_updater: TargetNetUpdater | None = None,
         optimizer: Any = None,
         max_grad_norm: float | None = None,
@@ -93,7 +94,7 @@ class UpdateStepper(OptimizationStepper):
         after_step: Sequence[Callable[[], None]] = (),
         encode: nn.Module | None = None,
     ) -> None:
-        check_positive(lr=lr)
+        check_positive(lr=1e-3 if lr is None else lr)
         one_of(True, False, "auto", None)(compile=compile, cuda_graph=cuda_graph)
         self.loss, self.bfloat16, self._encode = loss, bool(bfloat16), encode
         self._weights = [*loss.parameters(), *(encode.parameters() if encode else ())]
@@ -110,12 +111,16 @@ class UpdateStepper(OptimizationStepper):
         self._must_compile, self._must_capture = compile is True, cuda_graph is True
 
         # A tensor, so that a schedule reaches an update that is compiled or captured.
-        self._lr = torch.tensor(lr, device=self._device)
+        self._lr = torch.tensor(lr or 1e-3, device=self._device)
         adam = partial(torch.optim.Adam, lr=self._lr, fused=True, capturable=self.captures)
-        make = (lambda _: optimizer) if isinstance(optimizer, torch.optim.Optimizer) else optimizer
+        self._is_made = isinstance(optimizer, torch.optim.Optimizer)  # with the user's own weights
+        make = (lambda _: optimizer) if self._is_made else optimizer
         self._optimizer = GrowingOptimizer(make or adam, self._weights)
         # Another optimiser, or another kind of updater, may count its steps in Python.
         self._has_adam = optimizer is None
+        if lr is not None:
+            self.set_lr(lr)
+        self._trainable = [weight.requires_grad for weight in self._weights]
         self._is_one_graph = self._has_adam and type(target_updater) in (SoftUpdate, type(None))
         self._after_step = [*after_step, *([target_updater.step] if target_updater else [])]
         self._max_grad_norm = max_grad_norm
@@ -146,6 +151,11 @@ class UpdateStepper(OptimizationStepper):
         return self._run(batch, whole=not hasattr(self.loss, "qvalue_network_params"))
 
     def step(self, trainer: Trainer, sub_batch: TensorDictBase) -> TensorDictBase:
+        if trainer.clip_norm is not None and self._max_grad_norm is None:
+            if not trainer.clip_grad_norm:
+                raise RunError("UpdateStepper clips the gradient's norm: set clip_grad_norm=True.")
+            self._max_grad_norm = trainer.clip_norm
+            self.release()
         out = self(sub_batch)
         if self._priority_key in sub_batch.keys(True) and hasattr(
             trainer.replay_buffer, "update_tensordict_priority"
@@ -237,6 +247,11 @@ class UpdateStepper(OptimizationStepper):
         return Captured(update, self._device) if self.captures else update
 
     def _run(self, batch: TensorDictBase, whole: bool) -> TensorDictBase:
+        if (trainable := [weight.requires_grad for weight in self._weights]) != self._trainable:
+            self._trainable = trainable
+            if not self._is_made:
+                self._optimizer.grow()
+            self.release()
         if self._attributes is not None and self._attributes.have_changed():
             self._changes += 1
             self.release()

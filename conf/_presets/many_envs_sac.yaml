@@ -1,3 +1,0 @@
-# @package _global_
-defaults:
-  - many_envs_wpo
