@@ -26,7 +26,10 @@ STAGES: list[tuple[int, dict[str, str]]] = [
         {
             "tests of training": f"{TESTS} --ignore tests/gpu/test_captured.py",
             "tests of capturing": f"{TESTS}/test_captured.py -k 'not compiled_and'",
-            "tests of compiling": f"{TESTS}/test_captured.py -k compiled_and",
+        }
+        | {
+            f"tests of compiling {name}": f"{TESTS}/test_captured.py -k 'compiled_and and {name}'"
+            for name in ("gaussian", "cholesky", "low_rank", "mixture")
         },
     ),
     (170, {"training": "benchmarks/train_speed.py --device cuda --alone --seconds 10"}),
@@ -40,7 +43,8 @@ REHEARSAL_SECONDS = 1800
 
 
 def attempt(arguments: str, seconds: int) -> tuple[dict[str, object], str]:
-    command, start = ["timeout", "-k5", str(seconds), sys.executable], time.time()
+    # After an interrupt, Python prints where it was, and pytest the failures so far.
+    command, start = ["timeout", "-sINT", "-k5", str(seconds), sys.executable], time.time()
     with tempfile.TemporaryFile("w+") as printed:
         done = subprocess.run(
             command + shlex.split(arguments), cwd=ROOT, stdout=printed, stderr=printed

@@ -7,7 +7,7 @@ the page or the README shows is drawn.
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 import yaml
@@ -29,10 +29,10 @@ def arms(suite: str) -> dict[tuple[str, str], list[Row]]:
     return groups
 
 
-def with_mean(values: list[float]) -> str:
+def with_mean(values: list[float], centre: Any = mean) -> str:
     digits = 2 if max(map(abs, values)) < 10 else 0
     each = ", ".join(f"{value:.{digits}f}" for value in values)
-    return each if len(values) == 1 else f"**{mean(values):.{digits}f}** ({each})"
+    return each if len(values) == 1 else f"**{centre(values):.{digits}f}** ({each})"
 
 
 def learning_rows(suite: str) -> Iterator[Row]:
@@ -86,9 +86,8 @@ def time_rows(suite: str) -> Iterator[Row]:
         yield {
             "Task": env,
             "Trainer": label,
-            "CPU-seconds": with_mean([run["seconds"] for run in runs]),
-            "Frames": with_mean([run["frames"] for run in runs]),
-            "Last evaluation": with_mean([run["eval_return"] for run in runs]),
+            "CPU-seconds": with_mean([run["seconds"] for run in runs], median),
+            "Thousands of frames": with_mean([run["frames"] / 1000 for run in runs], median),
         }
 
 

@@ -14,6 +14,7 @@ seed: 0
 device: auto # cuda if there is one, else cpu
 resume: null # a run's folder, in which to go on
 init_from: null # a run's folder, from whose networks and normalisers a new run starts
+demonstrations: null # an .npz, or a Minari data set's id or folder; half of each batch is theirs
 summary: true # print what the run is as it starts, and say when it compiles
 progress: true # show the progress bar
 callbacks: null # import paths, or {_target_: IMPORT_PATH, KEYWORD: VALUE}; in a list, or by name

@@ -309,7 +309,13 @@ def compile_graph(graph: Any, inputs: list[Any]) -> Any:
     """Return Inductor's code for a graph of ATen operators. It checks nothing of its inputs."""
     from torch._inductor import standalone_compile
 
-    options = {"config_patches": {"size_asserts": False}}
+    patches = {"size_asserts": False}
+    if all(x.device.type == "cpu" for x in inputs):
+        # One C++ file takes half as long as one for each kernel, and has no use for a precompiled
+        # header. The processor's flags say which vectors it has, with no trial builds.
+        patches |= {"cpp_wrapper": True, "cpp_cache_precompile_headers": False}
+        patches |= {"cpp.vec_isa_ok": True}
+    options = {"config_patches": patches}
     return standalone_compile(graph, inputs, dynamic_shapes="from_example_inputs", options=options)
 
 

@@ -15,6 +15,7 @@ algo:
   replay: null # any TorchRL buffer, in the same form as the optimizer below
   replay_size: 1000000
   replay_recency: auto # the k-th oldest row is drawn with weight k to this power; 0 is uniform; terminal is 1 once an episode terminates
+  hindsight: auto # relabel goals, if the task has achieved_goal, desired_goal and compute_reward
   n_steps: auto # of the return; fewer at the end of a batch or an episode
   lr: 1.0e-3
   optimizer: null # in place of Adam, as {_target_: IMPORT_PATH, KEYWORD: VALUE}

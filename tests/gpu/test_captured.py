@@ -39,6 +39,14 @@ def test_a_compiled_and_captured_update_is_the_eager_one(family, real, tmp_path)
     assert_agree(tmp_path, [f"policy={family}"], "update.compile=true", "update.cuda_graph=true")
 
 
+@pytest.mark.parametrize("normalization", ["layer", "batch"])
+def test_the_pair_of_graphs_is_the_eager_pair(normalization, machine, tmp_path):
+    pair = ["algo.actor_interval=3", "algo.updates_per_step=0.1875"]
+    pair.append(f"algo.critic_normalization={normalization}")
+    assert_agree(tmp_path, pair, "update.cuda_graph=true")
+    assert machine is None or machine.replays >= 6
+
+
 def test_a_captured_update_follows_the_schedule_of_the_rate(tmp_path):
     assert_agree(tmp_path, ["algo.lr=0.03", "algo.lr_schedule=linear"], "update.cuda_graph=true")
 

@@ -16,6 +16,7 @@ from own_loops import FEW, Target, own_actor, own_critic, train
 from stand_in.graphs import Graph
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.modules import ValueOperator
 from toy_envs import Clock
 
 import torchrl_wpo
@@ -234,3 +235,29 @@ def test_a_gpu_that_cannot_start_is_passed_over(tmp_path, monkeypatch, capfd):
     run(tmp_path, *OFF, "device=auto")
     assert capfd.readouterr().err.count("The GPU cannot be used") == 1
     assert chosen(tmp_path)["device"] == "cpu"
+
+
+def test_a_run_that_collects_ahead_resumes_as_if_unbroken(tmp_path):
+    task = [*OFF, CLOCK, "+env.kwargs.length=10", "checkpoint.interval=200"]
+    task += ["update.cuda_graph=false", "algo.warmup_frames=0"]
+    run(tmp_path / "whole", *task, "total_frames=400")
+    run(tmp_path / "parts", *task)
+    resume(tmp_path / "parts", "total_frames=400")
+    torch.testing.assert_close(
+        *(actor_weights(tmp_path / name) for name in ("whole", "parts")), atol=0, rtol=0
+    )
+
+
+def test_chunks_draw_the_same_dropout_masks_in_the_backward_pass():
+    env, masks, dropout = Target(device="cuda"), [], torch.nn.Dropout(0.5)
+    dropout.register_forward_hook(lambda *call: masks.append((call[-1] == 0).tolist()))
+    layers = torch.nn.Sequential(torch.nn.Linear(1, 8), dropout, torch.nn.Linear(8, 1))
+    actor = own_actor(env, return_log_prob=True).cuda()
+    loss = torchrl_wpo.NPGLoss(actor, ValueOperator(layers, ["cue"]).cuda())
+    loss.chunk_size = 5
+    batch = env.rollout(1, actor).squeeze(-1).detach()
+    batch["advantage"] = batch["value_target"] = batch["next", "reward"]
+    loss.set_keys(action="push", sample_log_prob=actor.log_prob_keys[0])
+    value, first = loss(batch)["loss_critic"], len(masks)
+    value.backward()
+    assert sorted(masks[first:]) == sorted(masks[first - 2 : first])

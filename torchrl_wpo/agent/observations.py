@@ -156,6 +156,13 @@ class ObservationReader(nn.Module):
                 images.append(_channels_first(value, field))
         return images
 
+    def replaced(self, flat: Tensor, field: ObservationField, value: Tensor) -> Tensor:
+        """``flat``, changed in place to hold that raw value of the field, if it holds the field."""
+        for read, (own, columns) in zip(self.readers, self._columns.items(), strict=True):
+            if own.path == field.path:
+                flat[..., columns] = read(value)
+        return flat
+
     def by_name(self, flat: Tensor, *images: Tensor) -> dict[str, Tensor]:
         """The features of each array, under the user's name for it."""
         values = {field.name: flat[..., columns] for field, columns in self._columns.items()}

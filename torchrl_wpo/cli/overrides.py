@@ -11,7 +11,7 @@ from torchrl_wpo._schema import GROUPS, leaves
 from torchrl_wpo.runs.saved_run import SavedRun
 
 _TEXT_KEYS = (
-    "resume|init_from|run|video|export|hydra.run.dir|hydra.sweep.dir|env.name|eval.env.name|device"
+    "resume|init_from|demonstrations|run|video|export|hydra.run.dir|hydra.sweep.dir|env.name|eval.env.name|device"
     "|logger.name|logger.project|logger.group|logger.entity"
 )
 _TEXT_OVERRIDE = re.compile(rf"(\+*(?:{_TEXT_KEYS}))=([^'\"].*)", re.DOTALL)

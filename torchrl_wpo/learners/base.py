@@ -51,6 +51,7 @@ class Learner:
         critic: a ``TensorDictModule`` on those keys, or a plain module as for ``fit``.
         optimizer: the optimiser's class, or a partial of one.
         replay: for an off-policy learner, any TorchRL replay buffer.
+        demonstrations: for an off-policy learner, an ``.npz`` or a Minari data set's id or folder.
         device: where it learns. The default is that of your own networks, or else any GPU.
         group: the team that it trains, if the environment has several.
         observations: the names of those that the actor reads, as ``env.observations`` has them.
@@ -81,6 +82,8 @@ class Learner:
         settings = plan.settings
         if settings.algo.name not in self.algorithms:
             raise RunError(f"{type(self).__name__} takes the names {', '.join(self.algorithms)}.")
+        if settings.demonstrations and not self.is_off_policy:
+            raise RunError("demonstrations are drawn from a replay: use algo=wpo or algo=sac.")
         self.plan, self.device, self.frames = plan, plan.device, 0
         self.is_whole = True  # whether no batch has been learned from only in part
         self.parts: dict[str, Any] = {}
@@ -101,6 +104,9 @@ class Learner:
         self.parts |= {"loss": self.loss, "update": self.update}
         if plan.env is not None:
             self.transitions.kept = own_parts.keys_read(plan, self.loss)
+        if settings.demonstrations:
+            with current(self.device), torch.inference_mode(False):
+                self._add_demonstrations(settings.demonstrations)
 
     def _algorithm(self, keywords: dict[str, Any]) -> str:
         return self.algorithms[0]
@@ -144,6 +150,9 @@ class Learner:
 
     def _build(self) -> None:
         """Make ``update``, the stepper that holds the loss, and whatever else has a state."""
+        raise NotImplementedError
+
+    def _add_demonstrations(self, source: str) -> None:
         raise NotImplementedError
 
     def _read(self, batch: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase, int]:

@@ -9,11 +9,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from torchrl_wpo import _signals
+from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.actions import squash_slope
+from torchrl_wpo.envs.demonstrations import read_demonstrations
 from torchrl_wpo.learners import off_policy_parts as building
 from torchrl_wpo.learners.base import Attribute, Learner, mean_of
 from torchrl_wpo.learners.encoding import Encoding
-from torchrl_wpo.learners.experience import make_experience
+from torchrl_wpo.learners.experience import Experience, OwnExperience, WithDemonstrations
+from torchrl_wpo.learners.hindsight import Hindsight
 from torchrl_wpo.learners.networks import has_encoder, make_encoder
 from torchrl_wpo.learners.own_parts import LossMaker
 from torchrl_wpo.learners.recipes import Task
@@ -74,7 +77,14 @@ class OffPolicyLearner(Learner):
         ):
             self.parts["critic_encoder"] = encoder.to(self.device)
         encodes = bool(self.transitions.views) and (agent.encoder or encoder) is not None
-        self.experience = make_experience(plan, agent, self.transitions)
+        self.hindsight = Hindsight.if_wanted(plan, agent, self.transitions)
+        if self.hindsight is not None:
+            self.components["hindsight"] = self.hindsight
+        self.experience: Any = (
+            OwnExperience(plan, agent, self.transitions)
+            if plan.settings.has("replay")
+            else Experience(plan, agent, self.transitions, self.hindsight)
+        )
         self.replay = self.experience.replay
 
         switches = building.update_switches(plan, make, encodes)
@@ -107,6 +117,28 @@ class OffPolicyLearner(Learner):
         if isinstance(loss, SoftCriticLoss):
             loss.multi_step_rows.marked = True
 
+    def _add_demonstrations(self, source: str) -> None:
+        """A checkpoint holds them, so a resumed run does not read their file."""
+        plan, agent = self.plan, self.agent
+        if plan.settings.has("replay"):
+            raise RunError("With a replay of your own, put the demonstrations into that.")
+        if agent.memory_size or plan.action_repeat > 1 or plan.layout.team.shape:
+            raise RunError("demonstrations need env.action_repeat=1, and one agent with no memory.")
+        steps = None if plan.resumes else read_demonstrations(source, plan.layout.spaces)
+        count = 0 if steps is None else len(steps.done)
+        shown = Experience(plan, agent, self.transitions, self.hindsight, recorded=count)
+        self.experience = WithDemonstrations(self.experience, shown)
+        self.components |= {f"demonstrated_{name}": x for name, x in shown.components.items()}
+        if steps is not None:
+            shown.store(*self.transitions.read_recorded(steps))
+            self._choose_ensemble(steps.terminated)
+            self.publish()
+
+    def _choose_ensemble(self, terminated: Tensor) -> None:
+        """Until an episode terminates no mistake ends one, and the minimum only slows learning."""
+        if self._chooses_ensemble and self.loss.ensemble == "mean" and terminated.any():
+            self.loss.ensemble = "min"
+
     def _learn(self, batch: TensorDictBase, rows: TensorDictBase, steps: int) -> dict[str, Tensor]:
         self._observe(batch, rows, steps)
         recipe = self.recipe
@@ -122,17 +154,10 @@ class OffPolicyLearner(Learner):
     def _observe(self, batch: TensorDictBase, rows: TensorDictBase, steps: int) -> None:
         """Store a batch, and adapt to what it shows of the task."""
         new = valid(batch, rows)
-        self.transitions.observe(new)
         self.experience.store(batch, rows)
         if self.search is not None and self.search.active:
             self.searched_frames += steps * self.plan.action_repeat
-        # Until an episode terminates no mistake ends one, and the minimum's caution only slows it.
-        if (
-            self._chooses_ensemble
-            and self.loss.ensemble == "mean"
-            and new["next", "terminated"].any()
-        ):
-            self.loss.ensemble = "min"
+        self._choose_ensemble(new["next", "terminated"])
         if self._target_entropy is not None:
             # An unbounded element's target holds before its tanh. A large action lies near the
             # tanh's edge, where a fixed target would leave it no room.
@@ -171,7 +196,9 @@ class OffPolicyLearner(Learner):
             if self._range is not None and start in numbers[::between_moves]:
                 passes = min(between_moves, len(numbers)) * recipe.batch_size / len(self.replay)
                 move_range(self.loss, self.update.optimizer, rewards.least_radius, passes)
-            for number, batch in enumerate(self.experience.batches(count), start):
+            for number, batch in enumerate(
+                self.experience.batches(count, recipe.batch_size), start
+            ):
                 if number % interval:
                     self.update.critics(batch)
                     _signals.check()

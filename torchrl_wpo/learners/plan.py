@@ -1,6 +1,7 @@
 """What a learner is built from, and how that follows from an environment's specs."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class Plan:
         env: the environment, if batches come under its own keys and not from our collector.
         is_stale: whether a batch may come from an older policy than the latest.
         load_policy: gives a new agent any weights from which it is to start.
+        task: the environment as its user made it, which has any methods of its own.
+        resumes: whether a checkpoint is about to be loaded.
     """
 
     settings: Settings
@@ -49,6 +52,8 @@ class Plan:
     env: EnvBase | None = None
     is_stale: bool = True
     load_policy: Callable[[Agent], None] | None = None
+    task: Any = None
+    resumes: bool = False
 
     def on_own_keys(self, part: str) -> Any:
         """The user's actor or critic, if it reads a TensorDict and not our features."""
@@ -66,6 +71,7 @@ def plan_for(
     observations: Any = None,
     critic_observations: Any = None,
     preset: str | None = None,
+    demonstrations: Any = None,
     policy: str | Mapping[str, Any] = "auto",
     network: str | Mapping[str, Any] = "auto",
     update: Mapping[str, Any] | None = None,
@@ -81,6 +87,7 @@ def plan_for(
     if isinstance(parts.get("loss"), Mapping):  # its keywords, as in a config
         algo["loss"] = parts.pop("loss")
     values = {"total_frames": total_frames, "update": dict(update or {})}
+    values["demonstrations"] = demonstrations and os.fspath(demonstrations)
     if preset is not None:
         if preset not in _PRESETS:
             raise RunError(f"preset={preset!r} is not valid: use one of {', '.join(_PRESETS)}.")
@@ -107,7 +114,8 @@ def plan_for(
         modules = torch.nn.ModuleList(x for x in networks if isinstance(x, torch.nn.Module))
         held = [weight.device for weight in modules.parameters()]
         device = held[0] if held else "auto" if layout.device.type == "cpu" else layout.device
-    return Plan(settings, layout, find_device(str(device)), env.batch_size.numel(), env=env)
+    copies = env.batch_size.numel()
+    return Plan(settings, layout, find_device(str(device)), copies, env=env, task=env)
 
 
 def _fault(name: str) -> str | None:

@@ -23,6 +23,7 @@ from torchrl_wpo._schema import (
     Schema,
     Share,
     Size,
+    Switch,
     Target,
     too_large,
 )
@@ -163,6 +164,7 @@ class OffPolicyRecipe(Recipe):
     tau: Auto[PositiveShare | None]
     actor_interval: PerCopy[Count]
     averaging_steps: Natural
+    hindsight: Switch = False  # as in a run from before there was this key
     weight_decay: NonNegative = 0
     many_actions: Natural
     entropy_per_action: float

@@ -107,6 +107,7 @@ class Settings(WithObjects):
     policy: PolicyConfig
     network: SerializeAsAny[NetworkConfig]
     update: UpdateConfig
+    demonstrations: str | None = None
     stored_as: list[Literal["uncentered_values", "unsquashed_actions", "second_episodes"]] = Field(
         default_factory=list
     )
@@ -157,7 +158,7 @@ class Settings(WithObjects):
             return section[name]
 
         self.algo.choose_for(task, choose)
-        for path, value in leaves(["algo"], values["algo"] | {"loss": {}}):
+        for path, value in leaves(["algo"], values["algo"] | {"loss": {}, "hindsight": {}}):
             if "auto" in (value if isinstance(value, list) else [value]) and len(path) == 2:
                 raise RunError(f"{'.'.join(path)}=auto is not valid: it should be a number.")
         checked = parse(Settings, values)

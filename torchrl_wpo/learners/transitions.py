@@ -9,12 +9,13 @@ from torch import Tensor
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.data import finite
+from torchrl_wpo.envs.demonstrations import Steps
 from torchrl_wpo.geometry.shapes import align, where_rows
 from torchrl_wpo.learners.explorer import CHOICE, DRAWN, SEARCHED
 from torchrl_wpo.learners.plan import Plan
 
 VALID, STEPS = ("collector", "mask"), "steps_to_next_obs"
-_EPISODE = ("collector", "traj_ids")
+EPISODE = ("collector", "traj_ids")
 
 
 class Transitions:
@@ -75,8 +76,11 @@ class Transitions:
             for name, x in zip(names, self._layout.outcomes(after), strict=True)
         }
 
-    def _observations(self, side: TensorDictBase) -> dict[str, Tensor]:
-        arrays = [side.get(key) for key in self._keys]
+    def arrays(self, side: TensorDictBase) -> list[Tensor]:
+        """The raw observation in a batch, or in its ``"next"``."""
+        return [side.get(key) for key in self._keys]
+
+    def _observations(self, arrays: list[Tensor]) -> dict[str, Tensor]:
         return {key: x for view in self.views for key, x in view.read(arrays).items()}
 
     def _choice(self, batch: TensorDictBase) -> Tensor:
@@ -94,7 +98,7 @@ class Transitions:
 
     def read(self, batch: TensorDictBase) -> TensorDictBase:
         """The rows of a batch or of the user's replay. They are not yet standardised."""
-        values: dict[str, Any] = self._observations(batch)
+        values: dict[str, Any] = self._observations(self.arrays(batch))
         outcome = self._outcome(batch)
         outcome["reward"] = outcome["reward"].float()
         if self._has_actor:
@@ -104,9 +108,29 @@ class Transitions:
                     values[key] = batch.get(self._prefix + key)
         if STEPS in batch:
             values[STEPS] = batch.get(STEPS)
-        values["next"] = self._observations(batch.get("next")) | outcome
+        values["next"] = self._observations(self.arrays(batch.get("next"))) | outcome
         rows = TensorDict(values, batch.shape, self._plan.device)
         return batch.select(*self.kept, strict=False).update(rows) if self.kept else rows
+
+    def read_recorded(self, steps: Steps) -> tuple[TensorDictBase, TensorDictBase]:
+        """Demonstrations as one environment's batch, with only its outcome, and as its rows."""
+        names, layout = ("reward", "done", "terminated"), self._layout
+        after = {name: getattr(steps, name)[:, None] for name in names}
+        rows = TensorDict({"next": after}, len(steps.done), self._plan.device)
+        for side, arrays in ((rows, steps.before), (rows.get("next"), steps.after)):
+            arrays = [array.to(rows.device) for array in arrays]
+            side.update(
+                {key: x for key, x in zip(self._keys, arrays, strict=True) if key in self.kept}
+            )
+            side.update(self._observations(arrays))
+        actions = [array.to(rows.device) for array in steps.actions]
+        rows.update(
+            {key: x for key, x in zip(layout.action_keys, actions, strict=True) if key in self.kept}
+        )
+        if self._has_actor:
+            rows.set(self._agent.action_key, self._agent.actions.read(*actions))
+        batch = {"next": dict(zip(self._keys, steps.after, strict=True))}
+        return TensorDict(batch, rows.shape, rows.device)[None], rows[None]
 
     def read_collected(self, batch: TensorDictBase, frames: int) -> TensorDictBase:
         """The checked rows of a tidy batch. A row is done if the next does not follow from it."""
@@ -115,7 +139,7 @@ class Transitions:
             finite.check_rows(rows, by_name, frames, self._plan.action_repeat)
         if self._plan.env is not None:  # several workers' steps may lie end to end
             pairs = [(batch["next", key], batch.get(key)) for key in self._keys]
-            pairs += [(batch.get(key),) * 2 for key in (_EPISODE, VALID) if key in batch]
+            pairs += [(batch.get(key),) * 2 for key in (EPISODE, VALID) if key in batch]
             done = rows["next", "done"].clone()
             for after, before in pairs:
                 jumps = (after[:, :-1] != before[:, 1:]).unsqueeze(-1).flatten(2).any(-1)

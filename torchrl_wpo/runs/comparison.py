@@ -27,7 +27,7 @@ def _settings(cfg: Config) -> dict[str, str]:
     values = cfg.model_dump(include=_LEARNING_KEYS, exclude_unset=True)
     values["env"] = cfg.env.model_dump(exclude={"name", "factory", "from_python", "info"})
     values["eval"] = cfg.eval.model_dump(include={"max_steps", "env"})
-    values["experiment"] = cfg.experiment
+    values |= {"experiment": cfg.experiment, "demonstrations": cfg.demonstrations}
     # Each seed may start from a run of its own.
     values |= {"stop": cfg.stop.model_dump(), "init_from": cfg.init_from is not None}
     return {".".join(path): str(value) for path, value in leaves([], values)}

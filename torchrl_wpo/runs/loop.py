@@ -116,7 +116,9 @@ class Loop:
         """Collect while a GPU runs off-policy updates. An error waits until those can be saved."""
         learner, ahead = self._learner, Future[TensorDictBase]()
         overlaps = learner.is_off_policy and learner.acting.device != learner.device
-        if overlaps and learner.frames < self._cfg.total_frames:
+        each = self._cfg.checkpoint.interval  # no checkpoint would hold that batch
+        saves = learner.frames // each > self._progress.frames // each
+        if overlaps and not saves and learner.frames < self._cfg.total_frames:
             try:
                 ahead.set_result(self._next_batch())
             except (Exception, _signals.Interrupted) as error:

@@ -118,10 +118,10 @@ class Run:
         if has_own_batch(envs.first):  # a longer limit is seldom met
             steps = limit if (limit := envs.own_task.time_limit or 0) <= STEPS_WITH_NO_LIMIT else 0
         copies, is_stale = collection.count_envs(cfg, envs), cfg.collector.name == "async"
-        plan = Plan(cfg, envs.layout, device, copies, cfg.env.action_repeat, steps)
+        plan = Plan(cfg, envs.layout, device, copies, cfg.env.action_repeat, steps, task=envs.first)
         plan = replace(plan, is_stale=is_stale, load_policy=start.load_policy if start else None)
         seed_everything(cfg.seed)
-        self.learner = learner = learner_of(cfg)(plan)
+        self.learner = learner = learner_of(cfg)(replace(plan, resumes=self.resumes))
         cfg.resolve_intervals(copies)
         if start:
             start.load_critic(learner)

@@ -127,6 +127,7 @@ def _state_as_inputs(module: fx.GraphModule) -> list[Tensor]:
         if memory not in found:
             with graph.inserting_before(first):
                 found[memory] = graph.placeholder(f"state_{len(found)}"), tensor.detach()
+            found[memory][0].meta = node.meta
         node.replace_all_uses_with(found[memory][0])
         graph.erase_node(node)
     return [tensor for _, tensor in found.values()]

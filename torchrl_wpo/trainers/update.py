@@ -24,7 +24,7 @@ from torchrl_wpo.trainers.optimizers import GrowingOptimizer, plain_adam_step, t
 from torchrl_wpo.trainers.tracing import PlainAttributes, Traced
 
 _log = logging.getLogger(__name__)
-# Compiling takes about a minute, which this many updates win back. A captured update on a
+# Compiling takes up to a minute, which this many updates win back. A captured update on a
 # GPU takes so little time that compiling saves about a tenth as much of it.
 _UPDATES_WORTH_COMPILING = {"cpu": 10_000, "cuda": 100_000}
 _MOST_CHANGES = 3  # of the loss's settings, after each of which the update is compiled again
@@ -196,7 +196,8 @@ class UpdateStepper(OptimizationStepper):
 
     def _move(self, whole: bool, step: Callable[[], Any]) -> None:
         if self._max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm)
+            foreach = False if self.compiles else None  # the compiler fuses the plain operators
+            torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm, foreach=foreach)
         step()
         with nullcontext() if whole else target_actor_waiting(self.loss):
             for action in self._after_step:

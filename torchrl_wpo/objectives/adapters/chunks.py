@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -54,17 +54,19 @@ def map_chunks(
     rows = cut(batch, size, network)
     if len(rows) == 1:
         return [function(batch)]
-    return [checkpointed(partial(function, batch[part])) for part in rows]
+    return [checkpointed(partial(function, batch[part]), batch) for part in rows]
 
 
-def checkpointed(function: Callable[[], T]) -> T:
+def checkpointed(function: Callable[[], T], batch: TensorDictBase) -> T:
     """Return ``function()``, which keeps no activations, and runs again in the backward pass."""
 
-    def run() -> T:
+    def run(*_: Any) -> T:
         with set_recurrent_mode(True):  # the loss that set this mode may have returned by then
             return function()
 
     if not torch.is_grad_enabled():
         return run()
+    # It draws the same random numbers again only on the devices of its arguments.
+    devices = {x.device for x in batch.values(True, True)}
     with set_checkpoint_early_stop(False):  # it stops by an exception, which TensorDict intercepts
-        return checkpoint(run, use_reentrant=False)
+        return checkpoint(run, *(torch.empty(0, device=x) for x in devices), use_reentrant=False)

@@ -129,7 +129,9 @@ class DeterministicActor(Actor):
             with self.active():  # the backward pass may come after the loss has returned
                 return self._replay(index)
 
-        outputs = [chunks.checkpointed(partial(run, index)) for index in range(len(self._rows))]
+        outputs = [
+            chunks.checkpointed(partial(run, index), self.batch) for index in range(len(self._rows))
+        ]
         return self._read(self.reader.join(self.batch, outputs))
 
     def params_by_chunk(self, shape: torch.Size) -> list[tuple[slice, Callable[[], Tensors]]]:
