@@ -34,6 +34,7 @@ nav:
       - networks.md
       - policies.md
       - discrete.md
+      - goals.md
       - agents.md
       - mdps.md
       - gpus.md

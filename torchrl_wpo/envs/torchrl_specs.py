@@ -187,7 +187,8 @@ def mask_path(env: EnvBase) -> Path | None:
     masks = (
         transform for transform in transforms_in(env) if isinstance(transform, envs.ActionMask)
     )
-    path, base = next((as_path(mask.in_keys[1]) for mask in masks), None), innermost(env)
+    path: Path | None = next((as_path(mask.in_keys[1]) for mask in masks), None)
+    base = innermost(env)
     if path is None and isinstance(base, envs.SerialEnv | envs.ParallelEnv):
         specs = base.observation_spec.items(True, True)
         if any(x.dtype == torch.bool and as_path(key)[-1] != MASK for key, x in specs):

@@ -37,6 +37,7 @@ class OffPolicyLearner(Learner):
 
     Attributes:
         replay: the buffer.
+        hindsight: what relabels goals, or ``None``.
 
     Examples:
         >>> from torchrl.collectors import Collector

@@ -1,5 +1,6 @@
 """From a collector's batch to the rows that a loss reads."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -147,8 +148,8 @@ class Transitions:
             rows["next", "done"] = done
         return rows
 
-    def _kept_observations(self, side: TensorDictBase) -> dict[Any, Tensor]:
-        return {key: side.get(key) for key in self._keys if key in self.kept}
+    def _kept_observations(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {key: rows[key] for key in self._keys if key in self.kept}
 
     def are_drawn(self, batch: TensorDictBase) -> bool:
         """Whether the policy drew every action. Only ours leaves a record of that."""
