@@ -48,6 +48,7 @@ eval:
   seed: 1000000 # apart from the run's, so that every run meets the same episodes
   metric: return # it chooses the best checkpoint, and a sweep's job returns it
   direction: auto # maximize or minimize; auto minimises only return_std and optimality_gap
+  video: false # film the first episode of each evaluation
   env: # the task on which a policy is evaluated; null is as in training
     name: null
     factory: null

@@ -1,10 +1,17 @@
 """W&B's own variables, files and sweeps."""
 
+import os
+import signal
+import threading
+
 import pytest
 import wandb
 import yaml
 from commands import TINY, TINY_ON_POLICY, refusal, resume, run
-from wandb_files import as_dict, read_wandb
+from folders import newest, saved
+from wandb_files import as_dict, history, read_wandb
+
+from torchrl_wpo import fit
 
 
 @pytest.fixture(autouse=True)
@@ -96,3 +103,46 @@ def test_the_config_names_a_factory_and_the_policy_is_an_artifact(tmp_path, monk
 def test_a_bad_variable_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "sideways")
     assert "W&B" in refusal(run, tmp_path, *TINY, "logger=wandb")
+
+
+def test_fit_logs_to_a_run_that_is_open_and_leaves_it_open(tmp_path):
+    with wandb.init(dir=tmp_path) as theirs:
+        fit(*TINY, "logger=wandb", folder=tmp_path / "run")
+        assert wandb.run is theirs
+        theirs.log({"after": 1})
+    rows = history(read_wandb(tmp_path))
+    assert [row.get("after", row["frames"]) for row in rows] == [100, 200, 300, 1]
+    assert saved(tmp_path / "run")["progress"]["run_id"] == theirs.id
+
+
+@pytest.mark.parametrize("variables", [{}, {"WANDB_SWEEP_ID": "sweep"}])
+def test_two_seeds_of_one_trial_are_two_runs(variables, tmp_path, monkeypatch):
+    trial = f"trial{len(variables)}"
+    for name, value in (variables | {"WANDB_RUN_ID": trial}).items():
+        monkeypatch.setenv(name, value)
+    ids = []
+    for seed in (0, 1):
+        fit(*TINY, "logger=wandb", total_frames=100, seed=seed, folder=tmp_path / str(seed))
+        (logged,) = {x.run_id for x in runs(tmp_path / str(seed))}
+        assert logged == saved(tmp_path / str(seed))["progress"]["run_id"]
+        ids.append(logged)
+    assert ids[0] == trial != ids[1]
+
+
+def test_a_dead_network_does_not_hold_up_a_requeue(tmp_path, monkeypatch):
+    network_is_back, finish = threading.Event(), wandb.Run.finish
+    monkeypatch.setattr(wandb.Run, "finish", lambda *_: network_is_back.wait())
+    monkeypatch.setattr("torchrl_wpo.runs.loggers._PATIENCE", 0.1)
+    warn = f"callbacks={__name__}.warn"
+    try:
+        with pytest.raises(SystemExit) as stop:
+            run(tmp_path, *TINY, "logger=wandb", warn)
+        assert (stop.value.code, newest(tmp_path)) == (128 + signal.SIGUSR2, 100)
+    finally:
+        network_is_back.set()
+        monkeypatch.undo()
+        finish(wandb.run)
+
+
+def warn(report):
+    os.kill(os.getpid(), signal.SIGUSR2)

@@ -112,6 +112,11 @@ class ActionWriter(nn.Module):
         pairs = zip(self.action.low, self.action.high, strict=True)
         self.stretched = torch.tensor([None in pair for pair in pairs])
 
+    def is_at_a_bound(self, action: Tensor) -> Tensor:
+        """Whether each element of the vector lies in an outer 0.5% of its range, or past it."""
+        share = (self.split(action)[0] - self._least) / (1 - self._least)
+        return (share - 0.5).abs() > 0.495
+
     def random_like(self, action: Tensor) -> Tensor:
         """Random actions of the policy's, one for each row of ``action``.
 

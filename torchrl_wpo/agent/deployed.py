@@ -69,9 +69,7 @@ class Deployed(TensorDictModule):
         observed = [field for field in self._fields if not field.source]
         if action_masks is not None and len(observed) == len(self._fields):
             raise RunError("The policy was trained with no mask beside its observation.")
-        bare = len(observed) == 1 and not isinstance(observation, Mapping | tuple)
-        bare &= all(isinstance(part, str) for part in observed[0].path)
-        values = [observation if bare else field.pick(observation) for field in observed]
+        values = _picked(observation, observed)
         if action_masks is not None:
             values += [gathered({MASK: action_masks}, x) for x in self._fields if x.source]
         arrays = [x if isinstance(x, Tensor) else _as_tensor(x) for x in values]
@@ -81,6 +79,17 @@ class Deployed(TensorDictModule):
         kind = self._spaces.action
         pairs = zip(kind.arrays, (x.numpy(force=True) for x in kind.unpacked(action)), strict=True)
         return kind.nested([array[()] if own.choices else array for own, array in pairs])
+
+    def _rows_of(self, observation: Any, fields: Sequence[ObservationField]) -> tuple[Any, Any]:
+        """The arrays of these fields with one batch dimension, and the batch's own shape."""
+        if self._has_past or any(field.source for field in fields):
+            raise RunError("This needs a policy with no memory, no stack and no mask from info.")
+        arrays = [
+            x if isinstance(x, Tensor) else _as_tensor(x) for x in _picked(observation, fields)
+        ]
+        batch = arrays[0].shape[: max(arrays[0].ndim - len(fields[0].shape), 0)]
+        pairs = zip(arrays, fields, strict=True)
+        return [_checked(x, field, batch).to(self.module.device) for x, field in pairs], batch
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         fields = [x for x in self._fields if not x.source or x.key in tensordict]
@@ -170,6 +179,13 @@ class Deployed(TensorDictModule):
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts a new episode."""
         return super().__getstate__() | {"_held": {}}
+
+
+def _picked(observation: Any, fields: Sequence[ObservationField]) -> list[Any]:
+    """An observation of one array may come bare."""
+    is_bare = len(fields) == 1 and not isinstance(observation, Mapping | tuple)
+    is_bare &= all(isinstance(part, str) for part in fields[0].path)
+    return [observation if is_bare else field.pick(observation) for field in fields]
 
 
 def _unpacked(

@@ -1,19 +1,31 @@
 """A trained policy as a user holds it, and loading one from a run."""
 
 import copy
+from collections.abc import Callable
+from functools import cache, partial, reduce
+from operator import getitem
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.agent.deployed import Deployed
 from torchrl_wpo.cli.command import quiet_libraries
 from torchrl_wpo.envs.statistics import fix_statistics
+from torchrl_wpo.learners.base import Learner
 from torchrl_wpo.record.export import export_policy, signature
 from torchrl_wpo.runs.config import Config, parse_config
-from torchrl_wpo.runs.saved_run import SavedRun, evaluate_agent, load_agent, with_episodes
+from torchrl_wpo.runs.saved_run import (
+    SavedRun,
+    evaluate_agent,
+    load_agent,
+    load_learner,
+    with_episodes,
+)
 from torchrl_wpo.runs.user_objects import UserObjects
 
 
@@ -23,13 +35,54 @@ class Policy(Deployed):
     Use :meth:`predict` in a loop of your own, or give the policy to ``env.rollout``.
     """
 
-    def __init__(self, agent: Agent, cfg: Config, *, trust: bool) -> None:
+    def __init__(
+        self, agent: Agent, cfg: Config, learner: Callable[[], Learner] | None, *, trust: bool
+    ) -> None:
         super().__init__(agent)
-        self._cfg, self._trust = cfg, trust
+        self._cfg, self._trust, self._learner = cfg, trust, learner and cache(learner)
+
+    @torch.no_grad()
+    def distribution(self, observation: Any) -> Any:
+        """The torch distribution of the action, for observations as :meth:`predict` takes them.
+
+        It has one batch dimension, and the policy's own units: a vector lies between −1 and 1, and
+        choices count from 0. A hybrid action has a pair, for its vector and for its choices.
+        """
+        agent, read = self.module, self.module.observations
+        arrays = self._rows_of(observation, read.fields)[0]
+        parts, _ = agent.distributions(agent.unrounded(read(*arrays)), read.images(*arrays))
+        return parts[0] if len(parts) == 1 else tuple(parts)
+
+    @torch.no_grad()
+    def value(self, observation: Any, action: Any = None) -> Any:
+        """The critic's estimate of the discounted return, for one observation or a batch.
+
+        Args:
+            observation: as for :meth:`predict`, with any arrays that only the critic reads.
+            action: for ``wpo`` and ``sac``, the first action, as :meth:`predict` gives it. The
+                default is the likeliest. Their estimate includes the entropy's bonus.
+        """
+        if self._learner is None:
+            raise RunError("The best checkpoint and a copied policy hold no critic: load the last.")
+        if not (learner := self._learner()).has_values:
+            raise RunError(
+                "Values need a critic that has trained, has no memory, and is of our losses."
+            )
+        agent, kind = self.module, self._spaces.action
+        arrays, batch = self._rows_of(observation, self._spaces.fields)
+        taken = agent(*agent.observations.select(arrays))
+        if action is not None:
+            parts = [reduce(getitem, part.path, action) for part in kind.arrays]
+            flat = [torch.as_tensor(np.asarray(x)).reshape(len(taken), -1).double() for x in parts]
+            taken = torch.cat(flat, -1).reshape(taken.shape).to(taken)
+        return learner.values(arrays, taken).reshape(batch).numpy(force=True)[()]
 
     def __getstate__(self) -> dict[str, Any]:
         """What the run was given from Python is left out, since it may be a lambda."""
-        return super().__getstate__() | {"_cfg": parse_config(self._cfg.model_dump())}
+        return super().__getstate__() | {
+            "_cfg": parse_config(self._cfg.model_dump()),
+            "_learner": None,
+        }
 
     def evaluate(
         self, env: Any = None, *, episodes: int | None = None, seed: int | None = None
@@ -71,7 +124,7 @@ class Policy(Deployed):
 
 def load(
     folder: str | PathLike[str],
-    checkpoint: str = "last",
+    checkpoint: str | PathLike[str] = "last",
     *,
     trust: bool = False,
     encoder: Any = None,
@@ -80,8 +133,8 @@ def load(
     """The policy of a run, on the CPU. The run's environment is not made.
 
     Args:
-        folder: the run's folder.
-        checkpoint: ``"last"``, or ``"best"`` for the one with the best evaluation.
+        folder: the run's folder, or the path of a checkpoint in it.
+        checkpoint: ``"last"``, ``"best"`` for the one with the best evaluation, or such a path.
 
     Keyword Args:
         trust: allow the run to execute code, which it needs to if it has its own encoder, actor
@@ -89,8 +142,17 @@ def load(
         encoder: the encoder that the run was trained with. Giving it needs no trust.
         actor: the same for its actor.
     """
-    run = SavedRun(folder)
-    run.require_checkpoint("folder", checkpoint)
+    run, file = SavedRun(folder), Path(checkpoint).expanduser()
+    if run.path.is_file():
+        file = run.path
+        run = SavedRun(file.parents[file.parent.name == "checkpoints"])
+    if file.suffix == ".torchrl" and file.is_file():
+        checkpoint = "best" if file.resolve() == run.checkpoints.best.resolve() else "last"
+        run.checkpoints.only = file
+    run.require_checkpoint("folder", str(checkpoint))
     cfg = run.read_config()
     UserObjects(encoder=encoder, actor=actor).attach(cfg)
-    return Policy(load_agent(run, cfg, checkpoint, trust)[0], cfg, trust=trust)
+    agent, progress = load_agent(run, cfg, str(checkpoint), trust)
+    spaces = agent.observations.spaces
+    learner = partial(load_learner, run, cfg, spaces, progress.frames, trust=trust)
+    return Policy(agent, cfg, learner if checkpoint == "last" else None, trust=trust)

@@ -17,13 +17,15 @@ import torch
 from torchrl_wpo._errors import RunError
 from torchrl_wpo._schema import maker
 from torchrl_wpo._signals import Stopped
-from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.api.policy import Policy
 from torchrl_wpo.cli.command import quiet_libraries
 from torchrl_wpo.cli.composition import compose_run
 from torchrl_wpo.envs.randomness import own_randomness
+from torchrl_wpo.learners.base import Learner
 from torchrl_wpo.runs.config import Config
+from torchrl_wpo.runs.loggers import is_media
 from torchrl_wpo.runs.run import open_run
+from torchrl_wpo.runs.saved_run import load_learner
 from torchrl_wpo.runs.scores import metrics_in
 from torchrl_wpo.runs.user_objects import UserObjects
 
@@ -34,13 +36,16 @@ class Report:
 
     Attributes:
         frames: the environment steps so far.
-        metrics: the row that is about to be logged. The callback may add numbers to it.
-        policy: a copy of the policy as it is now.
+        metrics: the row that is about to be logged. The callback may add numbers to it, and
+            W&B's media, such as a ``wandb.Image``.
+        policy: a copy of the policy as it is now. Its ``value`` reads the critic.
+        learner: what trains it. Its ``loss`` holds the networks.
     """
 
     frames: int
-    metrics: dict[str, float]
+    metrics: dict[str, Any]
     policy: Policy
+    learner: Learner
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,11 @@ def fit(
         if stop.signal_name == "SIGINT":  # so that it also ends a loop that catches errors
             raise KeyboardInterrupt(str(stop)) from None
         raise
-    policy = Policy(copy.deepcopy(run.learner.evaluated).cpu(), run.cfg, trust=True)
+    # The learner itself is let go, since it holds the replay.
+    critic = partial(
+        load_learner, run.folder, run.cfg, run.envs.spaces, run.progress.frames, trust=True
+    )
+    policy = Policy(copy.deepcopy(run.learner.evaluated).cpu(), run.cfg, critic, trust=True)
     named = {x.name: result[x.name] for x in fields(Result) if x.name in result}
     return Result(**named, folder=run.folder.path, policy=policy, metrics=metrics_in(result))
 
@@ -149,11 +158,11 @@ def watcher(given: list[Any], cfg: Config) -> Callable[..., bool] | None:
 
 
 def _call_back(
-    callbacks: list[Any], cfg: Config, frames: int, metrics: dict[str, float], agent: Agent
+    callbacks: list[Any], cfg: Config, frames: int, metrics: dict[str, Any], learner: Learner
 ) -> bool:
     """Run every callback, put what they add into ``metrics``, and say whether one said to stop."""
-    policy = Policy(copy.deepcopy(agent).cpu(), cfg, trust=True)
-    report, stop = Report(frames, dict(metrics), policy), False
+    policy = Policy(copy.deepcopy(learner.evaluated).cpu(), cfg, lambda: learner, trust=True)
+    report, stop = Report(frames, dict(metrics), policy, learner), False
     for callback in callbacks:
         name = getattr(getattr(callback, "func", callback), "__qualname__", type(callback).__name__)
         try:
@@ -167,7 +176,7 @@ def _call_back(
         stop |= answer is True
         for key, value in report.metrics.items():
             try:
-                metrics[str(key)] = float(value)
+                metrics[str(key)] = value if is_media(value) else float(value)
             except (TypeError, ValueError, RuntimeError):
                 raise RunError(
                     f"The callback {name} set the metric {key!r} to {value!r}, which is no number."

@@ -156,7 +156,7 @@ def fail(error: BaseException) -> NoReturn:
 
 def run_command(task: Callable[[DictConfig], Any], config_name: str) -> None:
     """Compose the config from the command line, and call ``task`` on it."""
-    sweep = "-m" in sys.argv or "--multirun" in sys.argv
+    sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(sys.argv))
     sys.argv[1:] = [as_hydra_reads(argument, sweep) for argument in sys.argv[1:]]
     if sweep:
         sys.argv[1:] = open_swept_groups(sys.argv[1:])

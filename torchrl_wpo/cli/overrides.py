@@ -1,5 +1,7 @@
 """Preparing and reading Hydra's overrides."""
 
+import ast
+import json
 import os
 import re
 from typing import Any
@@ -10,6 +12,7 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo._schema import GROUPS, leaves
 from torchrl_wpo.runs.saved_run import SavedRun
 
+_HYDRAS_FLAGS = ("cfg", "package", "info")  # the others that take a value have a hyphen
 _TEXT_KEYS = (
     "resume|init_from|demonstrations|run|video|export|hydra.run.dir|hydra.sweep.dir|env.name|eval.env.name|device"
     "|logger.name|logger.project|logger.group|logger.entity"
@@ -18,6 +21,30 @@ _TEXT_OVERRIDE = re.compile(rf"(\+*(?:{_TEXT_KEYS}))=([^'\"].*)", re.DOTALL)
 # The keys below these are the keywords of the user's own parts, so no config file lists them.
 _OPEN_SECTIONS = r"network\.(?:encoder|actor|critic)|algo\.(?:loss|optimizer|replay)|callbacks"
 _OPEN_KEY = re.compile(rf"\+*((?:{_OPEN_SECTIONS})(?:\.|=\{{).+)", re.DOTALL)
+
+
+def from_an_agent(argument: str) -> list[str]:
+    """The overrides in an argument as W&B's agent writes it: with dashes, nested, or as JSON."""
+    key, sign, text = argument.removeprefix("--").partition("=")
+    is_json = argument.startswith('{"')
+    if not (is_json or (sign and re.fullmatch(r"\+*[\w./]+", key) and key not in _HYDRAS_FLAGS)):
+        return [argument]
+    if not (is_json or text.startswith(("{'", '{"'))):
+        return [f"{key}={text}"]
+    try:
+        read = ast.literal_eval if text.startswith("{'") else json.loads
+        values = json.loads(argument) if is_json else {key: read(text)}
+    except (SyntaxError, ValueError) as error:
+        raise RunError(f"The argument {argument} cannot be read: {error}") from error
+    overrides = []
+    for path, value in leaves([], values):
+        key = path[0] if GROUPS.get(path[0]) == ".".join(path[1:]) else ".".join(path)
+        is_bare = isinstance(value, str) and re.fullmatch(r"\w+", value) and key in GROUPS
+        sign = "++" if ".kwargs." in key and not key.startswith("+") else ""
+        overrides.append(
+            f"{sign}{key}={value if is_bare else json.dumps(value, ensure_ascii=False)}"
+        )
+    return overrides
 
 
 def as_hydra_reads(argument: str, sweep: bool) -> str:

@@ -41,6 +41,35 @@ class Episodes(NamedTuple):
     warn: bool = False
 
 
+class ValueErrors:
+    """A critic's estimate at each episode's start, less the discounted return that followed.
+
+    Where an episode is cut short, its estimate there stands for the rest of the return.
+
+    Args:
+        values: gives the estimates for raw observations and actions.
+        gamma: the discount.
+    """
+
+    def __init__(self, values: Callable[[list[Tensor], Tensor], Tensor], gamma: float) -> None:
+        self._values, self._gamma = values, gamma
+        self._rounds: list[tuple[Tensor, Tensor]] = []
+
+    def start(self, arrays: list[Tensor], action: Tensor, alive: Tensor) -> None:
+        self._errors, self._discount = self._values(arrays, action).double(), 1.0
+        self._rounds.append((self._errors, alive))
+
+    def step(self, reward: Tensor, alive: Tensor) -> None:
+        self._errors -= self._discount * reward.where(alive, 0)
+        self._discount *= self._gamma
+
+    def cut(self, arrays: list[Tensor], action: Tensor, which: Tensor) -> None:
+        self._errors -= self._discount * self._values(arrays, action).where(which, 0)
+
+    def mean(self) -> float:
+        return float(torch.cat([errors[alive] for errors, alive in self._rounds]).mean())
+
+
 @torch.no_grad()
 def play_episodes(
     agent: Agent,
@@ -48,6 +77,7 @@ def play_episodes(
     layout: EnvLayout,
     plan: Episodes,
     on_step: Callable[[], None] = lambda: None,
+    errors: ValueErrors | None = None,
 ) -> dict[str, Tensor]:
     """The return, the length and the other reports of episodes that start alike in every call.
 
@@ -62,7 +92,7 @@ def play_episodes(
             seed = env.seed_next_reset(seed) if is_exact else env.set_seed(seed)
             wanted = torch.arange(count, device=layout.device) < plan.episodes - played
             state = reset_all(env)
-            rounds.append(_play(agent, env, layout, plan, state, wanted, on_step)[wanted])
+            rounds.append(_play(agent, env, layout, plan, state, wanted, on_step, errors)[wanted])
     return dict(zip(layout.reported, torch.cat(rounds).cpu().unbind(-1), strict=True))
 
 
@@ -74,6 +104,7 @@ def _play(
     state: TensorDictBase,
     alive: Tensor,
     on_step: Callable[[], None],
+    errors: ValueErrors | None,
 ) -> Tensor:
     """The reports of one episode in each copy that is ``alive`` at the start."""
     shape = len(alive), len(layout.reported)
@@ -81,7 +112,7 @@ def _play(
     episodes[:, :SUMMED] = 0
     read, stacks, memory = agent.observations, None, None
     with layout.stepping(env) as reports:
-        for _ in itertools.islice(itertools.count(), plan.max_steps):
+        for number in itertools.islice(itertools.count(1), plan.max_steps):
             on_step()
             stacks = pushed(layout.spaces.fields, stacks, layout.observations(state))
             arrays = read.select(stacks)
@@ -90,14 +121,22 @@ def _play(
                 raise NotFinite("An observation of the evaluation")
             read.check(flat[alive])
             distributions, memory = agent.distributions(agent.unrounded(flat), images, memory)
-            layout.write_action(state, agent.likeliest(distributions))
+            layout.write_action(state, action := agent.likeliest(distributions))
+            if errors is not None and number == 1:
+                errors.start(stacks, action, alive)
             if isinstance(env, SerialEnvs):  # its copies can wait once their episodes have ended
                 after = state = env.step(state.set("_step", alive)).get("next")
                 reports.end_step()
             else:
                 step, state = env.step_and_maybe_reset(state)
                 after = step.get("next")
-            reward, done, _ = layout.outcome(after)
+            reward, done, terminated = layout.outcome(after)
+            if errors is not None:
+                errors.step(reward, alive)
+                if (is_cut := alive & (done | (number == plan.max_steps)) & ~terminated).any():
+                    last = pushed(layout.spaces.fields, stacks, layout.observations(after))
+                    last = stacks if layout.loses_last_observation else last
+                    errors.cut(last, agent(*read.select(last)), is_cut)
             latest = reports.take(reward.unsqueeze(1)).squeeze(1)
             latest[:, SUMMED:] = latest.where(~latest.isnan(), episodes)[:, SUMMED:]
             latest[:, :SUMMED] += episodes[:, :SUMMED]

@@ -48,7 +48,7 @@ class SerialEnvs(EnvBase):
     listener: Callable[[int, Sequence[Any]], None] | None = None
 
     def __init__(self, envs: Sequence[Any], spaces: Spaces, repeat: int = 1) -> None:
-        count = len(envs)
+        count = len(envs) or 1  # with no copies, it only describes the spaces
         super().__init__(batch_size=[count])
         self.envs, self.spaces, self._repeat = list(envs), spaces, repeat
         self._adapters = [adapters.make_adapter(env) for env in envs]

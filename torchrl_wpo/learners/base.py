@@ -3,12 +3,12 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
@@ -25,7 +25,7 @@ from torchrl_wpo.learners.networks import neural_agent
 from torchrl_wpo.learners.plan import Plan, current, plan_for
 from torchrl_wpo.learners.recipes import Task
 from torchrl_wpo.learners.settings import Settings
-from torchrl_wpo.learners.transitions import VALID, Transitions
+from torchrl_wpo.learners.transitions import VALID, Transitions, valid
 
 # The share of the first rate that is left, once a share of the run has passed.
 _LR_SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -100,7 +100,7 @@ class Learner:
             raise RunError(
                 f"algo={settings.algo.name} policy={settings.policy.name}: {error}"
             ) from error
-        self.loss = self.update.loss
+        self.loss, self.update.diagnoses = self.update.loss, True
         self.parts |= {"loss": self.loss, "update": self.update}
         if plan.env is not None:
             self.transitions.kept = own_parts.keys_read(plan, self.loss)
@@ -183,6 +183,9 @@ class Learner:
             self.frames += steps * self.plan.action_repeat
             with torch.enable_grad():
                 outputs = self._learn(batch, rows, steps)
+            if outputs and self.agent.actions.bounded and self.agent.action_key in rows:
+                taken = valid(batch, rows.get(self.agent.action_key))
+                outputs["saturation"] = self.agent.actions.is_at_a_bound(taken).float().mean()
             if meanwhile is not None:
                 meanwhile()
             outputs = dict(sorted(outputs.items(), key=lambda item: not item[0].startswith("loss")))
@@ -190,6 +193,31 @@ class Learner:
             self.publish(steps)
             self.is_whole = True
         return {name: float(x) for name, x in outputs.items()} | (lr if outputs else {})
+
+    @property
+    def has_values(self) -> bool:
+        """Whether :meth:`values` can be called."""
+        has_own_keys = self.plan.on_own_keys("actor") or self.plan.on_own_keys("critic")
+        return self.recipe.has_critic and not (self.agent.memory_size or has_own_keys)
+
+    @torch.no_grad()
+    def values(self, arrays: Sequence[Tensor], action: Tensor) -> Tensor:
+        """The critic's estimates, in the rewards' unit, for raw observations and actions.
+
+        Args:
+            arrays: each field of the spaces, with one batch dimension.
+            action: as the agent gives it to the environment. A critic of states ignores it.
+        """
+        agent, arrays = self.agent, [array.to(self.device) for array in arrays]
+        rows = {key: x for view in agent.views for key, x in view.read(arrays).items()}
+        unpacked = agent.actions.action.unpacked(action.to(self.device))
+        rows[agent.action_key] = agent.actions.read(*unpacked)
+        with current(self.device):
+            inputs = TensorDict(agent.inputs(rows), len(action), self.device)
+            return self._values_of(inputs).flatten().to(action.device)
+
+    def _values_of(self, rows: TensorDictBase) -> Tensor:
+        raise NotImplementedError
 
     def _follow_lr(self) -> dict[str, float]:
         """A batch learns at the rate of the frame at which it began."""

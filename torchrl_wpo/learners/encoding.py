@@ -1,11 +1,14 @@
 """Turning rows from replay into the features that an off-policy loss reads."""
 
+from contextlib import nullcontext
+
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from torchrl_wpo.agent.agent import MEMORY, RESTART, Agent
 from torchrl_wpo.modules.encoders import Encoder, random_shift
+from torchrl_wpo.objectives.adapters.deterministic import deterministic_mode
 
 CRITIC_FEATURES = "critic_observation"
 
@@ -67,6 +70,15 @@ class Encoding(nn.Module):
             last = positions + rows.get("steps_to_next_obs").reshape(rows.shape).long() - 1
             after = encoder.step(after, memories.take_along_dim(last.unsqueeze(-1), 1))[0]
         return encoder.features(embedded, memories)[:, self._trained], after
+
+    def as_they_are(self, rows: TensorDictBase) -> TensorDictBase:
+        """The features of single states, with no shift and no memory."""
+        features = []
+        for encoder, keys in zip((self.actor, self.critic), self._keys, strict=False):
+            inputs = [rows.get(key) for key in keys]
+            with nullcontext() if encoder is None else deterministic_mode(encoder):
+                features.append(inputs[0] if encoder is None else encoder.embed(*inputs))
+        return rows.update({"observation": features[0], CRITIC_FEATURES: features[-1]})
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         rows = batch.copy() if self._trained is None else batch[:, self._trained]

@@ -23,6 +23,9 @@ from torchrl_wpo.learners.recipes import Task
 from torchrl_wpo.learners.scales import Rewards, TemperatureSchedule, measure_rewards, shows_no_goal
 from torchrl_wpo.learners.transitions import valid
 from torchrl_wpo.objectives import WPOLoss
+from torchrl_wpo.objectives.actor import Actor
+from torchrl_wpo.objectives.adapters.deterministic import deterministic_mode
+from torchrl_wpo.objectives.critics import Critics
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.objectives.value_range import ScalarRange, move_range
 
@@ -97,6 +100,7 @@ class OffPolicyLearner(Learner):
                 getattr(loss, "joint_batch", False),
             )
             encode = Encoding(agent, encoder, shift, self.experience.trained_steps, joint_batch)
+        self._encode = encode
         self.update = building.make_stepper(plan, loss, encode, switches)
         self.update.writes_priority = plan.settings.has("replay")
 
@@ -208,6 +212,18 @@ class OffPolicyLearner(Learner):
                     entropies += output.select("entropy", strict=False).values()
             if self._temperature and entropies:
                 self._temperature.prevent_collapse(torch.stack(entropies).mean(), count)
+
+    @property
+    def has_values(self) -> bool:
+        has_started = self._range is None or bool(self._range.radius > 0)
+        return super().has_values and isinstance(self.loss, SoftCriticLoss) and has_started
+
+    def _values_of(self, rows: TensorDictBase) -> Tensor:
+        rows = rows if self._encode is None else self._encode.as_they_are(rows)
+        actor = Actor(self.loss, rows.copy())
+        with deterministic_mode(self.loss.actor_network), actor.active():
+            critics = Critics(self.loss, policy := actor.policy(), rows)
+        return critics.value({key: rows.get(key).unsqueeze(0) for key in policy.parts})
 
     def publish(self, steps: int = 0) -> None:
         super().publish(steps)

@@ -20,6 +20,7 @@ from torchrl_wpo.learners.recipes import NaturalRecipe, PPORecipe
 from torchrl_wpo.learners.transitions import VALID, valid
 from torchrl_wpo.modules import Normalizer
 from torchrl_wpo.objectives import NPGLoss
+from torchrl_wpo.objectives.adapters.deterministic import deterministic_mode
 
 _REMEMBERED_BATCHES = 3  # the returns move as the policy learns, and their moments must keep up
 _SPAN = 256  # the steps of each copy over which the sample is renewed
@@ -87,7 +88,13 @@ class OnPolicyLearner(Learner):
         if self.agent.memory_size:
             raw.set("episode", episode_numbers(batch["collector", "traj_ids"]))
         rows = self._estimate(raw).exclude("next")
-        self._follow_returns(rows, valid(batch, rows.get("value_target")).reshape(-1, 1))
+        origin, unit = self._origin_and_unit()
+        value, target = (valid(batch, rows.get(key)) for key in ("state_value", "value_target"))
+        found = {
+            "value": origin + unit * value.mean(),
+            "td_error": unit * (value - target).abs().mean(),
+        }
+        self._follow_returns(rows, target.reshape(-1, 1))
         if self.agent.memory_size:
             rows.update(batch.select(VALID, strict=False))
             rows = windows(rows, self.plan.settings.network.sequence_length)
@@ -101,7 +108,7 @@ class OnPolicyLearner(Learner):
         epochs = range(getattr(self.recipe, "epochs", 1))
         outputs = mean_of(self.update(x) for _ in epochs for x in self._split(rows, batch.numel()))
         self.transitions.observe(new)  # only now, so that the batch was on-policy
-        return outputs
+        return found | outputs
 
     def _split(self, rows: TensorDictBase, collected: int) -> Iterable[TensorDictBase]:
         """One epoch's minibatches. Under PPO, any rows that are left over wait for another."""
@@ -120,6 +127,11 @@ class OnPolicyLearner(Learner):
 
     def _values(self, rows: TensorDictBase) -> Tensor:
         return self._critic(rows.select(*self._critic.in_keys)).get(value_key(self._critic))
+
+    def _values_of(self, rows: TensorDictBase) -> Tensor:
+        origin, unit = self._origin_and_unit()
+        with deterministic_mode(self._critic):
+            return origin + unit * self._values(rows)
 
     @torch.no_grad()
     def _estimate(self, raw: TensorDictBase) -> TensorDictBase:

@@ -28,17 +28,13 @@ FORMAT_VERSION = 7  # migrations.py says what each format changed
 _log = logging.getLogger(__name__)
 
 
-def _new_run_id() -> str:
-    return os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]  # a sweep's agent sets it
-
-
 @dataclass
 class Progress:
     """A run's counters, and its id in W&B."""
 
     frames: int = 0
     seconds: float = 0.0
-    run_id: str = field(default_factory=_new_run_id)
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     def __post_init__(self) -> None:
         self._clock = time.perf_counter()
@@ -119,9 +115,12 @@ class Checkpoints:
 
     def __init__(self, run_dir: Path) -> None:
         self.folder, self.best = run_dir / "checkpoints", run_dir / "best.torchrl"
+        self.only: Path | None = None  # a file to read in place of the folder's newest
 
     def paths(self) -> list[Path]:
         """The one with the most frames first. A user may have kept a copy under any name."""
+        if self.only is not None:
+            return [self.only]
         return sorted(self.folder.glob("checkpoint-*.torchrl"), key=_age, reverse=True)
 
     def save(self, components: Mapping[str, Any], frames: int, keep: int, spaces: Spaces) -> None:

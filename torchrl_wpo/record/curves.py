@@ -12,7 +12,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from torchrl_wpo._files import staged
 
-Curve = Mapping[int, float]
+Curve = Mapping[Any, float]
 Groups = Mapping[str, Sequence[Curve]]
 Statistic = Callable[[np.ndarray], tuple[Any, Any, Any]]
 """From ``[runs, points]``, a line and the two edges of its band."""
@@ -41,19 +41,32 @@ def interquartile_mean(values: np.ndarray) -> tuple[Any, Any, Any]:
     return middle(values), *interval
 
 
-def final_scores(panels: Mapping[str, Groups], metric: str) -> str:
-    """A table of each group's last values: their interquartile mean, and its interval."""
-    rows = [("environment", "arm", "runs", "frames", f"final {metric}", "95% interval")]
+def final_scores(panels: Mapping[str, Groups]) -> list[tuple[Any, ...]]:
+    """A row for each group: its names, its runs, their ends, and their last values' statistic."""
+    rows = []
     for title, groups in panels.items():
         for label, curves in groups.items():
             ends = [max(curve) for curve in curves]
             last = np.array([curve[end] for curve, end in zip(curves, ends, strict=True)])
-            score, low, high = interquartile_mean(last)
-            frames = " to ".join(dict.fromkeys(map(str, (min(ends), max(ends)))))
-            interval = f"{low:.5g} to {high:.5g}" if len(curves) > 1 else "none, from one run"
-            rows.append((title, label, str(len(curves)), frames, f"{score:.5g}", interval))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+            score, *interval = interquartile_mean(last)
+            span = " to ".join(dict.fromkeys(f"{end:.0f}" for end in (min(ends), max(ends))))
+            interval = interval if len(curves) > 1 else [np.nan] * 2
+            rows.append((title, label, len(curves), span, score, *interval))
+    return rows
+
+
+def arms_of(panels: Mapping[str, Groups]) -> list[str]:
+    return list(dict.fromkeys(label for groups in panels.values() for label in groups))
+
+
+def style_of(label: str, order: Sequence[str]) -> dict[str, str]:
+    dashes, colour = divmod(order.index(label), _COLOURS)
+    return {"color": f"C{colour}", "linestyle": _DASHES[dashes % len(_DASHES)]}
+
+
+def as_text(label: str) -> str:
+    """Matplotlib would read what lies between two dollar signs as mathematics."""
+    return textwrap.fill(label.replace("$", r"\$"), _LABEL_WIDTH)
 
 
 def draw_groups(
@@ -70,10 +83,10 @@ def draw_groups(
             frames = frames[:: -1 - len(frames) // _MOST_POINTS][::-1]
         values = [np.interp(frames, list(curve), list(curve.values())) for curve in curves]
         line, *band = statistic(np.array(values)) if frames else ([], [], [])
-        dashes, colour = divmod(list(order or groups).index(label), _COLOURS)
-        label = label.replace("$", r"\$") + (f" ({len(curves)} runs)" if len(curves) > 1 else "")
-        style = {"color": f"C{colour}", "linestyle": _DASHES[dashes % len(_DASHES)]}
-        axes.plot(frames, line, marker=".", label=textwrap.fill(label, _LABEL_WIDTH), **style)
+        style, runs = style_of(label, order or list(groups)), f" ({len(curves)} runs)"
+        axes.plot(
+            frames, line, marker=".", label=as_text(label + runs * (len(curves) > 1)), **style
+        )
         axes.fill_between(frames, *band, color=style["color"], alpha=0.2, lw=0)
     axes.grid(alpha=0.3)
     if groups:  # below the panel, where it hides no curve
@@ -92,7 +105,6 @@ def save_curves(
     """One panel for each title, of which ``xlabel`` may be a function. A gap has a log scale."""
     columns = min(len(panels), 3)
     rows = -(-len(panels) // columns)
-    order = list(dict.fromkeys(label for groups in panels.values() for label in groups))
     lines = max(
         sum(len(textwrap.wrap(f"{x} (99 runs)", _LABEL_WIDTH)) for x in group)
         for group in panels.values()
@@ -103,7 +115,7 @@ def save_curves(
         unit = xlabel if isinstance(xlabel, str) else xlabel(title)
         axes = figure.add_subplot(rows, columns, index + 1, xlabel=unit, ylabel=ylabel)
         axes.set_title(title, parse_math=False)
-        draw_groups(axes, groups, statistic, order)
+        draw_groups(axes, groups, statistic, arms_of(panels))
         if ylabel.endswith("gap"):
             axes.set_yscale("symlog", linthresh=1e-12)
     with staged(path) as stage:

@@ -122,6 +122,9 @@ class RunFolder:
             only = "only its best policy" if self.checkpoints.best.exists() else "no checkpoint"
             raise RunError(f"{key}={self.path} has {only}: give the folder of a run.")
 
+    def video(self, frames: int) -> Path:
+        return self.path / "videos" / f"{frames}.mp4"
+
     def read_values(self) -> Any:
         return _read_config(self._config)
 
@@ -141,6 +144,11 @@ class RunFolder:
         rows = csv.reader(_whole_lines(path)) if path.exists() else ()
         return {int(frames): float(value) for frames, value in rows}
 
+    def metric_names(self) -> list[str]:
+        """macOS keeps a file's attributes in a twin, whose name starts with a dot."""
+        paths = sorted(self.scalars.rglob("[!.]*.csv"))
+        return [path.relative_to(self.scalars).as_posix().removesuffix(".csv") for path in paths]
+
     def append_metric(self, name: str, frames: int, value: float) -> None:
         """Add a whole row, or raise ``OSError`` and leave the file as it was."""
         path = self.scalars / f"{name}.csv"
@@ -155,9 +163,7 @@ class RunFolder:
             raise
 
     def drop_metrics_after(self, frames: int) -> None:
-        for path in self.scalars.rglob("*.csv"):
-            if path.name.startswith("._"):  # macOS keeps a file's attributes in such a twin
-                continue
+        for path in (self.scalars / f"{name}.csv" for name in self.metric_names()):
             lines = _whole_lines(path)
             kept = "".join(line for line in lines if int(line.split(",")[0]) <= frames)
             if kept.encode() != path.read_bytes():

@@ -158,6 +158,7 @@ class EvalConfig(Schema):
     share_env: Switch
     metric: Annotated[Name, AfterValidator(lambda name: name.removeprefix("eval/"))]
     direction: Literal["auto", "maximize", "minimize"]
+    video: bool = False
     env: EvalEnvConfig
 
 

@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 
 from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import Agent
-from torchrl_wpo.collectors.evaluation import Episodes, play_episodes
+from torchrl_wpo.collectors.evaluation import Episodes, ValueErrors, play_episodes
 from torchrl_wpo.envs import adapters
 from torchrl_wpo.envs.inference import fitting, fitting_the_actor, time_limit
 from torchrl_wpo.envs.layout import HOST, EnvLayout
@@ -115,9 +115,12 @@ class Evaluator:
         steps = None if self.time_limit else cfg.steps_without_limit
         return Episodes(count, steps, cfg.seed, self._is_second, warn=True)
 
-    def play(self, agent: Agent, **changes: Any) -> dict[str, Tensor]:
+    def play(
+        self, agent: Agent, errors: ValueErrors | None = None, **changes: Any
+    ) -> dict[str, Tensor]:
         """The reports of each episode. ``changes`` are fields of :class:`Episodes`."""
-        return play_episodes(agent, self.env, self.layout, self.episodes()._replace(**changes))
+        plan = self.episodes()._replace(**changes)
+        return play_episodes(agent, self.env, self.layout, plan, errors=errors)
 
     def reseed(self, seed: int) -> None:
         """The copies may train, or share a generator with those that do. None may repeat itself."""

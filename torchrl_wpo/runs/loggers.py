@@ -1,7 +1,9 @@
 """Sending metrics to the run's CSV files, and to TensorBoard or Weights & Biases."""
 
+import itertools
 import logging
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +12,7 @@ from typing import Any
 
 from torchrl.record.loggers import TensorboardLogger, WandbLogger
 
+from torchrl_wpo import _signals
 from torchrl_wpo._errors import RunError, require_extra
 from torchrl_wpo._files import write_whole
 from torchrl_wpo._schema import leaves
@@ -18,6 +21,9 @@ from torchrl_wpo.record.run_folder import RunFolder
 from torchrl_wpo.runs.config import Config, LoggerConfig
 
 _log = logging.getLogger(__name__)
+_PATIENCE = 20  # seconds for W&B to send its last rows, once a signal has come
+_GIF_FRAMES = 100
+_used_ids: set[str] = set()
 
 
 def _wandb_settings() -> Any:
@@ -61,7 +67,24 @@ def check_logger(logger: LoggerConfig) -> None:
         raise RunError("W&B has no login: run `wandb login`, or set WANDB_MODE=offline.")
 
 
-def _open_wandb(cfg: Config, folder: RunFolder, run_id: str) -> Any:
+def _open_wandb(cfg: Config, folder: RunFolder, progress: Progress) -> tuple[Any, bool]:
+    """The W&B run, and whether it is ours to finish. Its id goes into ``progress``."""
+    import wandb
+
+    is_ours = wandb.run is None
+    given = os.environ.get("WANDB_RUN_ID")  # a sweep's agent sets one for its whole trial
+    if given and given not in _used_ids and not progress.frames:
+        progress.run_id = given
+    if is_ours and given and given != progress.run_id:  # in a sweep, W&B would insist on that one
+        wandb.teardown()
+        wandb.setup(wandb.Settings(run_id=progress.run_id))
+    run = wandb.run or _start_wandb(cfg, folder, progress.run_id)
+    progress.run_id = run.id
+    _used_ids.add(run.id)
+    return run, is_ours
+
+
+def _start_wandb(cfg: Config, folder: RunFolder, run_id: str) -> Any:
     import wandb
 
     logger, settings = cfg.logger, _wandb_settings()
@@ -86,9 +109,39 @@ def _open_wandb(cfg: Config, folder: RunFolder, run_id: str) -> Any:
 def send_video(cfg: Config, folder: RunFolder, progress: Progress, path: Path) -> None:
     import wandb
 
-    run = _open_wandb(cfg, folder, progress.run_id)
+    run, is_ours = _open_wandb(cfg, folder, progress)
     run.log({"frames": progress.frames, "eval/video": wandb.Video(str(path), format="mp4")})
-    run.finish()
+    if is_ours:
+        run.finish()
+
+
+def _add_gif(writer: Any, path: Path, frames: int) -> None:
+    """TensorBoard shows a video as a GIF. Its writer's own method needs an old MoviePy."""
+    import imageio
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    reader: Any
+    with imageio.get_reader(path) as reader:
+        stride = -(-reader.count_frames() // _GIF_FRAMES)
+        images = list(itertools.islice(reader.iter_data(), 0, None, stride))
+    gif = imageio.mimwrite("<bytes>", images, "gif", duration=33 * stride, loop=0)
+    value = Summary.Value(tag="eval/video", image=Summary.Image(encoded_image_string=gif))
+    writer.file_writer.add_summary(Summary(value=[value]), frames)
+
+
+def is_media(value: Any) -> bool:
+    return any(kind.__module__.startswith("wandb.") for kind in type(value).__mro__)
+
+
+def _finish(run: Any, exit_code: int) -> None:
+    """With no network it would wait for ever, and a scheduler's warning would go unanswered."""
+    finishing = threading.Thread(target=run.finish, args=(exit_code,), daemon=True)
+    finishing.start()
+    while finishing.is_alive() and not _signals.received():
+        finishing.join(0.1)
+    finishing.join(_PATIENCE)
+    if finishing.is_alive():
+        _log.warning("W&B has not sent all of the run. `wandb sync` can send the rest.")
 
 
 class Loggers:
@@ -107,19 +160,21 @@ class Loggers:
         self._tensorboard: Any = None
         self._wandb: Any = None
         if self._backend == "wandb":  # first, since it may refuse to start
-            self._wandb = _open_wandb(cfg, folder, progress.run_id)
+            self._wandb, self._finishes = _open_wandb(cfg, folder, progress)
             env = cfg.env.model_dump() | {"name": cfg.env.title}
             self.log_config(cfg.model_dump(exclude_unset=True) | {"env": env})
             self._wandb.define_metric("*", step_metric="frames")
         folder.scalars.mkdir(parents=True, exist_ok=True)
         folder.drop_metrics_after(progress.frames)
 
-    def log(self, metrics: dict[str, float], frames: int) -> None:
+    def log(self, metrics: dict[str, Any], frames: int) -> None:
+        """Any of W&B's media are taken out of ``metrics``. Only W&B gets them."""
+        media = {name: metrics.pop(name) for name, x in list(metrics.items()) if is_media(x)}
         was_behind, append = bool(self._waiting), self._folder.append_metric
         self._waiting += [partial(append, name, frames, x) for name, x in metrics.items()]
         if self._backend != "csv" and frames > self._sent:
             self._waiting.append(partial(write_whole, self._mark, str(frames)))
-            self._waiting.append(partial(self._send, dict(metrics), frames))
+            self._waiting.append(partial(self._send, dict(metrics), media, frames))
         try:
             self.flush()
         except OSError as error:
@@ -132,14 +187,21 @@ class Loggers:
             self._waiting[0]()
             self._waiting.popleft()
 
-    def _send(self, metrics: dict[str, float], frames: int) -> None:
+    def _send(self, metrics: dict[str, float], media: dict[str, Any], frames: int) -> None:
+        is_filmed = (video := self._folder.video(frames)).exists()
         if self._wandb is not None:
-            self._wandb.log({"frames": frames, **metrics})  # TorchRL's log_metrics has many axes
+            import wandb
+
+            if is_filmed:
+                media["eval/video"] = wandb.Video(str(video), format="mp4")
+            self._wandb.log({"frames": frames} | metrics | media)  # TorchRL's has many axes
             return
         # A writer that has failed once writes no more, so only one that succeeds is kept.
         logger, self._tensorboard = self._tensorboard, None
         logger = logger or TensorboardLogger("tensorboard", str(self._folder.path))
         logger.log_metrics(metrics, frames)
+        if is_filmed:
+            _add_gif(logger.experiment, video, frames)
         logger.experiment.flush()
         self._tensorboard = logger
 
@@ -161,6 +223,7 @@ class Loggers:
         """``result`` is ``None`` if the run did not finish."""
         if self._wandb is not None:
             self._wandb.summary.update(result or {})
-            self._wandb.finish(exit_code=int(result is None))
+            if self._finishes:
+                _finish(self._wandb, int(result is None))
         elif self._tensorboard is not None:
             self._tensorboard.experiment.close()

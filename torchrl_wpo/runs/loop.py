@@ -211,7 +211,7 @@ class Loop:
             )
             if self._run.watch is not None:
                 with suppress(_signals.Interrupted), _signals.interruptible():
-                    self._ended |= self._run.watch(progress.frames, row, agent)
+                    self._ended |= self._run.watch(progress.frames, row, self._learner)
             if self._ended and can_evaluate and not evaluates:
                 row |= prefixed(scores.evaluate(agent))
         finally:

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import json
+import math
 import os
 import re
 from contextlib import suppress
@@ -19,9 +20,10 @@ _DATE_OR_TIME = re.compile(r"\d{4}-\d\d-\d\d|\d\d-\d\d-\d\d(-\d{6})?")
 class Job:
     """One command, by its composed config ``values``, in the Slurm task that runs it, if any."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, Any], *, in_sweep: bool = False) -> None:
         # A logger's name often holds the time, and each node may have another device.
-        lasting = {key: x for key, x in values.items() if key not in ("logger", "device")}
+        lasting = {key: x for key, x in values.items() if key not in ("logger", "device", "resume")}
+        self._in_sweep = in_sweep
         self._config = hashlib.sha256(repr(lasting).encode()).hexdigest()
         self._task = None
         if number := os.environ.get("SLURM_JOB_ID"):
@@ -30,9 +32,18 @@ class Job:
 
     def mark(self, folder: RunFolder, *, warned: bool = False) -> None:
         """Say in its folder which job a run belongs to, and whether a warning has stopped it."""
-        if self._task or warned or (folder.path / _FILE).exists():
+        if self._task or warned or self._in_sweep or (folder.path / _FILE).exists():
             note = {"config": self._config, "task": self._task, "warned": warned}
             write_whole(folder.path / _FILE, json.dumps(note))
+
+    def result(self, folder: Path) -> dict[str, Any] | None:
+        """What this job of a sweep came to, if an earlier start has finished it."""
+        is_same = self._in_sweep and _read(folder).get("config") == self._config
+        if not (is_same and (path := folder / "result.json").exists()):
+            return None
+        return {
+            key: math.nan if x is None else x for key, x in json.loads(path.read_bytes()).items()
+        }
 
     def earlier_run(self, folder: Path, *, search: bool) -> Path | None:
         """Where this job trained before it was requeued.
@@ -40,7 +51,9 @@ class Job:
         With ``search``, that may be a folder whose name differs only in a date or a time.
         """
         note = _read(folder)
-        if note.get("config") == self._config and (note["warned"] or self._restarted):
+        if note.get("config") == self._config and (
+            note["warned"] or self._restarted or self._in_sweep
+        ):
             return folder
         if search and self._restarted:
             pattern = _DATE_OR_TIME.sub("*", glob.escape(str(folder)))

@@ -43,6 +43,7 @@ from torchrl_wpo.runs.saved_run import SavedRun
 from torchrl_wpo.runs.start import check_info, check_keywords, check_metric_names, summary
 from torchrl_wpo.runs.unused import refuse_unused
 from torchrl_wpo.runs.user_objects import UserObjects, name_of
+from torchrl_wpo.runs.video import record_video
 from torchrl_wpo.runs.warm_start import WarmStart
 
 _log = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ class Run:
     Args:
         cfg: the config.
         folder: the run's folder. If it has a checkpoint, the run goes on from that.
-        watch: is given the frames, each row of metrics before it is logged, and the agent. It may
+        watch: is given the frames, each row of metrics before it is logged, and the learner. It may
             add to the row, and returns whether the run should end.
         job: the command that a scheduler may start again.
         repeated_sizes: sizes such as ``8*envs``, which must come to the saved ones.
@@ -110,6 +111,8 @@ class Run:
                 self._make_learner(device, start)
                 self._restore()
                 check_info(cfg, envs, self.learner.evaluated, self.metrics.given)
+                if cfg.eval.video and envs.evaluator is not None:
+                    record_video(self.learner.evaluated, cfg.evaluated_env, envs.evaluator, None)
             on_failure.pop_all()
 
     def _make_learner(self, device: torch.device, start: WarmStart | None) -> None:
@@ -222,6 +225,8 @@ def open_run(
     new_folder: str | Path,
     given: UserObjects | None = None,
     watcher: Callable[[Config], Callable[..., bool] | None] = lambda cfg: None,
+    *,
+    in_sweep: bool = False,
 ) -> Run:
     """A new run, or the one that ``values["resume"]`` names.
 
@@ -231,10 +236,11 @@ def open_run(
         new_folder: the folder of a new run.
         given: the objects that came from Python.
         watcher: makes the run's ``watch`` from its config.
+        in_sweep: whether it is a job of a sweep, which resumes if the sweep is started again.
     """
     given, resume = given or UserObjects(), values.pop("resume", None)
     folder = SavedRun(new_folder if resume is None else str(resume))
-    job = Job(values)
+    job = Job(values, in_sweep=in_sweep)
     # The objects from Python are not in the config, so a like run elsewhere may be another's.
     search = not given.has_objects()
     if resume is None and (earlier := job.earlier_run(folder.path, search=search)):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import cloudpickle
+import torch
 from torch import Tensor
 
 from torchrl_wpo._errors import RunError
@@ -16,11 +17,17 @@ from torchrl_wpo._torch.contexts import in_float32
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.envs import adapters
 from torchrl_wpo.envs.inference import fitting_the_actor
+from torchrl_wpo.envs.layout import EnvLayout
 from torchrl_wpo.envs.randomness import own_randomness
 from torchrl_wpo.envs.reports import RETURN
+from torchrl_wpo.envs.serial import SerialEnvs
+from torchrl_wpo.envs.spaces import Spaces
+from torchrl_wpo.learners.base import Learner
 from torchrl_wpo.learners.log_linear import learner_of
-from torchrl_wpo.learners.settings import PYTHON
-from torchrl_wpo.migrations import read_spaces, retire_keys, upgrade_pickle
+from torchrl_wpo.learners.plan import Plan
+from torchrl_wpo.learners.recipes import OffPolicyRecipe
+from torchrl_wpo.learners.settings import PARTS, PYTHON, UpdateConfig
+from torchrl_wpo.migrations import UpgradedLearner, read_spaces, retire_keys, upgrade_pickle
 from torchrl_wpo.record.checkpoints import Progress, policy_components
 from torchrl_wpo.record.run_folder import RunFolder
 from torchrl_wpo.runs.config import Config, EvalConfig, EvalEnvConfig, parse_config
@@ -85,6 +92,33 @@ def load_agent(
     read = folder.checkpoints.load if checkpoint == "last" else folder.checkpoints.load_best
     read(policy_components(agent) | {"progress": progress})
     return agent, progress
+
+
+def load_learner(
+    folder: SavedRun, cfg: Config, spaces: Spaces, frames: int, *, trust: bool
+) -> Learner:
+    """The networks at ``frames``, on the CPU, with no environment and an empty replay."""
+    code = {PARTS[part]: cfg.named(part) for part in ("critic", "loss", "optimizer")}
+    for key, value in cfg.algo.loss:  # any other import path
+        if "_target_" in str(value) or (key == "velocity" and "." in str(value)):
+            code[f"algo.loss.{key}"] = value
+    check_trust({key: x for key, x in code.items() if x}, trust, "trust=True to load()")
+    folder.read_modules(cfg, ["critic", "loss", "optimizer"])
+    changes = {"demonstrations": None, "update": UpdateConfig(compile=False, cuda_graph=False)}
+    cfg = cfg.model_copy(update=changes)
+    if isinstance(recipe := cfg.algo, OffPolicyRecipe):
+        sizes = {"hindsight": False, "replay": None, "replay_size": recipe.batch_size}
+        cfg.algo = recipe.model_copy(update=sizes)
+    layout = EnvLayout(SerialEnvs([], spaces), spaces)
+    with own_randomness(0):
+        learner = learner_of(cfg)(Plan(cfg, layout, torch.device("cpu"), 1))
+    names = {"agent", "latest_agent", "ensemble"} & learner.components.keys()
+    networks = {name: learner.components[name] for name in names}
+    progress = Progress()
+    folder.checkpoints.load(networks | {"learner": UpgradedLearner(learner), "progress": progress})
+    if progress.frames != frames:
+        raise RunError(f"{folder.path} has trained on since this policy: load it again.")
+    return learner
 
 
 def with_episodes(cfg: Config, episodes: int | None, seed: int | None) -> Config:

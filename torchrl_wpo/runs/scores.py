@@ -8,12 +8,14 @@ from typing import Any
 
 from torchrl_wpo import _signals
 from torchrl_wpo.agent.agent import Agent
+from torchrl_wpo.collectors.evaluation import ValueErrors
 from torchrl_wpo.collectors.regression import policy_table
 from torchrl_wpo.envs.adapters import has_own_batch
 from torchrl_wpo.envs.reports import RETURN
 from torchrl_wpo.migrations import upgrade_best_notes
 from torchrl_wpo.record.checkpoints import policy_components
 from torchrl_wpo.runs.config import STEPS_WITH_NO_LIMIT, maximizes
+from torchrl_wpo.runs.video import record_video
 
 _log = logging.getLogger(__name__)
 GAP, EVAL = "optimality_gap", "eval/"
@@ -79,10 +81,17 @@ class Scores:
         return {} if mdp is None else {GAP: mdp.gap(policy_table(agent, mdp))}
 
     def evaluate(self, agent: Agent) -> dict[str, float]:
+        run, errors = self._run, None
+        if run.learner.has_values and agent is run.learner.evaluated:
+            errors = ValueErrors(run.learner.values, self._cfg.algo.gamma)
         with _signals.interruptible():
-            self.has_played, episodes = True, self._evaluator.play(agent)
-            self._evaluator.reseed(self._run.training_seed())
-        return self._run.metrics.of_evaluation(episodes) | self.gap(agent)
+            self.has_played, episodes = True, self._evaluator.play(agent, errors)
+            if self._cfg.eval.video and agent is run.learner.evaluated:
+                path = run.folder.video(run.progress.frames)
+                record_video(agent, self._cfg.evaluated_env, self._evaluator, path)
+            self._evaluator.reseed(run.training_seed())
+        found = {} if errors is None else {"value_error": errors.mean()}
+        return run.metrics.of_evaluation(episodes) | self.gap(agent) | found
 
     def conclude(self, evaluation: dict[str, float]) -> None:
         """Act on an evaluation, to which a callback may have added."""

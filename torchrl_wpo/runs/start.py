@@ -34,7 +34,7 @@ def check_keywords(cfg: Config, envs: RunEnvs, agent: Agent) -> None:
 
 
 def check_metric_names(cfg: Config, *, has_table: bool, has_callbacks: bool) -> None:
-    if taken := [key for key in cfg.env.info if key in (*_ALWAYS, GAP)]:
+    if taken := [key for key in cfg.env.info if key in (*_ALWAYS, GAP, "value_error")]:
         raise RunError(f"env.info names {taken[0]!r}, and eval/{taken[0]} is already a metric.")
     known = [*_ALWAYS, *column_names(cfg.env.info), *([GAP] if has_table else [])]
     if cfg.eval.metric not in known and not (has_callbacks and cfg.eval.episodes):
@@ -71,7 +71,7 @@ def _missing(evaluator: Evaluator, agent: Agent, names: list[str]) -> list[str]:
     """It plays one step, then one episode and then a whole evaluation, for as long as any is."""
     for changes in ({"episodes": 1, "max_steps": 1}, {"episodes": 1}, {}):
         if names:
-            episodes = evaluator.play(agent, warn=False, **changes)
+            episodes = evaluator.play(agent, None, warn=False, **changes)
             names = [name for name in names if not has_given(episodes[name])]
     return names
 

@@ -116,6 +116,7 @@ _RULES = [
     _Rule(
         {
             "stop.eval_return": (None,),
+            "eval.video": (False,),
             "eval.share_env": ("auto", False),
             "eval.interval": ("auto", None),
             **{f"eval.env.{key}": (None,) for key in ("name", "factory", "wrappers")},

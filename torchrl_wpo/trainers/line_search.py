@@ -19,6 +19,7 @@ from torchrl_wpo._torch.contexts import exclusive, without_autocast
 from torchrl_wpo.geometry.shapes import dot
 from torchrl_wpo.objectives import NPGLoss, WPOLoss
 from torchrl_wpo.objectives.adapters.chunks import is_one_sequence
+from torchrl_wpo.trainers.diagnostics import gradient_norms, norm_of, watching_critics
 from torchrl_wpo.trainers.optimizers import GrowingOptimizer, target_actor_waiting
 
 # By this size a step is policy iteration, and a larger one would only overflow.
@@ -62,6 +63,9 @@ class LineSearchStepper(OptimizationStepper):
             once, and the step is still the whole batch's. Use it in place of accumulating
             gradients, since natural steps do not average.
     """
+
+    diagnoses = False
+    """As for :class:`UpdateStepper`. The actor's norm is that of its natural gradient."""
 
     def __init__(
         self,
@@ -152,7 +156,9 @@ class LineSearchStepper(OptimizationStepper):
         if not self._has_broadcast and ranks.count() > 1:
             ranks.broadcast_from_first([*self._inner.parameters(), *self._inner.buffers()])
             self._has_broadcast = True
-        out = (self._inner if self._bypasses else self.loss)(batch)
+        found: dict[str, Tensor] = {}
+        with watching_critics(self._inner, found) if self.diagnoses else nullcontext():
+            out = (self._inner if self._bypasses else self.loss)(batch)
         weights, step = self._actor_step(out[self._actor_key])
         losses = {key: x.mean() for key, x in out.items() if key.startswith("loss")}
         rest = {key: x for key, x in losses.items() if key not in _ACTORS_LOSSES}
@@ -160,6 +166,9 @@ class LineSearchStepper(OptimizationStepper):
             [x for key, x in rest.items() if key not in _OTHER_LOSSES]
         )
         trains_others = bool(rest) and self._backward(sum(rest.values()), batch)
+        if self.diagnoses:
+            found |= gradient_norms(self._inner) if trains_others else {}
+            found |= {"actor_grad_norm": norm_of(step) / self.step_size} if weights else {}
 
         fraction, kl = self._move_actor(batch, weights, step) if weights else (0.0, None)
         if isinstance(self._inner, NPGLoss):
@@ -179,7 +188,7 @@ class LineSearchStepper(OptimizationStepper):
             with nullcontext() if weights else target_actor_waiting(self._inner):
                 self.target_updater.step()
         rejected = 1.0 if weights and not fraction else 0.0
-        out = out.exclude("composite_entropy").detach()
+        out = out.exclude("composite_entropy").detach().update(found)
         return out.update({"step_size": fraction * self.step_size, "rejected": rejected})
 
     def _auxiliary_gradients(self, terms: list[Tensor]) -> dict[Tensor, Tensor]:

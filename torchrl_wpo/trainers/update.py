@@ -20,6 +20,7 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.objectives import WPOLoss
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.trainers.capture import Captured, WaitsForTheGpu
+from torchrl_wpo.trainers.diagnostics import gradient_norms, watching_critics
 from torchrl_wpo.trainers.optimizers import GrowingOptimizer, plain_adam_step, target_actor_waiting
 from torchrl_wpo.trainers.tracing import PlainAttributes, Traced
 
@@ -78,6 +79,8 @@ class UpdateStepper(OptimizationStepper):
 
     announce: Callable[[str], Any] | None = None
     """If it is set, it is given a sentence for the user just before compiling starts."""
+    diagnoses = False
+    """Whether a whole update also returns its gradients' norms, and with our losses Q's figures."""
     writes_priority = True
 
     def __init__(
@@ -172,8 +175,10 @@ class UpdateStepper(OptimizationStepper):
         loss, rows = self.loss, batch.copy()
         critics_alone = self._has_critic_loss and not whole
         is_recorded = isinstance(loss, PPOLoss) and (self.compiles or self.captures)
+        diagnoses, found = self.diagnoses and whole, dict[str, torch.Tensor]()
         with (
             self._autocast(),
+            watching_critics(loss, found) if diagnoses else nullcontext(),
             _private.with_unchecked_entropy(loss) if is_recorded else nullcontext(),
         ):
             out = TensorDict(loss_qvalue=loss.critic_loss(rows)) if critics_alone else loss(rows)
@@ -190,6 +195,8 @@ class UpdateStepper(OptimizationStepper):
                 weight.grad = weight.grad if id(weight) in critics else None
         out = out.exclude("composite_entropy").detach()
         out.batch_size = ()  # a loss with no reduction gives that of its rows
+        if diagnoses:  # the loss's own outputs keep their names
+            out = TensorDict(found | gradient_norms(loss), device=out.device).update(out)
         if self.writes_priority and self._priority_key and self._priority_key in rows:
             out.set(_PRIORITY, rows.get(self._priority_key).detach())
         return out
