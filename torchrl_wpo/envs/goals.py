@@ -49,11 +49,20 @@ class GoalRules:
         self._takes_tensors = isinstance(task, EnvBase) and not isinstance(task, GymWrapper)
         self._best = torch.full((2,), -torch.inf)  # of the steps that went on, and that ended
 
+    def _given(self, *goals: Tensor) -> list[Any]:
+        return [x if self._takes_tensors else x.numpy(force=True) for x in goals]
+
+    def _paid(self, achieved: Tensor, desired: Tensor) -> Tensor:
+        reward = self._reward(*self._given(achieved, desired), np.full(len(achieved), {}))
+        return torch.as_tensor(reward).flatten().to(achieved.device, torch.float32)
+
+    def is_met(self, achieved: Tensor, desired: Tensor) -> Tensor:
+        """Whether each row pays what the very goal would."""
+        return self._paid(achieved, desired).isclose(self._paid(desired, desired), atol=1e-4)
+
     def outcome(self, achieved: Tensor, desired: Tensor) -> tuple[Tensor, Tensor]:
         """The reward of each row, and whether its goal ends the episode."""
-        goals = [x if self._takes_tensors else x.numpy(force=True) for x in (achieved, desired)]
-        reward = torch.as_tensor(self._reward(*goals, np.full(len(achieved), {}))).flatten()
-        reward = reward.to(achieved.device, torch.float32)
+        reward, goals = self._paid(achieved, desired), self._given(achieved, desired)
         if self._terminated is None:
             return reward, self._is_above_all(reward)
         # Gymnasium-Robotics's mazes take one row at a time here.

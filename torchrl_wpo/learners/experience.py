@@ -87,7 +87,7 @@ class Experience:
         rows, recipe, hindsight = rows.copy(), self._recipe, self._hindsight
         is_real = batch.get(VALID, torch.ones(rows.shape, dtype=torch.bool, device=rows.device))
         if hindsight is not None:
-            hindsight.mark(rows, self._transitions.arrays(batch.get("next")), is_real)
+            hindsight.mark(rows, batch, is_real)
         self._observe(valid(batch, rows))
         if self._images is not None:
             self._images.pack(rows)
@@ -109,16 +109,15 @@ class Experience:
             rows = hindsight.with_goals(rows, rows[ACHIEVED][which], which)
         self._transitions.observe(rows)
 
-    def _relabelled(self, rows: TensorDictBase, index: Tensor) -> TensorDictBase:
+    def _sample(self, count: int) -> TensorDictBase:
         if self._hindsight is None:
-            return rows
-        return self._hindsight.relabel(rows, index, self.replay.storage[:], self._links)
+            return self.replay.sample(count)
+        return self._hindsight.sample(count, self.replay, self._links)
 
     def outcomes(self) -> TensorDictBase:
         """The steps, the reward, the termination and the action of rows from all over it."""
         if self._hindsight is not None and self._hindsight.is_on:
-            drawn, info = self.replay.sample(2**11, return_info=True)
-            rows = self._relabelled(drawn, info["index"]).select(*_OUTCOMES)
+            rows = self._sample(2**11).select(*_OUTCOMES)
         else:
             rows = self.replay.columns(2**16, *_OUTCOMES)
         if self._follows_ends:  # an early fall soon says little
@@ -128,8 +127,7 @@ class Experience:
     def batches(self, count: int, size: int) -> Iterable[TensorDictBase]:
         """Standardised rows, or sequences of them, for ``count`` updates."""
         if self._sequences is None:
-            rows, info = self.replay.sample(count * size, return_info=True)
-            rows = self._relabelled(rows, info["index"])
+            rows = self._sample(count * size)
         else:
             trained = self._sequences.trained
             each = math.ceil(size / (trained.stop - trained.start))

@@ -15,8 +15,9 @@ from torchrl_wpo.learners.transitions import STEPS, Transitions
 
 _log = logging.getLogger(__name__)
 _SHARE = 0.8  # four other goals for each real one
-ACHIEVED, FAILED = "reached_goal", "failed"
-"""The columns of the goal that a row's first step reached, and of whether it ended otherwise."""
+_CANDIDATES, _IDLE_SHARE = 4, 0.25
+HELD, ACHIEVED, FAILED = "held_goal", "reached_goal", "failed"
+"""The columns of the goal before and after a row's first step, and of an end for another cause."""
 
 
 class Hindsight:
@@ -47,13 +48,14 @@ class Hindsight:
             _go_without(asked, reason)
         return None
 
-    def mark(self, rows: TensorDictBase, arrays: list[Tensor], is_real: Tensor) -> None:
-        """Check rows of one step and give them their columns, from their next raw observations."""
-        achieved, desired = (arrays[index] for index in self._fields)
+    def mark(self, rows: TensorDictBase, batch: TensorDictBase, is_real: Tensor) -> None:
+        """Check rows of one step and give them their columns, from their collector's batch."""
+        before, after = map(self._transitions.arrays, (batch, batch.get("next")))
+        held, achieved, desired = before[self._fields[0]], *(after[x] for x in self._fields)
         if self._desired.stack > 1:
-            achieved, desired = achieved[:, :, -1], desired[:, :, -1]
+            held, achieved, desired = (x[:, :, -1] for x in (held, achieved, desired))
         paid, ended = (rows["next", key][is_real][:, 0] for key in ("reward", "terminated"))
-        rows.update({ACHIEVED: achieved, FAILED: torch.zeros_like(is_real)})
+        rows.update({HELD: held, ACHIEVED: achieved, FAILED: torch.zeros_like(is_real)})
         try:
             if self.is_on:
                 goals = achieved[is_real], desired[is_real]
@@ -77,12 +79,28 @@ class Hindsight:
         """The positions, among that many rows, of those to relabel."""
         return (torch.rand(count, device=device) < _SHARE * self.is_on).nonzero()[:, 0]
 
-    def relabel(self, rows: TensorDictBase, index: Tensor, stored: Any, links: Any) -> Any:
-        """Fresh n-step ``rows`` from that ``index`` of ``stored``, most of them with a new goal."""
-        if not len(which := self.chosen(len(rows), index.device)):
-            return rows
-        index, offsets = index[which], torch.arange(self._recipe.n_steps, device=index.device)
+    def _draw_goals(self, count: int, replay: Any, links: Any) -> tuple[Tensor, Tensor]:
+        """The indices of rows, and for each a goal that its episode went on to reach.
+
+        Until a robot touches its object, every such goal is met before the step, which teaches
+        nothing. Those rows are held to a share of the draw (as in Manela and Biess, 2021).
+        """
+        stored = replay.storage[:]
+        index = replay.sampler.sample(replay.storage, _CANDIDATES * count)[0]
         goals = stored[ACHIEVED][links.draw_later(index)]
+        is_idle = self._rules.is_met(stored[HELD][index], goals)
+        odds = (1 + (~is_idle).sum()) / (1 + is_idle.sum()) * _IDLE_SHARE / (1 - _IDLE_SHARE)
+        kept = torch.where(is_idle, odds.clamp_max(1), 1).multinomial(count, replacement=True)
+        return index[kept], goals[kept]
+
+    def sample(self, count: int, replay: Any, links: Any) -> TensorDictBase:
+        """That many n-step rows, most of them with a new goal."""
+        index, stored = replay.sampler.sample(replay.storage, count)[0], replay.storage[:]
+        if not len(which := self.chosen(count, index.device)):
+            return stored[index]
+        index[which], goals = self._draw_goals(len(which), replay, links)
+        rows, index = stored[index], index[which]
+        offsets = torch.arange(self._recipe.n_steps, device=index.device)
         # The steps of a return are neighbours in the buffer.
         inside = offsets < rows[STEPS][which, None]
         row, offset = inside.nonzero().unbind(-1)

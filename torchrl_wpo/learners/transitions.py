@@ -114,7 +114,7 @@ class Transitions:
         return batch.select(*self.kept, strict=False).update(rows) if self.kept else rows
 
     def read_recorded(self, steps: Steps) -> tuple[TensorDictBase, TensorDictBase]:
-        """Demonstrations as one environment's batch, with only its outcome, and as its rows."""
+        """Demonstrations as one environment's batch, with only its observations, and as rows."""
         names, layout = ("reward", "done", "terminated"), self._layout
         after = {name: getattr(steps, name)[:, None] for name in names}
         rows = TensorDict({"next": after}, len(steps.done), self._plan.device)
@@ -130,7 +130,8 @@ class Transitions:
         )
         if self._has_actor:
             rows.set(self._agent.action_key, self._agent.actions.read(*actions))
-        batch = {"next": dict(zip(self._keys, steps.after, strict=True))}
+        batch: dict[Any, Any] = dict(zip(self._keys, steps.before, strict=True))
+        batch["next"] = dict(zip(self._keys, steps.after, strict=True))
         return TensorDict(batch, rows.shape, rows.device)[None], rows[None]
 
     def read_collected(self, batch: TensorDictBase, frames: int) -> TensorDictBase:
