@@ -5,7 +5,10 @@ defaults:
 
 algo:
   name: ppo
-  actor_hidden: [64, 64]
+  gae_lambda: auto
+  actor_hidden: [auto, auto]
+  critic_hidden: [auto, auto]
+  critic_normalization: auto # layer, with ReLU; or none, with tanh
   lr: auto
   epochs: auto
   batch_size: auto

@@ -5,12 +5,13 @@ defaults:
 
 algo:
   name: trpo
-  epochs: auto # the passes over each batch: 1, or 4 on minibatches from 16 continuous actions
+  epochs: auto # the passes over each batch: 4, but 1 for trpo below 16 continuous actions
   # Each auto below follows the epochs.
   gae_lambda: auto
   lr: auto
   actor_hidden: [auto, auto]
   critic_hidden: [auto, auto]
+  critic_normalization: auto # layer, with ReLU; or none, with tanh
   batch_size: auto # the most new rows in each natural step; null is the whole batch
   critic_steps: auto # of Adam, beside each natural step
   critic_batch_size: 4096 # the most rows in each of them but the first; null is the whole batch
@@ -22,6 +23,7 @@ algo:
     shrink: 0.8 # each size that is tried, over the one before
     trials: 10 # if all fail, the actor stays as it was
   loss: # add any other keyword of NPGLoss, or the _target_ of a subclass
+    fisher: auto # exact or kfac; auto is kfac for npg below 16 continuous actions
     regression: auto # npg fits the advantage on the actions' scores; auto does so on minibatches
     max_kl: auto # 0.01 for each entry of the action, up to 0.025, shared by a batch's steps
     fisher_fraction: auto

@@ -1,5 +1,7 @@
 """Products and solves with Fisher matrices, and the size of a step under one."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,23 @@ def size_to_kl(direction: Tensor, product: Tensor, max_kl: float) -> Tensor:
     unit = direction / scale
     curvature = unit @ (product / scale)
     return unit * torch.where(curvature > 0, (2 * max_kl / curvature).sqrt(), 0.0)
+
+
+def kronecker_inverses(factors: Sequence[Tensor], damping: float) -> list[Tensor]:
+    """Return the inverses of one factor or two, among which ``damping`` is shared by their sizes.
+
+    With sizes ``x`` and ``d``, the means of their diagonals, the first gets ``√(damping·x/d)`` and
+    the second ``√(damping·d/x)``. So the damping is absolute, as a layer with tiny scores needs.
+    """
+    sizes = torch.stack([x.diagonal().mean() for x in factors]).double().clamp_min(1e-12)
+    ridges = sizes * (damping / sizes.prod()) ** (1 / len(factors))
+    inverses = []
+    for factor, size, ridge in zip(factors, sizes, ridges, strict=True):
+        damped = factor.to(torch.float64, copy=True)
+        # A factor may be singular, and rounding may then make it indefinite.
+        damped.diagonal().add_(ridge + len(factor) * torch.finfo(factor.dtype).eps * size)
+        inverses.append(torch.linalg.inv_ex(damped).inverse.to(factor.dtype))
+    return inverses
 
 
 def sampled_solve(scores: Tensor, vectors: Tensor, damping: float) -> Tensor:

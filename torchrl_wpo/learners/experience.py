@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
 from torchrl.data import ReplayBuffer
 from torchrl.envs import MultiStepTransform
 

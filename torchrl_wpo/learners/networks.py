@@ -147,7 +147,10 @@ def make_value_network(settings: Settings, agent: Agent) -> TensorDictModule:
     if settings.has("critic"):
         network = custom.custom_critic(settings, [size], outputs=1)
     else:
-        network = make_network(settings, [size, *settings.algo.critic_hidden, 1], nn.Tanh)
+        sizes = [size, *settings.algo.critic_hidden, 1]
+        normalization = getattr(settings.algo, "critic_normalization", "none")
+        activation = nn.Tanh if normalization == "none" else Relu
+        network = make_network(settings, sizes, activation, normalization)
         orthogonal_init(network.hidden)
     if encoder is not None:
         network = Encoded(encoder, network)

@@ -56,6 +56,8 @@ class OnPolicyLearner(Learner):
         self.update = (ppo_stepper if isinstance(recipe, PPORecipe) else natural_stepper)(
             plan, agent, critic
         )
+        if getattr(self.update.loss, "fisher", None) == "kfac":
+            self.parts["kronecker"] = self.update.loss.kronecker
         self._returns = self.parts["returns"] = Normalizer(1).to(self.device)
         self._carried: tuple[Tensor, Tensor] | None = (
             None  # unfinished episodes, and their memories

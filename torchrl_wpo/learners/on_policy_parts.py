@@ -34,7 +34,7 @@ def natural_stepper(plan: Plan, agent: Agent, critic: Any) -> LineSearchStepper:
             f"algo={recipe.name} takes natural steps, and {make.kind.__name__} is no NPGLoss: use "
             "algo=ppo, which moves the actor with an optimiser."
         )
-    steps, offered = 1, {"log_explained_variance": False}
+    steps, offered = 1, dict[str, Any](log_explained_variance=False)
     if isinstance(recipe, NaturalRecipe):
         steps, options = recipe.epochs * recipe.minibatches, recipe.line_search.model_dump()
         options |= {
@@ -44,7 +44,7 @@ def natural_stepper(plan: Plan, agent: Agent, critic: Any) -> LineSearchStepper:
         if plan.device.type == "cpu" and not agent.memory_size:
             options["chunk_size"] = _CHUNK_ROWS
         if steps > 1:  # nothing else keeps the later steps near the policy that acted
-            offered["clip_epsilon"] = AUTO_CLIP  # type: ignore[assignment]
+            offered["clip_epsilon"] = 0.3 if recipe.loss.fisher == "kfac" else AUTO_CLIP
     else:
         options = {"backtrack": recipe.backtrack}
         make.keywords["regression"] = "q_npg" if recipe.name == "q_npg" else "npg"

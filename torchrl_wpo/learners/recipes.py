@@ -31,6 +31,8 @@ from torchrl_wpo.envs.spaces import Action
 
 _FEW, _MANY = 8, 1024  # copies
 _MOST_ELEMENTS = 4 * 10**9  # of one tensor
+_MANY_ACTIONS = 16
+ValueNormalization = Auto[Literal["none", "layer"]]
 BatchSize = Annotated[Count, Field(le=10**7)]
 Choose = Callable[[str, Any], Any]
 """Takes a key and its automatic value. It returns the key's value, which may be the user's."""
@@ -235,6 +237,14 @@ class OnPolicyRecipe(Recipe):
         return max(batch, horizon * task.copies)
 
 
+def _choose_for_many_steps(task: Task, choose: Choose) -> None:
+    """What PPO shares with K-FAC's steps."""
+    choose("actor_hidden", 128 if len(task.action.low) >= _MANY_ACTIONS else 64)
+    choose("critic_hidden", 128)
+    choose("critic_normalization", "none" if task.own_critic else "layer")
+    choose("gae_lambda", 0.93)
+
+
 class PPORecipe(OnPolicyRecipe):
     many_envs: ClassVar = {
         "total_frames": "3200*envs",
@@ -244,16 +254,19 @@ class PPORecipe(OnPolicyRecipe):
         "algo.lr": 1e-3,
     }
 
-    actor_hidden: list[Size]
+    actor_hidden: list[Auto[Size]]
+    critic_normalization: ValueNormalization = "none"
     epochs: Auto[Size]
     batch_size: PerCopy[BatchSize]
     max_grad_norm: Positive | None
 
     def choose_for(self, task: Task, choose: Choose) -> None:
-        batch = choose("frames_per_batch", self.choose_sizes(task, choose, 100_000, 1000, 32))
-        choose("batch_size", max(100, min(32 * task.copies, batch) // 10))
-        choose("epochs", 10)
-        choose("lr", 3e-4)
+        is_large = len(task.action.low) >= _MANY_ACTIONS
+        batch = choose("frames_per_batch", self.choose_sizes(task, choose, 100_000, 2000, 32))
+        choose("batch_size", max(250 if is_large else 64, min(32 * task.copies, batch) // 10))
+        choose("epochs", 5 if is_large else 10)
+        choose("lr", 2e-4 if is_large else 3e-4)
+        _choose_for_many_steps(task, choose)
 
 
 class NaturalStepRecipe(OnPolicyRecipe):
@@ -263,6 +276,7 @@ class NaturalStepRecipe(OnPolicyRecipe):
 
 
 class NaturalKeywords(LossKeywords):
+    fisher: Auto[Literal["exact", "kfac"]] = "exact"
     regression: Auto[Literal["npg"] | None]
     max_kl: Auto[Positive | None]
     fisher_fraction: PerCopy[PositiveShare]
@@ -282,6 +296,7 @@ class NaturalRecipe(NaturalStepRecipe):
     }
 
     actor_hidden: list[Auto[Size]]
+    critic_normalization: ValueNormalization = "none"
     epochs: Auto[Size]
     batch_size: PerCopy[BatchSize | None]
     recent_share: Auto[Share]
@@ -295,19 +310,36 @@ class NaturalRecipe(NaturalStepRecipe):
 
     def choose_for(self, task: Task, choose: Choose) -> None:
         least = self.choose_sizes(task, choose, 100_000, 2000, 64)
+        loss, is_large = self.loss, len(task.action.low) >= _MANY_ACTIONS
+        # K-FAC's factors are means over many steps. With many actions it takes off later.
+        if self.name == "npg" and self.epochs != 1 and not (is_large or self.preset):
+            _choose_for_many_steps(task, choose)
+            choose("batch_size", max(100, math.ceil(choose("frames_per_batch", least) / 8)))
+            steps = {"epochs": 4, "critic_steps": 2, "lr": 1e-3, "recent_share": 0.0}
+            solve = {"loss.regression": None, "loss.fisher_fraction": 1, "loss.max_kl": 0.003}
+            for key, value in (steps | solve).items():
+                choose(key, value)
+            is_exact = loss.regression == "npg" or loss.fisher_fraction not in ("auto", 1)
+            choose("loss.fisher", "exact" if is_exact else "kfac")
+            return
+        is_exact = choose("loss.fisher", "exact") == "exact"
         # With more copies, a batch's minibatches would be too large for the regression.
-        epochs = choose("epochs", 4 if len(task.action.low) >= 16 and least <= 8000 else 1)
+        epochs = choose("epochs", 4 if is_large and least <= 8000 else 1)
         several = epochs > 1
         batch = choose("frames_per_batch", max(least, 8000) if several else least)
         minibatch = choose("batch_size", max(100, math.ceil(batch / 8)) if several else None)
         choose("actor_hidden", 256 if several else 64)
         choose("critic_hidden", 256 if several else 64)
+        choose("critic_normalization", "none")
         choose("lr", 1e-3 if several else 3e-3)
         choose("gae_lambda", 0.95 if several else 0.97)
         choose("critic_steps", 2 if several else 20)
         choose("recent_share", 0.0 if several else 0.5)
 
-        rows, may_regress = min(minibatch or batch, batch), several and minibatch is not None
+        rows, may_regress = (
+            min(minibatch or batch, batch),
+            several and minibatch is not None and is_exact,
+        )
         fraction = min(1, 4000 / rows) if self.loss.regression != "npg" else 1
         if may_regress and self.loss.regression == "auto":
             fraction = 1  # a regression fits every row

@@ -29,6 +29,7 @@ from torchrl_wpo.objectives.adapters.deterministic import DeterministicActor
 from torchrl_wpo.objectives.batch_weights import BatchWeights
 from torchrl_wpo.objectives.families.base import FisherOptions
 from torchrl_wpo.objectives.keys import as_list, as_path, require_keys
+from torchrl_wpo.objectives.kronecker import KroneckerFisher
 from torchrl_wpo.objectives.policy import FactoredPolicy
 from torchrl_wpo.objectives.score_regression import ScoreRegression
 from torchrl_wpo.objectives.surrogate import AUTO_CLIP, Clipping, Surrogate, Terms, clip_range
@@ -53,6 +54,11 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
     Keyword Args:
         max_kl: sizes the step so that ``½ ΔθᵀFΔθ`` equals it. ``None`` leaves it unsized.
             In a sized step, the entropy bonus fades as clipping stops the advantage's gradient.
+        fisher: ``"exact"`` solves with ``F`` by conjugate gradients. ``"kfac"`` takes each linear
+            layer's block of ``F`` as a Kronecker product, whose factors are running means over the
+            calls, and sizes the step by the true ``F``. It is quicker, and suits minibatches.
+        scale_share: under ``"kfac"``, a few weights outside linear layers, such as a scale that no
+            state affects, take this share of their step. At 1, exploration dies sooner.
         damping: added to the diagonal of ``F`` in the solve.
         cg_iterations: iterations of the solve.
         fisher_fraction: the share of the batch's first dimension, drawn at random, that ``F`` is
@@ -98,6 +104,8 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
 
     CHECKS: ClassVar[dict[str, checks.Check]] = {
         "max_kl": checks.optional(checks.check_non_negative),
+        "fisher": checks.one_of("exact", "kfac"),
+        "scale_share": checks.check_non_negative,
         "damping": checks.check_non_negative,
         "cg_iterations": checks.check_count,
         "fisher_fraction": checks.check_fraction,
@@ -120,6 +128,8 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         critic_network: TensorDictModuleBase | None = None,
         *,
         max_kl: float | None = 0.01,
+        fisher: Literal["exact", "kfac"] = "exact",
+        scale_share: float = 0.4,
         damping: float = 0.1,
         cg_iterations: int = 10,
         fisher_fraction: float = 1.0,
@@ -189,6 +199,7 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         self.max_kl, self.damping, self.cg_iterations = max_kl, damping, cg_iterations
         self.fisher_fraction, self.fisher_samples = fisher_fraction, fisher_samples
         self.regression, self.ridge = regression, ridge
+        self.fisher, self.scale_share, self.kronecker = fisher, scale_share, KroneckerFisher()
         # A buffer, as in ClipPPOLoss, whose users anneal it in place.
         self.register_buffer("clip_epsilon", clip.to(self.entropy_coeff.device))
         self.register_buffer("auto_clip", self.clip_epsilon.new_zeros(()), persistent=False)
@@ -204,10 +215,14 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         surrogate = self._surrogate(tensordict, clip, update_norm=True)
         actor, batch_weights = DeterministicActor(self, surrogate.batch), surrogate.batch_weights
         fit = self._log_linear_step if self._log_linear else self._regression_step
-        take_step = self._natural_step if self.regression is None else fit
-        wants_step = torch.is_grad_enabled()
+        is_factored, wants_step = self.fisher == "kfac", torch.is_grad_enabled()
+        solve = self._kronecker_step if is_factored else self._natural_step
+        take_step = solve if self.regression is None else fit
+        if is_factored and self.regression is not None:
+            raise ValueError("fisher='kfac' and a regression are two ways to the step: use one.")
         with actor.active(), torch.no_grad():
-            policy = actor.policy().over(batch_weights.shape)
+            with torch.set_grad_enabled(wants_step and is_factored):
+                policy = actor.policy().over(batch_weights.shape)
             fault = policy.check_masks(lambda: surrogate.shares > 0)
             space = WeightSpace(actor, policy, batch_weights, metric="fisher")
             if wants_step:
@@ -251,6 +266,20 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
 
         return space.step(solve), terms
 
+    @torch.compiler.disable
+    def _kronecker_step(self, surrogate: Surrogate, space: WeightSpace) -> tuple[Step, Terms]:
+        """Return the step under K-FAC's estimate of ``F``, and the surrogate's terms."""
+        per_state, terms = surrogate.gradient(space.policy)
+
+        def solve(space: WeightSpace) -> Tensor:
+            gradient = space.pull(per_state)
+            if space.batch_weights is surrogate.batch_weights:  # and not in a backward pass
+                self.kronecker.observe(space)
+            options = self.damping, self.cg_iterations, self.scale_share
+            return self._sized(self.kronecker.solve(space, gradient, *options), space)
+
+        return space.step(solve, on_graph=True), terms
+
     def _regression_step(self, surrogate: Surrogate, space: WeightSpace) -> tuple[Step, Terms]:
         """Return a network's step by least squares, and the surrogate's terms."""
         terms, ridge = surrogate.terms(space.policy), self.ridge or self.damping
@@ -274,7 +303,8 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         if self.max_kl is None:
             return space.batch_weights.from_mean(direction)
         unit = direction / peak(direction)
-        return size_to_kl(unit, space.product(unit), self.max_kl)
+        curvature = space.curvature(unit)
+        return unit * torch.where(curvature > 0, (2 * self.max_kl / curvature).sqrt(), 0.0)
 
     def _fit(self, surrogate: Surrogate, space: WeightSpace) -> tuple[Tensor, Tensor]:
         """Return the flat fit of the advantage on the policy's features, and its mean error."""

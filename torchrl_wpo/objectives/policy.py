@@ -92,6 +92,9 @@ class FactoredPolicy:
         parts = self.parts.items()
         return total([family.stored_log_prob(batch.get(key), self.ndim) for key, family in parts])
 
+    def fresh_scores(self) -> Tensors:
+        return tuple(x for family in self.parts.values() for x in family.fresh_score())
+
     def fisher_product(self, vectors: Tensors) -> Tensors:
         """Return ``Fφ x`` in each state. The parts are independent, so ``Fφ`` is block-diagonal."""
         blocks = [family.fisher_product(own) for _, family, own in self._split(vectors)]

@@ -1,7 +1,5 @@
 """Compatible function approximation for a network: the fit of the advantage on the scores."""
 
-from contextlib import suppress
-
 from torch import Tensor
 
 from torchrl_wpo._torch import ranks
@@ -9,7 +7,6 @@ from torchrl_wpo._torch.autodiff import gradient, may_read
 from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
 from torchrl_wpo.geometry.regression import dual_coefficients
 from torchrl_wpo.geometry.shapes import align, sum_to, total
-from torchrl_wpo.objectives.adapters.score_gram import score_gram
 from torchrl_wpo.objectives.weight_space import WeightSpace
 
 # Python's time in one iteration of conjugate gradients, as a number of multiplications.
@@ -61,12 +58,17 @@ class ScoreRegression:
         return rows**2 * (widths + rows / 3) < iterations * product
 
     def _gram(self) -> Tensor | None:
-        shape = self._ratio.shape
-        (_, network), *further_chunks = self._space.actor.params_by_chunk(shape)
-        with suppress(RuntimeError):  # a layer may lack a rule that this needs
-            if not further_chunks:
-                return score_gram(network, self._space.weights, self._scores, shape)
-        return None
+        """``SSᵀ``, where each row of ``S`` is one state's score. A layer adds ``(DDᵀ) ∘ (XXᵀ)``."""
+        blocks = self._space.blocks(self._scores)
+        if sum(len(block.places) for block in blocks) < len(self._space.weights):
+            return None
+        gram = self._ratio.new_zeros(2 * [self._ratio.numel()], dtype=blocks[0].outputs.dtype)
+        for _, inputs, outputs in blocks:
+            if inputs is None:
+                gram.addmm_(outputs, outputs.mT)
+            else:
+                gram.addcmul_(outputs @ outputs.mT, inputs @ inputs.mT)
+        return gram
 
     def _solve_dual(self) -> Tensor | None:
         if (gram := self._gram()) is None:

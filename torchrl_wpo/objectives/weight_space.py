@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -11,9 +12,19 @@ from torch import Tensor
 
 from torchrl_wpo._torch import ranks
 from torchrl_wpo._torch.contexts import exclusive
-from torchrl_wpo.geometry.shapes import Tensors, align, as_real, at_least_float32, pack, unflatten
+from torchrl_wpo.geometry.shapes import (
+    Tensors,
+    align,
+    as_real,
+    at_least_float32,
+    pack,
+    sum_to,
+    total,
+    unflatten,
+)
 from torchrl_wpo.objectives.adapters.chunks import is_one_sequence
 from torchrl_wpo.objectives.adapters.jacobians import jacobian_of, with_any_jacobian
+from torchrl_wpo.objectives.adapters.layer_scores import Block, layer_scores
 from torchrl_wpo.objectives.batch_weights import BatchWeights, normalized
 from torchrl_wpo.objectives.policy import FactoredPolicy
 
@@ -43,13 +54,16 @@ class WeightSpace:
         self.actor, self.policy, self.batch_weights = actor, policy, batch_weights
         self._metric, self.shares = metric, batch_weights.shares()
 
-    def step(self, solve: Callable[[Self], Tensor]) -> Step:
+    def step(self, solve: Callable[[Self], Tensor], *, on_graph: bool = False) -> Step:
         """Return the step that ``solve`` finds in this space.
 
         If a layer has no rule for one way to take the Jacobian, ``solve`` runs again with the next.
+        With ``on_graph``, the first way is the policy's own graph, which spares a forward pass.
+        The actor must then be active already.
         """
-        with self.actor.active(), torch.no_grad():
-            return Step(*with_any_jacobian(self.actor, lambda *way: solve(self._using(*way))))
+        with nullcontext() if on_graph else self.actor.active(), torch.no_grad():
+            attempt, params = lambda *way: solve(self._using(*way)), self.policy.params
+            return Step(*with_any_jacobian(self.actor, attempt, params if on_graph else None))
 
     def pull(self, vectors: Tensors) -> Tensor:
         """Return the mean of ``Jᵀx`` over the states, for ``x`` laid out like φ."""
@@ -69,6 +83,21 @@ class WeightSpace:
         if self._metric == "w2":  # W₂ is Euclidean in a diagonal Gaussian's means and scales
             return self.pull(pushed)
         return self.pull(self.policy.fisher_product(pushed))
+
+    def curvature(self, vector: Tensor) -> Tensor:
+        """Return ``xᵀF x``, at half the cost of ``F x``."""
+        pushed = self.push(vector)
+        pairs = zip(pushed, self.policy.fisher_product(pushed), strict=True)
+        each = total([sum_to(x * y, self.shares.ndim) for x, y in pairs])
+        return ranks.total((self.shares * each.where(self.shares > 0, 0.0)).sum())
+
+    def blocks(self, scores: Tensors) -> list[Block]:
+        """Return the rows' scores over the weights, from those over φ, as far as they factor."""
+        (_, network), *further_chunks = self.actor.params_by_chunk(self.shares.shape)
+        with suppress(RuntimeError):  # a layer may lack a rule that this needs
+            if not further_chunks:
+                return layer_scores(network, self.weights, scores, self.shares.shape)
+        return []
 
     def subsample(self, fraction: float) -> Self:
         """Return the space whose means are over a random ``fraction`` of the batch's rows."""

@@ -66,6 +66,7 @@ _RULES = [
     _needs("logger.backend", "wandb", tags=[], offline=False, artifact=False),
     _needs("algo.line_search.enabled", True, shrink=(0.5, 0.8), trials=10),
     _needs("algo.loss.regression", None, "auto", fisher_fraction=("auto", 1)),
+    _needs("algo.loss.fisher", "kfac", "auto", scale_share=0.4),
     _needs("algo.loss.velocity", "power", "radial", velocity_exponent=1 / 3),
     _needs("algo.loss.control_variate", True, control_variate_shrinkage=(1, None)),
     _needs("algo.features.name", "auto", "fourier", size=128, bandwidth=2),
@@ -90,7 +91,7 @@ _RULES = [
     ),
     _Rule(
         {"algo.critic_normalization": ("auto", "layer", "batch")},
-        lambda cfg: cfg["network"]["name"] != "layer_norm",
+        lambda cfg: cfg["network"]["name"] != "layer_norm" or "gae_lambda" in cfg["algo"],
         "another network than layer_norm",
     ),
     _Rule(

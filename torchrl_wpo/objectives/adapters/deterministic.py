@@ -73,7 +73,7 @@ class DeterministicActor(Actor):
 
     def __init__(self, loss: Any, batch: TensorDictBase, *, target: bool = False) -> None:
         super().__init__(loss, batch, target=target)
-        tensors = list(self._params.values(True, True))
+        self._tensors = tensors = list(self._params.values(True, True))
         self.like = tensors[0] if tensors else torch.zeros(())
         self._is_half = any(tensor.dtype in HALF for tensor in tensors) or (
             torch.is_autocast_enabled(self.like.device.type) and may_meet_half(self.network, batch)
@@ -85,6 +85,7 @@ class DeterministicActor(Actor):
     def _start(self, batch: TensorDictBase) -> None:
         self.batch = batch
         self._rows = chunks.cut(batch, self._chunk_size, self.network)
+        self.is_chunked = len(self._rows) > 1
         self._first_noise: dict[int, list[Tensor]] = {}
         self._fixed_samples: dict[NestedKey, Tensor] = {}
 
@@ -112,7 +113,7 @@ class DeterministicActor(Actor):
 
     def weights(self) -> Tensors:
         """Return the weights that are trainable now. One that two layers share appears once."""
-        found = {id(x): x for x in self._params.values(True, True) if x.requires_grad}
+        found = {id(x): x for x in self._tensors if x.requires_grad}
         return tuple(found.values())
 
     def substituted(self, old: Tensors, new: Tensors) -> Any:
@@ -122,7 +123,7 @@ class DeterministicActor(Actor):
         return bound(self.network, TensorDict(named))
 
     def policy(self) -> FactoredPolicy:
-        if len(self._rows) == 1:
+        if not self.is_chunked:
             return self._read(self._replay(0))
 
         def run(index: int) -> ActorOutput:

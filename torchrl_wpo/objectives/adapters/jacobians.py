@@ -6,7 +6,7 @@ raises if it cannot be right, so that :func:`with_any_jacobian` can go on to the
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -27,11 +27,20 @@ Solve = Callable[[Any, Tensors], Tensor]
 """Gives the flat step of some weights, from a class of Jacobian and those weights."""
 
 
-def with_any_jacobian(actor: DeterministicActor, solve: Solve) -> tuple[Tensors, Tensor]:
+def with_any_jacobian(
+    actor: DeterministicActor, solve: Solve, params: Tensors | None = None
+) -> tuple[Tensors, Tensor]:
     """Return the trainable weights, and their step by the first Jacobian that the layers allow.
 
     The choice is not remembered, since it depends on the contexts and the frozen layers of a call.
+    Given the ``params`` φ, it first tries the graph that they already have.
     """
+    if params is not None and (weights := actor.weights()) and not actor.is_chunked:
+        graph = Graph(params)
+        if not graph.has_python and set(map(id, graph.leaves)) == set(map(id, weights)):
+            # If a layer has no second derivative there, a later method gives the cause.
+            with suppress(RuntimeError), _private.without_gradient_hooks(weights):
+                return weights, solve(lambda *_: GraphJacobian(params, weights), weights)
     methods = {
         "torch.func": FuncJacobian,
         "plain autograd": AutogradJacobian,
@@ -129,6 +138,29 @@ class FuncJacobian:
         if self._jvp is None:
             self.pull(tuple(torch.zeros_like(output) for output in self._outputs))
         return self._jvp((vectors,))[0]
+
+
+class GraphJacobian:
+    """The Jacobian of outputs that already have a graph of torch's own operations."""
+
+    def __init__(self, outputs: Tensors, weights: Tensors) -> None:
+        self._outputs, self._weights = outputs, weights
+        self._first: tuple[Tensors, Tensors] | None = None
+
+    @torch.enable_grad()
+    def pull(self, vectors: Tensors) -> Tensors:
+        """The first is recorded. It is linear, so its own VJP is the JVP."""
+        leaves, is_first = tuple(x.detach().requires_grad_() for x in vectors), not self._first
+        product = dot(self._outputs, leaves)
+        pulled = torch.autograd.grad(
+            product, self._weights, retain_graph=True, create_graph=is_first
+        )
+        self._first = self._first or (pulled, leaves)
+        return tuple(x.detach() for x in pulled)
+
+    def push(self, vectors: Tensors) -> Tensors:
+        assert self._first is not None
+        return torch.autograd.grad(*self._first, vectors, retain_graph=True, materialize_grads=True)
 
 
 class _OnTheWeights:

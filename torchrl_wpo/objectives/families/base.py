@@ -94,6 +94,10 @@ class Family(ABC):
         """Return the log-probability of one action in each state."""
 
     @abstractmethod
+    def fresh_score(self) -> Tensors:
+        """Return ``∇φ log π`` in each state, at an action that is drawn now."""
+
+    @abstractmethod
     def fisher_product(self, vectors: Tensors) -> Tensors:
         """Return ``Fφ x`` in each state."""
 
@@ -138,6 +142,9 @@ class ContinuousFamily(Family):
     def score(self, draw: Draw) -> Tensors:
         """Return ``∇φ log π``, for each sample."""
         return transport.parameter_score(self.log_prob, self.frozen, draw.latent)
+
+    def fresh_score(self) -> Tensors:
+        return tuple(x[0] for x in self.score(self.draw(1)))
 
     def latent_score(self, draw: Draw) -> Tensor:
         """Return ``∇ᵤ`` of the latent log-density."""

@@ -112,6 +112,9 @@ class CategoricalFamily(Family):
         chosen = index == torch.arange(log_probs.shape[-1], device=index.device)
         return Draw(chosen, torch.where(chosen, log_probs, 0.0).sum(-1))
 
+    def fresh_score(self) -> Tensors:
+        return (self.draw(1).latent[0].to(self.probs.dtype) - self.probs,)
+
     def action(self, latent: Tensor) -> Tensor:
         index = (latent * self._choices).sum(-1).clamp(0, self.width - 1)  # padding is no index
         if self._one_hot:

@@ -241,6 +241,12 @@ class LogDensities(Family):
     def fisher_product(self, vectors: Tensors) -> Tensors:
         return torch.zeros_like(vectors[0]), vectors[1] / len(self._latent)
 
+    def fresh_score(self) -> Tensors:
+        """That of the first of the samples."""
+        score = torch.zeros_like(self.frozen[1])
+        score[..., 0] = 1
+        return torch.zeros_like(self.frozen[0]), score
+
     def kl(self, params: Tensors) -> Tensor:
         log_ratio = params[1] - self.frozen[1]
         return (log_ratio.expm1() - log_ratio).mean(-1)  # unbiased, and never negative
