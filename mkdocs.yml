@@ -39,6 +39,7 @@ nav:
       - mdps.md
       - gpus.md
       - scaling.md
+      - comparing.md
       - troubleshooting.md
   - Topics:
       - training.md

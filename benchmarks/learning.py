@@ -10,7 +10,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -29,19 +28,18 @@ def train(job: dict[str, Any], folder: Path, threads: int) -> dict[str, Any]:
     overrides = [*job["overrides"].split(), f"env.name={job['env']}", f"seed={job['seed']}"]
     resumed = bool(checkpoints(folder))
     place = f"resume={folder}" if resumed else f"hydra.run.dir={folder}"
-    start = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-m", "torchrl_wpo.train", *overrides, place, "progress=false"],
-        env={**os.environ, "OMP_NUM_THREADS": str(threads)},
-        stdout=subprocess.DEVNULL,
-        check=True,
-    )
+    command = [sys.executable, "-m", "torchrl_wpo.train", *overrides, place, "progress=false"]
+    variables = {**os.environ, "OMP_NUM_THREADS": str(threads)}
+    with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(status, command)
     curve = read_metric(folder, "eval/return")
     return {
         **job,
         **read_result(folder),
         "bfloat16": json.loads((folder / "chosen.json").read_text())["update"]["bfloat16"],
-        "command_seconds": None if resumed else round(time.perf_counter() - start, 1),
+        "cpu_seconds": None if resumed else round(usage.ru_utime + usage.ru_stime, 1),
         "curve": {frames: round(value, 2) for frames, value in curve},
     }
 

@@ -9,6 +9,7 @@ cartpole:
   seeds: 5
   arms:
     trpo: {envs: [CartPole-v1], overrides: algo=trpo total_frames=40000}
+    npg: {envs: [CartPole-v1], overrides: algo=npg total_frames=40000}
     log_linear_npg: {envs: [CartPole-v1], overrides: algo=log_linear_npg}
 
 exact:
@@ -24,53 +25,52 @@ frozen_lake:
     q_npg: {envs: [FrozenLake-v1], overrides: algo=q_npg total_frames=2000000}
     log_linear_npg: {envs: [FrozenLake-v1], overrides: algo=log_linear_npg}
 
+# The rates are constant, so the longer runs may go on from the shorter ones' folders.
+on_policy:
+  seeds: 3
+  overrides: total_frames=300000 eval.interval=100000
+  arms: &natural_and_clipped
+    npg:
+      envs: &on_policy [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4, Humanoid-v4]
+      overrides: algo=npg
+    ppo: {envs: *on_policy, overrides: algo=ppo update.compile=true}
+
+on_policy_long:
+  seeds: 3
+  overrides: total_frames=1000000 eval.interval=100000
+  arms: *natural_and_clipped
+
+# A step's length goes with the root of its KL, so NPG's arms lie closer in length than PPO's.
+step_sizes:
+  seeds: 3
+  overrides: total_frames=100000 eval.interval=100000
+  arms:
+    npg, a tenth: {envs: &sizes [HalfCheetah-v4], overrides: algo=npg algo.loss.max_kl=0.0003}
+    npg, ten times: {envs: *sizes, overrides: algo=npg algo.loss.max_kl=0.03}
+    ppo, a tenth: {envs: *sizes, overrides: algo=ppo update.compile=true algo.lr=3e-5}
+    ppo, ten times: {envs: *sizes, overrides: algo=ppo update.compile=true algo.lr=3e-3}
+
+trpo_short:
+  seeds: 3
+  arms:
+    trpo:
+      envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4]
+      overrides: algo=trpo total_frames=300000 eval.interval=50000
+
 trpo:
   seeds: 3
   overrides: algo.recent_share=0 algo.epochs=1
   arms:
     trpo:
-      envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4, Humanoid-v4]
+      envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4]
       overrides: algo=trpo total_frames=1000000 eval.interval=50000
-    npg: {envs: [HalfCheetah-v4], overrides: algo=npg total_frames=1000000 eval.interval=50000}
 
-# PPO has the minibatches of its paper, and not its default of 100 rows.
-trpo_short:
-  seeds: 3
-  arms:
-    trpo:
-      envs: &on_policy [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4]
-      overrides: algo=trpo total_frames=300000 eval.interval=50000
-    ppo:
-      envs: *on_policy
-      overrides: algo=ppo total_frames=300000 eval.interval=50000 algo.batch_size=64
-    exact steps on minibatches:
-      envs: *on_policy
-      overrides: >-
-        algo=trpo total_frames=300000 eval.interval=50000 algo.epochs=4 algo.batch_size=500
-        algo.critic_steps=3 algo.loss.regression=npg algo.loss.max_kl=0.003
-        algo.line_search.enabled=false algo.frames_per_batch=2000 algo.actor_hidden=[64,64]
-        algo.critic_hidden=[64,64] algo.lr=0.003 algo.gae_lambda=0.97 algo.recent_share=0.5
-
-# The recipe for many actions, on tasks that have few.
-epochs:
-  seeds: 1
-  arms:
-    trpo, 4 epochs:
-      envs: [Ant-v4, HalfCheetah-v4, Walker2d-v4, Hopper-v4]
-      overrides: algo=trpo total_frames=1000000 eval.interval=200000 algo.epochs=4
-
-# With 17 actions, TRPO and NPG take many steps on each batch by default.
+# With 17 actions, TRPO takes many steps on each batch by default.
 humanoid:
   seeds: 2
   overrides: eval.interval=200000
   arms:
     trpo: {envs: [Humanoid-v4], overrides: algo=trpo total_frames=3000000}
-    npg: {envs: [Humanoid-v4], overrides: algo=npg total_frames=1600000}
-    ppo:
-      envs: [Humanoid-v4]
-      overrides: >-
-        algo=ppo total_frames=1200000 algo.frames_per_batch=2000 algo.batch_size=64 algo.lr=0.0001
-        algo.actor_hidden=[256,256] algo.critic_hidden=[256,256]
 
 mujoco:
   seeds: 3

@@ -1,5 +1,6 @@
 # @package _global_
-# The step is sized by KL, with no search. For a fixed step, set loss.max_kl=null and step_size.
+# Steps on minibatches with K-FAC, each sized by KL, with no search.
+# For a fixed step, set loss.max_kl=null and step_size.
 defaults:
   - trpo
   - _self_

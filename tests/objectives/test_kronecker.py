@@ -116,8 +116,12 @@ def test_every_actor_steps_uphill_by_the_asked_kl(name):
     assert_near(damped, gradient, 1e-3)
     assert step_of(actor, batch) @ gradient > 0
     loss = NPGLoss(actor, fisher="kfac", max_kl=1e-8, entropy_bonus=False, fisher_samples=500)
-    moved = LineSearchStepper(loss, backtrack=False)(batch)["kl"]
-    assert float(moved) == pytest.approx(
+    objective = loss.frozen_objective(batch)
+    with torch.no_grad():
+        objective()
+        LineSearchStepper(loss, backtrack=False)(batch)
+        objective()
+    assert float(objective.kl) == pytest.approx(
         1e-8, rel=0.02 if case.gaussian else 0.3
     )  # or it is sampled
 

@@ -122,7 +122,8 @@ class LineSearchStepper(OptimizationStepper):
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
         """Update, and return the loss's output with ``step_size`` (as taken) and ``rejected``.
 
-        With an :class:`NPGLoss` it also holds ``kl``, the mean KL that the step moved the policy.
+        With an :class:`NPGLoss` it also holds ``kl``, the mean KL that the step moved the policy,
+        except under ``fisher="kfac"`` with no backtracking.
         """
         # The stepper trains the loss's weights alone, and not whatever made the batch.
         rows = batch.detach()
@@ -171,7 +172,7 @@ class LineSearchStepper(OptimizationStepper):
             found |= {"actor_grad_norm": norm_of(step) / self.step_size} if weights else {}
 
         fraction, kl = self._move_actor(batch, weights, step) if weights else (0.0, None)
-        if isinstance(self._inner, NPGLoss):
+        if isinstance(self._inner, NPGLoss) and (kl is not None or not fraction):
             out.set("kl", kl if fraction else torch.zeros_like(out[self._actor_key]))
         if trains_others:
             assert self.optimizer is not None
@@ -226,7 +227,8 @@ class LineSearchStepper(OptimizationStepper):
             with objective.context(), _private.without_gradient_hooks(weights):
                 fraction = armijo_search(objective, weights, step, self.shrink, self.trials)
             return fraction, objective.kl
-        measures_kl = isinstance(self._inner, NPGLoss)  # from the policy of the first call
+        # The KL is from the first call's policy. Under K-FAC it would add a quarter to the cost.
+        measures_kl = isinstance(self._inner, NPGLoss) and self._inner.fisher != "kfac"
         objective = self._inner.frozen_objective(batch) if measures_kl else lambda: None
         with torch.no_grad():
             objective()
