@@ -36,6 +36,7 @@ def _plot(args: argparse.Namespace) -> None:
     if empty := [task for task, (low, high) in ranges.items() if low == high]:
         raise RunError(f"The range of {empty[0]} must have two different ends.")
     unit, pictures = unit_of if args.against == "frames" else args.against, [args.output]
+    args.output.parent.mkdir(parents=True, exist_ok=True)
     save_curves(args.output, panels, unit, args.metric, interquartile_mean)
     rows = final_scores(panels)
     tasks = {task: groups for task, groups in panels.items() if unit_of(task) == "frames"}
@@ -47,6 +48,8 @@ def _plot(args: argparse.Namespace) -> None:
             ("probability of improvement", f"{one} over {other}", "", "", *x)
             for (one, other), x in found.chances.items()
         ]
+    for arm in (x for x in arms_of(tasks) if not all(x in groups for groups in tasks.values())):
+        print(f"{arm} has not run every task, so it is not compared across them.", file=sys.stderr)
     names = ["environment", "arm", "runs", args.against, f"final {args.metric}"]
     if args.table:
         table = pd.DataFrame(rows, columns=[*names, "95% low", "95% high"])

@@ -38,6 +38,12 @@ def _from_the_shell(values: dict[str, Any], shell: str) -> None:
             section[key] = str(path)
 
 
+def _remove_if_empty(folder: Path) -> None:
+    """Hydra makes a job's folder before we know whether it is needed."""
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
 def _train(composed: DictConfig) -> float:
     command.register_resolvers()  # a launcher may call this in a new process
     command.show_warnings()
@@ -51,7 +57,11 @@ def _train(composed: DictConfig) -> float:
             in_sweep, metric = job.mode == RunMode.MULTIRUN, str(values["eval"]["metric"])
             if in_sweep and job.job.num:  # only the first job may take the id of a W&B trial
                 os.environ.pop("WANDB_RUN_ID", None)
-            if (result := Job(values, in_sweep=in_sweep).result(folder)) is None:
+            this = Job(values, in_sweep=in_sweep)
+            if in_sweep and (own := this.folder_in_sweep(folder)) != folder:
+                _remove_if_empty(folder)
+                folder = own
+            if (result := this.result(folder)) is None:
                 watch = partial(watcher, [])
                 run = open_run(values, overridden, folder, watcher=watch, in_sweep=in_sweep)
                 result, folder, metric = run.train(), run.folder.path, run.cfg.eval.metric
@@ -60,8 +70,7 @@ def _train(composed: DictConfig) -> float:
         sys.exit(stop.status)
     except RunError:
         if composed.get("resume") is None:
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)  # Hydra made it, and it is still empty
+            _remove_if_empty(folder)
         raise
     print(", ".join(f"{name} {value:.7g}" for name, value in result.items()))
     print(folder)

@@ -71,8 +71,9 @@ def test_a_sweep_that_starts_again_skips_what_is_done_and_resumes_the_rest(tmp_p
     assert [result(tmp_path / job)["frames"] for job in "012"] == [300] * 3
     assert [frames for frames, _ in metric(stopped, "eval/return")] == [100, 200, 300]
     assert f"eval_return {score:.7g}" in capsys.readouterr().out
-    assert "resume" in refusal(call, train, *sweep, "seed=5")
-    assert config(done)["seed"] == 0
+    call(train, *sweep, "seed=5,2,1,0")
+    assert [path.stat().st_mtime_ns for path in kept] == written
+    assert sorted(config(folder)["seed"] for folder in tmp_path.glob("*/")) == [0, 1, 2, 5]
 
 
 @pytest.mark.parametrize("status", [0, 1, 128 + signal.SIGUSR2])

@@ -152,3 +152,36 @@ def test_hindsight_reaches_a_goal_that_chance_seldom_does(seed):
     train(learner, env, 1600)
     last = env.rollout(60, learner.policy, break_when_any_done=False)["next"]
     assert last["reward"][last["done"]].mean() > -0.4
+
+
+class Restless(Point):
+    """As in AntMaze, asking whether a goal ends the episode moves the task's own goal."""
+
+    def compute_terminated(self, achieved, desired, info):
+        self.goal = self.goal + 1
+        return False
+
+
+def test_relabelling_leaves_the_task_as_it_was():
+    learner = OffPolicyLearner(env := GymWrapper(Restless()), total_frames=24, **RAW)
+    goals = set()
+    for batch in Collector(env, learner.policy, frames_per_batch=4, total_frames=12):
+        goals |= set(batch["next", "desired_goal"][:, 0].tolist())
+        learner.learn(batch)
+    assert len(goals) == 1
+
+
+class Pushed(Point):
+    """Its place moves in only one episode of ten."""
+
+    def step(self, action):
+        return super().step(action * (self.number % 10 == 0))
+
+
+def test_goals_that_were_met_before_the_step_are_a_quarter_of_those_drawn():
+    sizes = {"batch_size": 4000, "warmup_frames": 239, "updates_per_step": 1}
+    env = GymWrapper(Pushed(radius=0.01))
+    drawn = drawn_by(learner := OffPolicyLearner(env, total_frames=240, **RAW | sizes))
+    train(learner, env, 240, 240)
+    held, goals = drawn[0]["observation"][:, :4].split(2, -1)
+    assert ((held - goals).norm(dim=-1) < 0.01).float().mean() == pytest.approx(0.8 / 4, abs=0.03)

@@ -131,16 +131,13 @@ def test_the_factors_are_a_mean_over_batches_that_a_bad_one_cannot_spoil():
     loss = NPGLoss(actor, fisher="kfac", damping=0.0, **PLAIN)
     batches = [skewed_batch(actor, 2) for _ in range(12)]  # each alone has a singular matrix
     broken = batches[0].clone().set("observation", torch.full((2, 3), torch.nan).double())
-    for batch in [*batches, broken]:
+    for batch in batches:
+        loss(broken)
         for _ in range(8):
-            loss(batch)
-    rows = with_ones(torch.cat(batches)["observation"])
-    with torch.no_grad():
-        loss(broken)  # which takes no step, and so is not counted
+            assert backward_step(loss(batch)["loss_objective"], actor).isfinite().all()
+    rows = with_ones(torch.cat([*batches, batches[0]])["observation"])
     gradient = as_matrix(gradient_of(actor, batches[0]), layer)[0]
-    rows = torch.cat([rows, with_ones(batches[0]["observation"])])
-    weights = torch.tensor([13 / 12] * 24 + [1.0] * 2).double()
-    expected = torch.linalg.solve(rows.T @ (weights[:, None] * rows), gradient)
+    expected = torch.linalg.solve(rows.T @ rows, gradient)
     found = backward_step(loss(batches[0])["loss_objective"], actor)
     assert_near(found / found.norm(), expected / expected.norm(), 1e-6)
 

@@ -1,5 +1,7 @@
 """The metrics that show why a run fails, and what a trained policy tells of itself."""
 
+import shutil
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -96,12 +98,19 @@ def test_the_value_error_is_the_estimate_less_the_return_that_followed(algo, end
     assert result.policy.value([[0], [1]]) == pytest.approx([value([0]), value([1])], abs=1e-5)
 
 
+def test_another_task_has_no_value_error(tmp_path):
+    assert "eval/value_error" not in fit(*TINY, "+eval.env.kwargs.g=2", folder=tmp_path).metrics
+
+
 def test_a_trained_critic_gives_the_values_of_actions_in_the_tasks_own_units(tmp_path):
     task = gym.wrappers.RescaleAction(Cue(), np.float32([10]), np.float32([30]))
     policy = fit(task, *WPO, total_frames=2000, folder=tmp_path).policy
     cues, guesses = np.float32([[-0.4], [0.0], [0.4]]), np.float32([[0.2], [0.0], [-0.1]])
     values = policy.value(cues, 20 + 10 * guesses)
     assert values == pytest.approx(-np.square(cues - guesses)[:, 0], abs=0.12)
+    for wrong, words in [([[10], [31], [20]], "out of bounds in row 1"), ([20, 20], "shape")]:
+        with pytest.raises(RunError, match=words):
+            policy.value(cues, wrong)
     assert policy.value(cues) == pytest.approx(policy.value(cues, policy.predict(cues)), abs=1e-4)
 
 
@@ -133,7 +142,8 @@ def test_load_takes_a_checkpoints_path(tmp_path):
 
     fit(*TINY, "checkpoint.interval=200", callbacks=note, folder=tmp_path)
     path = checkpoints(tmp_path)[200]
-    for policy in (load(path), load(tmp_path, path), load(str(path))):
+    kept = shutil.copy(path, path.with_name("early.bak"))
+    for policy in (load(kept), load(tmp_path, path), load(str(tmp_path), path.name)):
         assert (policy.predict([1, 0, 0]), policy.value([1, 0, 0])) == actions[200] != actions[300]
     best = load(tmp_path / "best.torchrl")
     assert best.predict([1, 0, 0]) == load(tmp_path, "best").predict([1, 0, 0])

@@ -179,3 +179,16 @@ def test_a_table_in_latex_and_what_plot_refuses(scores, tmp_path):
     assert not (tmp_path / "all.pdf").exists()
     run_plot(tmp_path, f"--output={tmp_path}/all.pdf", f"--table={tmp_path}/all.tex")
     assert r"T0 & a\_1 wpo & 6 & 9 &" in (tmp_path / "all.tex").read_text()
+
+
+def test_a_setting_that_follows_the_task_does_not_split_an_arm(finished_run, tmp_path, capsys):
+    values = config(finished_run)
+    for task, rows in [("a", 8), ("a", 16), ("b", 8), ("b", 16), ("b", 32)]:
+        values["env"]["name"] = task
+        values["algo"] |= {"batch_size": rows, "lr": ord(task) / rows}
+        write_run(tmp_path / f"{task}{rows}", values, {0: 0, 9: rows, 10: np.nan})
+    run_plot(tmp_path, "--output", tmp_path / "new/arms.png")
+    printed = capsys.readouterr()
+    assert "wpo algo.batch_size=16 over wpo algo.batch_size=8" in printed.out
+    assert "nan" not in printed.out
+    assert "wpo algo.batch_size=32 has not run every task" in printed.err

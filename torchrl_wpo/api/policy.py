@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from functools import cache, partial, reduce
-from operator import getitem
+from functools import cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from torchrl_wpo._errors import RunError
 from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.agent.deployed import Deployed
 from torchrl_wpo.cli.command import quiet_libraries
+from torchrl_wpo.envs.demonstrations import checked_actions
 from torchrl_wpo.envs.statistics import fix_statistics
 from torchrl_wpo.learners.base import Learner
 from torchrl_wpo.record.export import export_policy, signature
@@ -72,8 +72,10 @@ class Policy(Deployed):
         arrays, batch = self._rows_of(observation, self._spaces.fields)
         taken = agent(*agent.observations.select(arrays))
         if action is not None:
-            parts = [reduce(getitem, part.path, action) for part in kind.arrays]
-            flat = [torch.as_tensor(np.asarray(x)).reshape(len(taken), -1).double() for x in parts]
+            flat = [
+                x.reshape(len(taken), -1).double()
+                for x in checked_actions(action, len(taken), kind)
+            ]
             taken = torch.cat(flat, -1).reshape(taken.shape).to(taken)
         return learner.values(arrays, taken).reshape(batch).numpy(force=True)[()]
 
@@ -142,11 +144,12 @@ def load(
         encoder: the encoder that the run was trained with. Giving it needs no trust.
         actor: the same for its actor.
     """
-    run, file = SavedRun(folder), Path(checkpoint).expanduser()
+    run = SavedRun(folder)
+    named = [Path(checkpoint).expanduser(), run.checkpoints.folder / checkpoint]
+    files = [] if checkpoint in ("last", "best") else [path for path in named if path.is_file()]
     if run.path.is_file():
-        file = run.path
-        run = SavedRun(file.parents[file.parent.name == "checkpoints"])
-    if file.suffix == ".torchrl" and file.is_file():
+        files, run = [run.path], SavedRun(run.path.parents[run.path.parent.name == "checkpoints"])
+    for file in files[:1]:
         checkpoint = "best" if file.resolve() == run.checkpoints.best.resolve() else "last"
         run.checkpoints.only = file
     run.require_checkpoint("folder", str(checkpoint))

@@ -1,6 +1,7 @@
 """Reading recorded episodes from an ``.npz`` or a Minari data set, and checking them."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -63,9 +64,9 @@ def _require(holds: Any, name: str, fault: str) -> None:
 class _Columns:
     """Gives each array in the shape and the type that the task has."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._arrays, self._rows = arrays, None
-        self._rows = len(self.numbers("rewards", ()))
+    def __init__(self, arrays: Mapping[str, np.ndarray], rows: int | None = None) -> None:
+        self._arrays, self._rows = arrays, rows
+        self._rows = rows or len(self.numbers("rewards", ()))
 
     def _name(self, *names: str) -> str:
         if not (found := [name for name in names if name in self._arrays]):
@@ -82,8 +83,8 @@ class _Columns:
         wanted = [self._rows or len(array), *shape]
         if [n for n in array.shape if n != 1] != [n for n in wanted if n != 1]:
             raise ValueError(f"{name} has shape {list(array.shape)}, and needs {wanted}")
-        _require(np.isfinite(array), name, "is not finite")
-        return array.reshape(wanted)
+        _require(np.isfinite(array := array.reshape(wanted)), name, "is not finite")
+        return array
 
     def _held(self, name: str, array: np.ndarray, dtype: str) -> Tensor:
         held = array.astype(dtype)
@@ -164,8 +165,18 @@ def _steps(columns: _Columns, spaces: Spaces) -> Steps:
     return Steps(before, actions, after, reward, done, terminated)
 
 
+def checked_actions(given: Any, rows: int, action: Action) -> list[Tensor]:
+    """The arrays of that many actions, each in the task's own form."""
+    columns = _Columns(dict(_leaves(given, "actions")), rows)
+    try:
+        return [columns.action(part, not action.parts) for part in action.arrays]
+    except ValueError as error:
+        raise RunError(f"The action does not fit the task: {error}.") from None
+
+
 def read_demonstrations(source: str, spaces: Spaces) -> Steps:
     """The steps in a file, or in a Minari data set that has this id or this folder."""
+    source = os.path.expanduser(source)
     try:
         if not (source.endswith(".npz") or Path(source).is_file()):
             return _steps(_Columns(_from_minari(source)), spaces)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -65,8 +66,9 @@ class GoalRules:
         reward, goals = self._paid(achieved, desired), self._given(achieved, desired)
         if self._terminated is None:
             return reward, self._is_above_all(reward)
-        # Gymnasium-Robotics's mazes take one row at a time here.
-        ends = [bool(self._terminated(*row, {})) for row in zip(*goals, strict=True)]
+        # Gymnasium-Robotics's mazes take one row at a time here, and some then move their own goal.
+        with patch.dict(getattr(getattr(self._terminated, "__self__", None), "__dict__", {})):
+            ends = [bool(self._terminated(*row, {})) for row in zip(*goals, strict=True)]
         return reward, torch.tensor(ends, dtype=torch.bool, device=achieved.device)
 
     def _is_above_all(self, reward: Tensor) -> Tensor:

@@ -147,6 +147,7 @@ class Settings(WithObjects):
     def resolve(self, task: Task) -> None:
         """Make the recipe for a task. Each value that the user set stays as it is."""
         values = self.model_dump(include=set(Settings.model_fields), exclude_unset=True)
+        whole = self.model_dump(include={"algo"})
         preset = self.algo.many_envs if self.algo.preset == "many_envs" else {}
 
         def choose(key: str, automatic: Any) -> Any:
@@ -154,7 +155,8 @@ class Settings(WithObjects):
             parent, _, name = key.rpartition(".")
             section = value_at(values, parent) if parent else values
             automatic = resolved(key, preset.get(key, "auto"), automatic, task.copies)
-            section[name] = resolved(key, section[name], automatic, task.copies)
+            given = section.get(name, value_at(whole, key))  # an earlier release lacked some keys
+            section[name] = resolved(key, given, automatic, task.copies)
             return section[name]
 
         self.algo.choose_for(task, choose)

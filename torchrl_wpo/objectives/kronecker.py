@@ -35,14 +35,17 @@ class KroneckerFisher:
             shares = space.shares.reshape(-1, 1)
             factors = [[_moment(x, shares) for x in b[1:] if x is not None] for b in blocks]
             places = [block.places for block in blocks]
-            if (sizes, places) != (self._sizes, self._places):  # a layer was frozen, for example
+            is_new = not self._calls or (sizes, places) != (self._sizes, self._places)
+            if is_new:  # or a layer was frozen, for example
                 self._calls, self._sizes, self._places, self._factors = 0, sizes, places, factors
-            rate = 1 / min(1 + self._calls // _INTERVAL, _MEMORY)
+                self._damping = None
+            if not all(x.isfinite().all() for block in factors for x in block):
+                return  # so that this batch spoils no later step
+            rate, self._damping = 1 / min(1 + self._calls // _INTERVAL, _MEMORY), None
             self._factors = [
-                [_followed(mean.to(new), new, rate) for mean, new in zip(*pair, strict=True)]
+                [mean.to(new).lerp(new, rate) for mean, new in zip(*pair, strict=True)]
                 for pair in zip(self._factors, factors, strict=True)
             ]
-            self._damping = None
         self._calls += 1
 
     def solve(
@@ -83,9 +86,3 @@ class KroneckerFisher:
 def _moment(rows: Tensor, shares: Tensor) -> Tensor:
     rows = at_least_float32(rows).where(shares > 0, 0.0)
     return ranks.total(rows.mT @ (shares.to(rows) * rows))
-
-
-def _followed(mean: Tensor, new: Tensor, rate: float) -> Tensor:
-    """One batch that is not finite must not spoil the steps of all later ones."""
-    mean = mean.where(mean.isfinite().all(), new)
-    return mean.lerp(new, rate).where(new.isfinite().all(), mean)

@@ -161,6 +161,8 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         value_key: None = None,
     ) -> None:
         checks.optional(checks.check_positive)(max_kl=max_kl)
+        if fisher == "kfac" and regression is not None:
+            raise ValueError("fisher='kfac' and a regression are two ways to the step: use one.")
         clip = clip_range(clip_epsilon)
         if not (clip >= 0).all():
             raise ValueError(f"clip_epsilon must be 0 or more, got {clip_epsilon!r}.")
@@ -218,8 +220,6 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
         is_factored, wants_step = self.fisher == "kfac", torch.is_grad_enabled()
         solve = self._kronecker_step if is_factored else self._natural_step
         take_step = solve if self.regression is None else fit
-        if is_factored and self.regression is not None:
-            raise ValueError("fisher='kfac' and a regression are two ways to the step: use one.")
         with actor.active(), torch.no_grad():
             with torch.set_grad_enabled(wants_step and is_factored):
                 policy = actor.policy().over(batch_weights.shape)

@@ -65,8 +65,9 @@ def style_of(label: str, order: Sequence[str]) -> dict[str, str]:
 
 
 def as_text(label: str) -> str:
-    """Matplotlib would read what lies between two dollar signs as mathematics."""
-    return textwrap.fill(label.replace("$", r"\$"), _LABEL_WIDTH)
+    """Matplotlib would read text between dollar signs as mathematics, and hide a leading _."""
+    label = "\N{ZERO WIDTH SPACE}" * label.startswith("_") + label.replace("$", r"\$")
+    return textwrap.fill(label, _LABEL_WIDTH)
 
 
 def draw_groups(

@@ -49,6 +49,25 @@ def _varying(runs: Sequence[dict[str, Any]]) -> set[str]:
     }
 
 
+def _telling(tasks: list[list[dict[str, Any]]]) -> set[str]:
+    """The settings that tell arms apart, given those of each task's runs.
+
+    An ``auto`` may follow both a swept key and the task. It is left out where the others suffice.
+    """
+
+    def arms(runs: list[dict[str, Any]], keys: Iterable[str]) -> frozenset[str]:
+        return frozenset(str([run.get(key) for key in sorted(keys)]) for run in runs)
+
+    keys = set().union(*map(_varying, tasks))
+    # The share of a key's values that every task has.
+    found = {key: [arms(runs, [key]) for runs in tasks] for key in sorted(keys)}
+    shared = {k: len(x[0].intersection(*x)) / len(x[0].union(*x)) for k, x in found.items()}
+    for key in sorted(shared, key=shared.__getitem__):
+        if shared[key] < 1 and all(len(arms(x, keys - {key})) == len(arms(x, keys)) for x in tasks):
+            keys.remove(key)
+    return keys
+
+
 @dataclass
 class _Found:
     folder: SavedRun
@@ -84,8 +103,8 @@ def _find(paths: Iterable[str | PathLike[str]]) -> list[_Found]:
         task = cfg.env.title + _EXACT * getattr(cfg.algo, "exact", False)
         runs.append(run := _Found(folder, task, cfg.seed, _settings(cfg)))
         rivals[run.title, task].append(run.settings)
-    for (title, _), settings in rivals.items():
-        apart[title] |= _varying(settings)
+    for title in {title for title, _ in rivals}:
+        apart[title] = _telling([runs for (name, _), runs in rivals.items() if name == title])
     for run in runs:
         own = ((key, x) for key, x in run.settings.items() if key in apart[run.title])
         run.arm = " ".join([run.title, *(f"{key.removesuffix('.name')}={x}" for key, x in own)])
@@ -124,7 +143,10 @@ def group_runs(
         raise RunError(f"No arm is called {min(unknown)!r}: there are {sorted(arms)}.")
     panels: dict[str, dict[str, list[Curve]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        curve: Curve = run.folder.read_metric(metric)
+        logged = run.folder.read_metric(metric)
+        curve: Curve = {frames: x for frames, x in logged.items() if np.isfinite(x)}
+        if len(curve) < len(logged):
+            _log.warning(f"{run.folder.path} has values that are not finite, which are left out.")
         if not curve:
             _log.warning(f"{run.folder.path} has not logged {metric}, so it is left out.")
             continue

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torchrl_wpo._errors import RunError
 from torchrl_wpo._files import write_whole
 from torchrl_wpo.record.run_folder import RunFolder
 
@@ -35,6 +36,16 @@ class Job:
         if self._task or warned or self._in_sweep or (folder.path / _FILE).exists():
             note = {"config": self._config, "task": self._task, "warned": warned}
             write_whole(folder.path / _FILE, json.dumps(note))
+
+    def folder_in_sweep(self, given: Path) -> Path:
+        """Where it ran in an earlier start, whose numbers may differ, or else a free folder."""
+        for other in [given, *(path.parent for path in sorted(given.parent.glob(f"*/{_FILE}")))]:
+            with suppress(OSError, RunError):
+                if self._config in (other / _FILE).read_text():
+                    if other != given:  # a sweeper may run one config twice at once
+                        RunFolder(other).refuse_if_locked()
+                    return other
+        return given.with_name(f"{given.name}-{self._config[:8]}") if _read(given) else given
 
     def result(self, folder: Path) -> dict[str, Any] | None:
         """What this job of a sweep came to, if an earlier start has finished it."""

@@ -82,7 +82,9 @@ class Scores:
 
     def evaluate(self, agent: Agent) -> dict[str, float]:
         run, errors = self._run, None
-        if run.learner.has_values and agent is run.learner.evaluated:
+        # The critic knows nothing of another task's rewards, and may not find its observations.
+        is_known = agent is run.learner.evaluated and not self._cfg.eval.env.differs
+        if is_known and run.learner.has_values:
             errors = ValueErrors(run.learner.values, self._cfg.algo.gamma)
         with _signals.interruptible():
             self.has_played, episodes = True, self._evaluator.play(agent, errors)
