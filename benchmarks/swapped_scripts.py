@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +43,15 @@ logger:
 checkpoint: {path: null, interval: 0}
 compile: {compile: false, compile_mode: null, cudagraphs: false}
 """
+LOSSES = ("NPGLoss", "NPGLoss, kfac")
 STOCK = {"ppo": ("ClipPPOLoss", 2048, True), "a2c": ("A2CLoss", 64, False)}
 
 
 def train(script: str, loss: str, seed: int, frames: int) -> dict[str, Any]:
     stock, batch, anneals = STOCK[script]
     if loss != stock:
-        setattr(torchrl.objectives, stock, NPGLoss)
+        fisher = "kfac" if loss.endswith("kfac") else "exact"
+        setattr(torchrl.objectives, stock, partial(NPGLoss, fisher=fisher))
     own = {"collector": {"total_frames": frames // batch * batch, "frames_per_batch": batch}}
     config = OmegaConf.merge(OmegaConf.create(SHARED), own, {"optim": {"anneal_lr": anneals}})
     sys.path.insert(0, str(SCRIPTS / script))
@@ -63,6 +66,7 @@ def train(script: str, loss: str, seed: int, frames: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scripts", nargs="+", choices=STOCK, default=STOCK)
+    parser.add_argument("--losses", nargs="+", choices=LOSSES, default=LOSSES)
     parser.add_argument("--seeds", nargs="+", type=int, default=range(3))
     parser.add_argument("--frames", type=int, default=100_000)
     parser.add_argument("--results", type=Path, default=HERE / "results")
@@ -75,7 +79,7 @@ def main() -> None:
         {"script": script, "loss": loss, "seed": seed, "frames": args.frames}
         for seed in args.seeds
         for script in args.scripts
-        for loss in (STOCK[script][0], "NPGLoss")
+        for loss in (STOCK[script][0], *args.losses)
     ]
     for job in jobs:
         if any(job.items() <= done.items() for done in read_results(results)):

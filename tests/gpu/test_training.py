@@ -252,8 +252,8 @@ def test_chunks_draw_the_same_dropout_masks_in_the_backward_pass():
     env, masks, dropout = Target(device="cuda"), [], torch.nn.Dropout(0.5)
     dropout.register_forward_hook(lambda *call: masks.append((call[-1] == 0).tolist()))
     layers = torch.nn.Sequential(torch.nn.Linear(1, 8), dropout, torch.nn.Linear(8, 1))
-    actor = own_actor(env, return_log_prob=True).cuda()
-    loss = torchrl_wpo.NPGLoss(actor, ValueOperator(layers, ["cue"]).cuda())
+    actor = own_actor(env, return_log_prob=True).to("cuda")
+    loss = torchrl_wpo.NPGLoss(actor, ValueOperator(layers, ["cue"]).to("cuda"))
     loss.chunk_size = 5
     batch = env.rollout(1, actor).squeeze(-1).detach()
     batch["advantage"] = batch["value_target"] = batch["next", "reward"]

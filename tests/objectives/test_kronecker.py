@@ -3,7 +3,7 @@
 import pytest
 import torch
 import zoo
-from pipelines import actor_of, assert_near, backward_step, on_policy_batch, seeded
+from pipelines import actor_of, assert_near, backward_step, on_policy_batch, seeded, weights
 from tensordict.nn import AddStateIndependentNormalScale
 from torch import distributions as D
 from torch import nn
@@ -116,14 +116,27 @@ def test_every_actor_steps_uphill_by_the_asked_kl(name):
     assert_near(damped, gradient, 1e-3)
     assert step_of(actor, batch) @ gradient > 0
     loss = NPGLoss(actor, fisher="kfac", max_kl=1e-8, entropy_bonus=False, fisher_samples=500)
-    objective = loss.frozen_objective(batch)
+    objective, before = loss.frozen_objective(batch), weights(actor)
     with torch.no_grad():
         objective()
         LineSearchStepper(loss, backtrack=False)(batch)
         objective()
-    assert float(objective.kl) == pytest.approx(
+    size = max(objective.kl, 0.1 / 4 * (weights(actor) - before).square().sum())
+    assert float(size) == pytest.approx(
         1e-8, rel=0.02 if case.gaussian else 0.3
     )  # or it is sampled
+
+
+def test_a_nearly_certain_choice_is_not_thrown_away():
+    """Its Fisher matrix is tiny, so a step of that quadratic KL would change every choice."""
+    actor = actor_of(layer := nn.Linear(3, 2).double(), ["logits"], D.Categorical)
+    with torch.no_grad():
+        layer.weight.zero_()
+        layer.bias.copy_(torch.tensor([12.0, 0]))
+    batch = skewed_batch(actor, 100)
+    batch["advantage"] = -torch.ones_like(batch["advantage"])
+    LineSearchStepper(NPGLoss(actor, fisher="kfac", entropy_bonus=False), backtrack=False)(batch)
+    assert 0.999 < actor.get_dist(batch).probs[:, 0].min() < 1 - 1e-5
 
 
 def test_the_factors_are_a_mean_over_batches_that_a_bad_one_cannot_spoil():

@@ -82,6 +82,7 @@ def every_number(folder):
         [*TINY_TRPO, f"env.wrappers={NORMALIZERS}", "+env.kwargs.truncate=true"],
         [*TINY_TRPO, "collector=sync", "env.num_envs=2"],
         TINY_TRPO,
+        [*TINY_TRPO, "algo=npg", "algo.epochs=3"],
         ["algo=ppo", *TINY_ON_POLICY, "algo.epochs=2"],
         [
             "algo=log_linear_npg",

@@ -9,8 +9,11 @@ from toy_envs import Clock
 
 from torchrl_wpo import NPGLoss
 
-ONE_STEP = {"epochs": 1, "batch_size": None, "actor_hidden": [64, 64], "regression": None}
-MANY_STEPS = {"epochs": 4, "batch_size": 1000, "actor_hidden": [256, 256], "regression": "npg"}
+ONE_STEP = {"epochs": 1, "batch_size": None, "actor_hidden": [64, 64]}
+ONE_STEP |= {"fisher": "exact", "regression": None}
+MANY_STEPS = ONE_STEP | {"epochs": 4, "batch_size": 1000, "actor_hidden": [256, 256]}
+MANY_STEPS |= {"regression": "npg"}
+KFAC = ONE_STEP | {"epochs": 4, "batch_size": 250, "fisher": "kfac"}
 
 
 def with_actions(count):
@@ -45,11 +48,16 @@ def recipe(folder):
         (16, "algo.critic_steps=1", MANY_STEPS),
         (16, "algo.loss.fisher_fraction=0.5", MANY_STEPS | {"regression": None}),
         (16, "network=layer_norm", MANY_STEPS),
+        (15, "algo=npg", KFAC),
+        (16, "algo=npg", KFAC | {"batch_size": 500, "actor_hidden": [128, 128]}),
+        (15, "algo=npg algo.loss.regression=npg", KFAC | {"fisher": "exact", "regression": "npg"}),
+        (15, "algo=npg algo.epochs=1", ONE_STEP),
+        (16, "algo.loss.fisher=kfac", MANY_STEPS | {"fisher": "kfac", "regression": None}),
         (15, "algo.batch_size=500", ONE_STEP | {"batch_size": 500}),
     ],
 )
 def test_what_chooses_the_recipe(actions, override, expected, tmp_path):
-    run(tmp_path, *task(actions), "total_frames=1", override)
+    run(tmp_path, *task(actions), "total_frames=1", *override.split())
     assert recipe(tmp_path) == expected
 
 

@@ -1,6 +1,6 @@
 """Learning from each batch once: NPG, TRPO and PPO."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -23,6 +23,7 @@ from torchrl_wpo.objectives import NPGLoss
 from torchrl_wpo.objectives.adapters.deterministic import deterministic_mode
 
 _REMEMBERED_BATCHES = 3  # the returns move as the policy learns, and their moments must keep up
+_FARTHEST_KL = 0.2  # of the policy from the one that collected the batch
 _SPAN = 256  # the steps of each copy over which the sample is renewed
 
 
@@ -107,10 +108,17 @@ class OnPolicyLearner(Learner):
             rows = self._with_earlier(rows, self._recent.rows)
             keys = [key for view in self.agent.views for key in view.keys]
             self._recent.add(new.select("action", *keys), batch.shape[-1])
-        epochs = range(getattr(self.recipe, "epochs", 1))
-        outputs = mean_of(self.update(x) for _ in epochs for x in self._split(rows, batch.numel()))
+        outputs = mean_of(self._updates(rows, batch.numel()))
         self.transitions.observe(new)  # only now, so that the batch was on-policy
         return found | outputs
+
+    def _updates(self, rows: TensorDictBase, collected: int) -> Iterator[TensorDictBase]:
+        for _ in range(getattr(self.recipe, "epochs", 1)):
+            for minibatch in self._split(rows, collected):
+                yield (output := self.update(minibatch))
+                # K-FAC's steps keep their size once most rows are clipped, and nothing checks them.
+                if "kronecker" in self.parts and output["kl_approx"] > _FARTHEST_KL:
+                    return
 
     def _split(self, rows: TensorDictBase, collected: int) -> Iterable[TensorDictBase]:
         """One epoch's minibatches. Under PPO, any rows that are left over wait for another."""

@@ -276,7 +276,10 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
             if space.batch_weights is surrogate.batch_weights:  # and not in a backward pass
                 self.kronecker.observe(space)
             options = self.damping, self.cg_iterations, self.scale_share
-            return self._sized(self.kronecker.solve(space, gradient, *options), space)
+            # Where a choice is nearly certain F vanishes, and its KL alone would allow any step.
+            return self._sized(
+                self.kronecker.solve(space, gradient, *options), space, self.damping / 2
+            )
 
         return space.step(solve, on_graph=True), terms
 
@@ -299,11 +302,12 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
             return Step(space.actor.weights(), self._sized(direction, space)), terms
         return space.step(partial(self._sized, direction)), terms
 
-    def _sized(self, direction: Tensor, space: WeightSpace) -> Tensor:
+    def _sized(self, direction: Tensor, space: WeightSpace, least: float = 0.0) -> Tensor:
+        """Size a direction to ``max_kl``, as though ``F`` were at ``least`` this large along it."""
         if self.max_kl is None:
             return space.batch_weights.from_mean(direction)
         unit = direction / peak(direction)
-        curvature = space.curvature(unit)
+        curvature = space.curvature(unit).maximum(least * (unit @ unit))
         return unit * torch.where(curvature > 0, (2 * self.max_kl / curvature).sqrt(), 0.0)
 
     def _fit(self, surrogate: Surrogate, space: WeightSpace) -> tuple[Tensor, Tensor]:
