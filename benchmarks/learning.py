@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from run_files import checkpoints, read_metric, read_result
+from run_files import checkpoints, read_result
+
+from torchrl_wpo import load_runs
 
 HERE = Path(__file__).parent
 
@@ -34,13 +36,13 @@ def train(job: dict[str, Any], folder: Path, threads: int) -> dict[str, Any]:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise subprocess.CalledProcessError(status, command)
-    curve = read_metric(folder, "eval/return")
+    curve = load_runs(folder).query("metric == 'eval/return'").set_index("frames").value
     return {
         **job,
         **read_result(folder),
         "bfloat16": json.loads((folder / "chosen.json").read_text())["update"]["bfloat16"],
         "cpu_seconds": None if resumed else round(usage.ru_utime + usage.ru_stime, 1),
-        "curve": {frames: round(value, 2) for frames, value in curve},
+        "curve": {frames: round(value, 2) for frames, value in curve.items()},
     }
 
 

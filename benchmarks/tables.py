@@ -17,6 +17,7 @@ from scipy import stats
 from torchrl_wpo.record.curves import save_curves
 
 PAGE = HERE.parent / "docs/benchmarks.md"
+OWN = "With its own loss"
 Row = dict[str, Any]
 
 
@@ -81,6 +82,32 @@ def area_rows(suite: str) -> Iterator[Row]:
     return ({"": f"`{label}`", **cells} for label, cells in rows.items())
 
 
+def goal_rows(suite: str) -> Iterator[Row]:
+    for (_, label), runs in arms(suite).items():
+        figures = {"Success, %": [100 * run["success"] for run in runs]}
+        figures["Thousands of frames"] = [run["frames"] / 1000 for run in runs]
+        figures["CPU-seconds"] = [run["seconds"] for run in runs]
+        yield {"Task": label} | {title: with_mean(x) for title, x in figures.items()}
+
+
+def rival_rows(suite: str) -> Iterator[Row]:
+    """Each task that both arms have run, and the geometric mean of the ratios of their means."""
+    found, ratios = arms(suite), defaultdict(list)
+    for env in (env for env, label in list(found) if label == "ppo" and (env, "npg") in found):
+        row = {"Task": env}
+        for title, key in (("Return", "eval_return"), ("CPU time", "cpu_seconds")):
+            ours, theirs = ([run[key] for run in found[env, arm]] for arm in ("npg", "ppo"))
+            if key == "eval_return":
+                row |= {"`npg`": with_mean(ours), "`ppo`": with_mean(theirs)}
+            if None not in ours + theirs:
+                ratios[f"{title}, over PPO's"].append(ratio := mean(ours) / mean(theirs))
+                row[f"{title}, over PPO's"] = f"{ratio:.2f}"
+        yield row
+    if len(ratios["Return, over PPO's"]) > 1:
+        means = {title: f"{stats.gmean(x):.2f}" for title, x in ratios.items()}
+        yield {"Task": "Geometric mean", "`npg`": "", "`ppo`": ""} | means
+
+
 def time_rows(suite: str) -> Iterator[Row]:
     for (env, label), runs in arms(suite).items():
         yield {
@@ -94,10 +121,11 @@ def time_rows(suite: str) -> Iterator[Row]:
 def script_rows(suite: str) -> Iterator[Row]:
     rows: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in read_results(HERE / "results" / f"{suite}.jsonl"):
-        column = "With `NPGLoss`" if run["loss"] == "NPGLoss" else "With its own loss"
+        column = {"NPGLoss": "With `NPGLoss`", "NPGLoss, kfac": "With K-FAC"}.get(run["loss"], OWN)
         rows[run["script"].upper()][column].append(run["return"])
     for script, columns in rows.items():
-        yield {"Script": script, **{name: with_mean(x) for name, x in columns.items()}}
+        names = (OWN, "With `NPGLoss`", "With K-FAC")
+        yield {"Script": script} | {x: with_mean(columns[x]) if columns[x] else "" for x in names}
 
 
 def table(suites: list[str]) -> str:
@@ -109,6 +137,9 @@ def table(suites: list[str]) -> str:
         "swapped_scripts": script_rows,
         "sac_script": sac_script_rows,
         "time_to_return": time_rows,
+        "goals": goal_rows,
+        "on_policy": rival_rows,
+        "on_policy_long": rival_rows,
     }
     rows = [row for suite in suites for row in special.get(suite, learning_rows)(suite)]
     if not rows:

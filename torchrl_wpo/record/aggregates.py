@@ -22,6 +22,8 @@ _RESAMPLES, _POINTS = 2000, 41
 def _stratified(statistic: Callable[..., Any], *arms: Tasks) -> Estimate:
     """The runs are drawn again within each task, and apart for each arm."""
     rng = np.random.default_rng(0)
+    if all(len(runs) == 1 for arm in arms for runs in arm):  # one seed shows no spread
+        return (value := statistic(*arms)), value * np.nan, value * np.nan
     draws = [
         statistic(*([rng.choice(runs, len(runs)) for runs in arm] for arm in arms))
         for _ in range(_RESAMPLES)
