@@ -34,6 +34,12 @@ on_policy:
       envs: &on_policy [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4, Humanoid-v4]
       overrides: algo=npg
     ppo: {envs: *on_policy, overrides: algo=ppo update.compile=true}
+    npg with K-FAC:
+      envs: [Humanoid-v4]
+      overrides: >-
+        algo=npg algo.loss.fisher=kfac algo.loss.damping=1 algo.frames_per_batch=4000
+        algo.gae_lambda=0.93 algo.actor_hidden=[128,128] algo.critic_hidden=[128,128]
+        algo.critic_normalization=layer
 
 on_policy_long:
   seeds: 3
@@ -65,12 +71,13 @@ trpo:
       envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4]
       overrides: algo=trpo total_frames=1000000 eval.interval=50000
 
-# With 17 actions, TRPO takes many steps on each batch by default.
+# With 17 actions, TRPO and NPG take many steps on each batch by default.
 humanoid:
   seeds: 2
   overrides: eval.interval=200000
   arms:
     trpo: {envs: [Humanoid-v4], overrides: algo=trpo total_frames=3000000}
+    npg: {envs: [Humanoid-v4], overrides: algo=npg total_frames=1600000}
 
 mujoco:
   seeds: 3
@@ -122,7 +129,7 @@ reach:
   seeds: 5
   overrides: >-
     total_frames=6000 eval.interval=2000 eval.episodes=20 algo.gamma=0.95 algo.actor_hidden=[64,64]
-    algo.critic_hidden=[64,64]
+    algo.critic_hidden=[64,64] algo.hindsight=false
   arms:
     default: {envs: &reach ["gymnasium_robotics:FetchReach-v4"], overrides: ""}
     with the search: {envs: *reach, overrides: algo.search_frames=auto}

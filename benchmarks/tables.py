@@ -139,7 +139,6 @@ def table(suites: list[str]) -> str:
         "time_to_return": time_rows,
         "goals": goal_rows,
         "on_policy": rival_rows,
-        "on_policy_long": rival_rows,
     }
     rows = [row for suite in suites for row in special.get(suite, learning_rows)(suite)]
     if not rows:

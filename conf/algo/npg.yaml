@@ -1,5 +1,5 @@
 # @package _global_
-# Steps on minibatches with K-FAC, each sized by KL, with no search.
+# Steps on minibatches, each sized by KL, with no search.
 # For a fixed step, set loss.max_kl=null and step_size.
 defaults:
   - trpo

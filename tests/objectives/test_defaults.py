@@ -289,7 +289,7 @@ def test_the_trainers_config_corrects_no_default(overrides, section, kind):
     if values.get("fisher_fraction") == "auto":  # tests/cli/test_sizes.py checks what it comes to
         values = values | {"fisher_fraction": 1}
     if values.get("regression") == "auto":  # and tests/training/test_natural_recipe.py this
-        values = values | {"regression": None, "fisher": "exact", "damping": 0.1}
+        values = values | {"regression": None, "fisher": "exact"}
     own = {name: x.default for name, x in inspect.signature(kind).parameters.items()}
     if kind is modules.CholeskyHead:
         own = vars(kind(2))

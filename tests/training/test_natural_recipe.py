@@ -49,7 +49,7 @@ def recipe(folder):
         (16, "algo.loss.fisher_fraction=0.5", MANY_STEPS | {"regression": None}),
         (16, "network=layer_norm", MANY_STEPS),
         (15, "algo=npg", KFAC),
-        (16, "algo=npg", KFAC | {"batch_size": 500, "actor_hidden": [128, 128]}),
+        (16, "algo=npg", MANY_STEPS),
         (15, "algo=npg algo.loss.regression=npg", KFAC | {"fisher": "exact", "regression": "npg"}),
         (15, "algo=npg algo.epochs=1", ONE_STEP),
         (16, "algo.loss.fisher=kfac", MANY_STEPS | {"fisher": "kfac", "regression": None}),

@@ -277,7 +277,6 @@ class NaturalStepRecipe(OnPolicyRecipe):
 
 class NaturalKeywords(LossKeywords):
     fisher: Auto[Literal["exact", "kfac"]] = "exact"
-    damping: Auto[NonNegative] = 0.1
     regression: Auto[Literal["npg"] | None]
     max_kl: Auto[Positive | None]
     fisher_fraction: PerCopy[PositiveShare]
@@ -312,12 +311,10 @@ class NaturalRecipe(NaturalStepRecipe):
     def choose_for(self, task: Task, choose: Choose) -> None:
         least = self.choose_sizes(task, choose, 100_000, 2000, 64)
         loss, is_large = self.loss, len(task.action.low) >= _MANY_ACTIONS
-        if self.name == "npg" and self.epochs != 1 and not self.preset:  # K-FAC needs many steps
+        # K-FAC's factors are means over many steps. With many actions it takes off later.
+        if self.name == "npg" and self.epochs != 1 and not (is_large or self.preset):
             _choose_for_many_steps(task, choose)
-            # With many actions a minibatch's gradient is mostly noise, which the solve magnifies.
-            batch = choose("frames_per_batch", max(least, 4000) if is_large else least)
-            choose("loss.damping", 1.0 if is_large else 0.1)
-            choose("batch_size", max(100, math.ceil(batch / 8)))
+            choose("batch_size", max(100, math.ceil(choose("frames_per_batch", least) / 8)))
             steps = {"epochs": 4, "critic_steps": 2, "lr": 1e-3, "recent_share": 0.0}
             solve = {"loss.regression": None, "loss.fisher_fraction": 1, "loss.max_kl": 0.003}
             for key, value in (steps | solve).items():
@@ -325,7 +322,6 @@ class NaturalRecipe(NaturalStepRecipe):
             is_exact = loss.regression == "npg" or loss.fisher_fraction not in ("auto", 1)
             choose("loss.fisher", "exact" if is_exact else "kfac")
             return
-        choose("loss.damping", 0.1)
         is_exact = choose("loss.fisher", "exact") == "exact"
         # With more copies, a batch's minibatches would be too large for the regression.
         epochs = choose("epochs", 4 if is_large and least <= 8000 else 1)
