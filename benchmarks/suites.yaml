@@ -34,6 +34,11 @@ on_policy:
       envs: &on_policy [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4, Humanoid-v4]
       overrides: algo=npg
     ppo: {envs: *on_policy, overrides: algo=ppo update.compile=true}
+    ppo with npg's critic:
+      envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4]
+      overrides: >-
+        algo=ppo update.compile=true algo.frames_per_batch=2000 algo.gae_lambda=0.93
+        algo.critic_hidden=[128,128] algo.critic_normalization=layer
     npg with K-FAC:
       envs: [Humanoid-v4]
       overrides: >-
@@ -53,8 +58,16 @@ step_sizes:
   arms:
     npg, a tenth: {envs: &sizes [HalfCheetah-v4], overrides: algo=npg algo.loss.max_kl=0.0003}
     npg, ten times: {envs: *sizes, overrides: algo=npg algo.loss.max_kl=0.03}
-    ppo, a tenth: {envs: *sizes, overrides: algo=ppo update.compile=true algo.lr=3e-5}
-    ppo, ten times: {envs: *sizes, overrides: algo=ppo update.compile=true algo.lr=3e-3}
+    ppo, a tenth:
+      envs: *sizes
+      overrides: >-
+        algo=ppo update.compile=true algo.lr=3e-5 algo.frames_per_batch=2000 algo.gae_lambda=0.93
+        algo.critic_hidden=[128,128] algo.critic_normalization=layer
+    ppo, ten times:
+      envs: *sizes
+      overrides: >-
+        algo=ppo update.compile=true algo.lr=3e-3 algo.frames_per_batch=2000 algo.gae_lambda=0.93
+        algo.critic_hidden=[128,128] algo.critic_normalization=layer
 
 trpo_short:
   seeds: 3

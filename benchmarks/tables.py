@@ -91,21 +91,15 @@ def goal_rows(suite: str) -> Iterator[Row]:
 
 
 def rival_rows(suite: str) -> Iterator[Row]:
-    """Each task that both arms have run, and the geometric mean of the ratios of their means."""
-    found, ratios = arms(suite), defaultdict(list)
-    for env in (env for env, label in list(found) if label == "ppo" and (env, "npg") in found):
-        row = {"Task": env}
-        for title, key in (("Return", "eval_return"), ("CPU time", "cpu_seconds")):
-            ours, theirs = ([run[key] for run in found[env, arm]] for arm in ("npg", "ppo"))
-            if key == "eval_return":
-                row |= {"`npg`": with_mean(ours), "`ppo`": with_mean(theirs)}
-            if None not in ours + theirs:
-                ratios[f"{title}, over PPO's"].append(ratio := mean(ours) / mean(theirs))
-                row[f"{title}, over PPO's"] = f"{ratio:.2f}"
-        yield row
-    if len(ratios["Return, over PPO's"]) > 1:
-        means = {title: f"{stats.gmean(x):.2f}" for title, x in ratios.items()}
-        yield {"Task": "Geometric mean", "`npg`": "", "`ppo`": ""} | means
+    """Each arm's final returns where ``npg`` has run, and the geometric mean of its ratios."""
+    found = arms(suite)
+    envs = [env for env, label in found if label == "npg"]
+    for label in (label for env, label in list(found) if env == envs[0]):
+        runs = {env: [run["eval_return"] for run in found[env, label]] for env in envs}
+        ours = [mean(run["eval_return"] for run in found[env, "npg"]) for env in envs]
+        ratio = stats.gmean(ours) / stats.gmean([mean(x) for x in runs.values()])
+        cells = {env: with_mean(x) for env, x in runs.items()}
+        yield {"": label, **cells, "`npg` over it": f"{ratio:.2f}"}
 
 
 def time_rows(suite: str) -> Iterator[Row]:

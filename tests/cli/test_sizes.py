@@ -70,7 +70,7 @@ def sizes_for(count, folder, *overrides):
         ("wpo", 8, {"total_frames": 5000, "frames_per_batch": 100, "updates_per_step": 1}),
         ("sac", 1, {"batch_size": 128, "n_steps": 1, "warmup_frames": 1000}),
         ("trpo", 8, {"total_frames": 100_000, "frames_per_batch": 2000, "fisher_fraction": 1}),
-        ("ppo", 4, {"total_frames": 100_000, "frames_per_batch": 2000, "batch_size": 64}),
+        ("ppo", 4, {"total_frames": 100_000, "frames_per_batch": 1000, "batch_size": 64}),
     ],
 )
 def test_a_few_copies_keep_the_usual_sizes(algo, few, usual, tmp_path):

@@ -237,12 +237,10 @@ class OnPolicyRecipe(Recipe):
         return max(batch, horizon * task.copies)
 
 
-def _choose_for_many_steps(task: Task, choose: Choose) -> None:
-    """What PPO shares with K-FAC's steps."""
-    choose("actor_hidden", 128 if len(task.action.low) >= _MANY_ACTIONS else 64)
-    choose("critic_hidden", 128)
-    choose("critic_normalization", "none" if task.own_critic else "layer")
-    choose("gae_lambda", 0.93)
+def _choose_critic(task: Task, choose: Choose, is_wide: bool) -> None:
+    choose("critic_hidden", 128 if is_wide else 64)
+    choose("critic_normalization", "layer" if is_wide and not task.own_critic else "none")
+    choose("gae_lambda", 0.93 if is_wide else 0.95)
 
 
 class PPORecipe(OnPolicyRecipe):
@@ -262,11 +260,13 @@ class PPORecipe(OnPolicyRecipe):
 
     def choose_for(self, task: Task, choose: Choose) -> None:
         is_large = len(task.action.low) >= _MANY_ACTIONS
-        batch = choose("frames_per_batch", self.choose_sizes(task, choose, 100_000, 2000, 32))
+        least = self.choose_sizes(task, choose, 100_000, 2000 if is_large else 1000, 32)
+        batch = choose("frames_per_batch", least)
         choose("batch_size", max(250 if is_large else 64, min(32 * task.copies, batch) // 10))
         choose("epochs", 5 if is_large else 10)
         choose("lr", 2e-4 if is_large else 3e-4)
-        _choose_for_many_steps(task, choose)
+        choose("actor_hidden", 128 if is_large else 64)
+        _choose_critic(task, choose, is_wide=is_large)
 
 
 class NaturalStepRecipe(OnPolicyRecipe):
@@ -313,7 +313,8 @@ class NaturalRecipe(NaturalStepRecipe):
         loss, is_large = self.loss, len(task.action.low) >= _MANY_ACTIONS
         # K-FAC's factors are means over many steps. With many actions it takes off later.
         if self.name == "npg" and self.epochs != 1 and not (is_large or self.preset):
-            _choose_for_many_steps(task, choose)
+            _choose_critic(task, choose, is_wide=True)
+            choose("actor_hidden", 64)
             choose("batch_size", max(100, math.ceil(choose("frames_per_batch", least) / 8)))
             steps = {"epochs": 4, "critic_steps": 2, "lr": 1e-3, "recent_share": 0.0}
             solve = {"loss.regression": None, "loss.fisher_fraction": 1, "loss.max_kl": 0.003}

@@ -23,6 +23,12 @@ class KroneckerFisher:
     are few. Otherwise, and for a very wide layer, conjugate gradients solve with it.
     """
 
+    _calls: int
+    _sizes: list[int]
+    _places: list[list[int]]
+    _factors: list[list[Tensor]]
+    _damping: float | None  # that of the inverses, unless they are out of date
+
     def __init__(self) -> None:
         self.load_state_dict({"calls": 0, "sizes": [], "places": [], "factors": []})
 
@@ -56,7 +62,7 @@ class KroneckerFisher:
             self._inverses = [kronecker_inverses(x, damping) for x in self._factors]
             self._damping = damping
         parts = dict(enumerate(gradient.split(self._sizes)))
-        steps = {}
+        steps: dict[int, Tensor] = {}
         for places, inverses in zip(self._places, self._inverses, strict=True):
             *before, after = (inverse.to(gradient) for inverse in inverses)
             rows = len(after) if before else 1
@@ -79,8 +85,7 @@ class KroneckerFisher:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._calls, self._sizes, self._places = state["calls"], state["sizes"], state["places"]
-        self._factors: list[list[Tensor]] = state["factors"]
-        self._damping: float | None = None
+        self._factors, self._damping = state["factors"], None
 
 
 def _moment(rows: Tensor, shares: Tensor) -> Tensor:
