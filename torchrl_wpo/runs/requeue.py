@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchrl_wpo._errors import RunError
 from torchrl_wpo._files import write_whole
 from torchrl_wpo.record.run_folder import RunFolder
 
@@ -39,12 +38,12 @@ class Job:
 
     def folder_in_sweep(self, given: Path) -> Path:
         """Where it ran in an earlier start, whose numbers may differ, or else a free folder."""
-        for other in [given, *(path.parent for path in sorted(given.parent.glob(f"*/{_FILE}")))]:
-            with suppress(OSError, RunError):
-                if self._config in (other / _FILE).read_text():
-                    if other != given:  # a sweeper may run one config twice at once
-                        RunFolder(other).refuse_if_locked()
-                    return other
+        started = given.parent / "multirun.yaml"  # Hydra writes it as each sweep of a grid starts
+        for note in [given / _FILE, *sorted(given.parent.glob(f"*/{_FILE}"))]:
+            with suppress(OSError):
+                is_earlier = note.parent == given or note.stat().st_mtime < started.stat().st_mtime
+                if is_earlier and self._config in note.read_text():
+                    return note.parent
         return given.with_name(f"{given.name}-{self._config[:8]}") if _read(given) else given
 
     def result(self, folder: Path) -> dict[str, Any] | None:
