@@ -248,14 +248,18 @@ def test_a_run_that_collects_ahead_resumes_as_if_unbroken(tmp_path):
     )
 
 
-def test_chunks_draw_the_same_dropout_masks_in_the_backward_pass():
+def test_chunks_draw_the_same_dropout_masks_in_the_backward_pass(machine, monkeypatch):
+    if machine:  # what torch's checkpoint asks of a GPU before it saves its generator
+        monkeypatch.setattr(torch.cuda, "_initialized", True)
+        monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0)
     env, masks, dropout = Target(device="cuda"), [], torch.nn.Dropout(0.5)
     dropout.register_forward_hook(lambda *call: masks.append((call[-1] == 0).tolist()))
     layers = torch.nn.Sequential(torch.nn.Linear(1, 8), dropout, torch.nn.Linear(8, 1))
     actor = own_actor(env, return_log_prob=True).to("cuda")
     loss = torchrl_wpo.NPGLoss(actor, ValueOperator(layers, ["cue"]).to("cuda"))
     loss.chunk_size = 5
-    batch = env.rollout(1, actor).squeeze(-1).detach()
+    # In a backward pass, the stand-in cannot follow a TensorDict that moves values to its device.
+    batch = env.rollout(1, actor).squeeze(-1).detach().clear_device_()
     batch["advantage"] = batch["value_target"] = batch["next", "reward"]
     loss.set_keys(action="push", sample_log_prob=actor.log_prob_keys[0])
     value, first = loss(batch)["loss_critic"], len(masks)

@@ -135,8 +135,7 @@ def test_a_nearly_certain_choice_is_not_thrown_away():
         layer.bias.copy_(torch.tensor([12.0, 0]))
     batch = skewed_batch(actor, 100)
     batch["advantage"] = -torch.ones_like(batch["advantage"])
-    LineSearchStepper(NPGLoss(actor, fisher="kfac", entropy_bonus=False), backtrack=False)(batch)
-    assert 0.999 < actor.get_dist(batch).probs[:, 0].min() < 1 - 1e-5
+    assert step_of(actor, batch, max_kl=0.01).square().sum() == pytest.approx(4 * 0.01 / 0.1)
 
 
 def test_the_factors_are_a_mean_over_batches_that_a_bad_one_cannot_spoil():
