@@ -33,11 +33,11 @@ def test_several_agents(capsys, monkeypatch):
     assert rewards[2] > rewards[0]
 
 
-def test_a_recurrent_actor(capsys, monkeypatch):
-    arguments = "--frames 4000"
-    (steps,) = numbers_printed(
-        capsys, monkeypatch, "recurrent_actor.py", arguments, r"episodes: (\d+)"
-    )
+def test_a_recurrent_actor():
+    # After one step the likeliest action turns on tiny margins, so it gets a process of its own.
+    command = [sys.executable, EXAMPLES / "recurrent_actor.py", "--frames", "4000"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    (steps,) = map(float, re.findall(r"episodes: (\d+)", printed))
     assert steps > 12  # an untrained policy repeats one action, and lasts 9 or 10
 
 
