@@ -72,7 +72,7 @@ class Deployed(TensorDictModule):
         values = _picked(observation, observed)
         if action_masks is not None:
             values += [gathered({MASK: action_masks}, x) for x in self._fields if x.source]
-        arrays = [x if isinstance(x, Tensor) else _as_tensor(x) for x in values]
+        arrays = _as_tensors(values)
         starts = None if episode_start is None else _as_tensor(episode_start)
         past = self._held.get("past")
         action, self._held["past"] = self._step(arrays, past, starts, not deterministic)
@@ -84,9 +84,7 @@ class Deployed(TensorDictModule):
         """The arrays of these fields with one batch dimension, and the batch's own shape."""
         if self._has_past or any(field.source for field in fields):
             raise RunError("This needs a policy with no memory, no stack and no mask from info.")
-        arrays = [
-            x if isinstance(x, Tensor) else _as_tensor(x) for x in _picked(observation, fields)
-        ]
+        arrays = _as_tensors(_picked(observation, fields))
         batch = arrays[0].shape[: max(arrays[0].ndim - len(fields[0].shape), 0)]
         pairs = zip(arrays, fields, strict=True)
         return [_checked(x, field, batch).to(self.module.device) for x, field in pairs], batch
@@ -179,6 +177,10 @@ class Deployed(TensorDictModule):
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts a new episode."""
         return super().__getstate__() | {"_held": {}}
+
+
+def _as_tensors(values: list[Any]) -> list[Tensor]:
+    return [x if isinstance(x, Tensor) else _as_tensor(x) for x in values]
 
 
 def _picked(observation: Any, fields: Sequence[ObservationField]) -> list[Any]:

@@ -124,6 +124,20 @@ class Policy(Deployed):
         return list(signature(self.module))
 
 
+def _locate(
+    folder: str | PathLike[str], checkpoint: str | PathLike[str]
+) -> tuple[SavedRun, Path | None]:
+    """The run, and the checkpoint's file if either argument names one."""
+    run = SavedRun(folder)
+    if run.path.is_file():
+        above = run.path.parent
+        return SavedRun(above.parent if above.name == "checkpoints" else above), run.path
+    if checkpoint in ("last", "best"):
+        return run, None
+    named = Path(checkpoint).expanduser(), run.checkpoints.folder / checkpoint
+    return run, next(filter(Path.is_file, named), None)
+
+
 def load(
     folder: str | PathLike[str],
     checkpoint: str | PathLike[str] = "last",
@@ -144,12 +158,8 @@ def load(
         encoder: the encoder that the run was trained with. Giving it needs no trust.
         actor: the same for its actor.
     """
-    run = SavedRun(folder)
-    named = [Path(checkpoint).expanduser(), run.checkpoints.folder / checkpoint]
-    files = [] if checkpoint in ("last", "best") else [path for path in named if path.is_file()]
-    if run.path.is_file():
-        files, run = [run.path], SavedRun(run.path.parents[run.path.parent.name == "checkpoints"])
-    for file in files[:1]:
+    run, file = _locate(folder, checkpoint)
+    if file is not None:
         checkpoint = "best" if file.resolve() == run.checkpoints.best.resolve() else "last"
         run.checkpoints.only = file
     run.require_checkpoint("folder", str(checkpoint))

@@ -134,8 +134,9 @@ def _play(
             if errors is not None:
                 errors.step(reward, alive)
                 if (is_cut := alive & (done | (number == plan.max_steps)) & ~terminated).any():
-                    last = pushed(layout.spaces.fields, stacks, layout.observations(after))
-                    last = stacks if layout.loses_last_observation else last
+                    last = stacks
+                    if not layout.loses_last_observation:
+                        last = pushed(layout.spaces.fields, stacks, layout.observations(after))
                     errors.cut(last, agent(*read.select(last)), is_cut)
             latest = reports.take(reward.unsqueeze(1)).squeeze(1)
             latest[:, SUMMED:] = latest.where(~latest.isnan(), episodes)[:, SUMMED:]

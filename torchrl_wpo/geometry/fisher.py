@@ -12,8 +12,12 @@ def size_to_kl(direction: Tensor, product: Tensor, max_kl: float) -> Tensor:
     """Scale ``x`` so that ``½ xᵀF x = max_kl``, given ``x`` and ``F x``. Zero stays zero."""
     scale = peak(direction)
     unit = direction / scale
-    curvature = unit @ (product / scale)
-    return unit * torch.where(curvature > 0, (2 * max_kl / curvature).sqrt(), 0.0)
+    return unit * length_for_kl(unit @ (product / scale), max_kl)
+
+
+def length_for_kl(curvature: Tensor, max_kl: float) -> Tensor:
+    """Return the multiple of ``x`` that has that KL, given ``xᵀF x``, or 0 if that is 0."""
+    return torch.where(curvature > 0, (2 * max_kl / curvature).sqrt(), 0.0)
 
 
 def kronecker_inverses(factors: Sequence[Tensor], damping: float) -> list[Tensor]:

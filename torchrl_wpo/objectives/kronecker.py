@@ -70,7 +70,8 @@ class KroneckerFisher:
             solved = after @ joined @ before[0] if before else share * joined @ after
             pieces = solved.split([self._sizes[place] // rows for place in places], 1)
             steps |= {place: x.flatten() for place, x in zip(places, pieces, strict=True)}
-        step = torch.cat([(steps | parts)[place] for place in range(len(self._sizes))])
+        steps |= parts  # those that no block holds, until conjugate gradients replace them
+        step = torch.cat([steps[place] for place in range(len(self._sizes))])
         if not parts:
             return step
         is_left = torch.cat([step.new_full([n], i in parts) for i, n in enumerate(self._sizes)])

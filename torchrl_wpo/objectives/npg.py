@@ -18,7 +18,7 @@ from torchrl_wpo import _private
 from torchrl_wpo._torch import ranks
 from torchrl_wpo._torch.contexts import one_at_a_time
 from torchrl_wpo.geometry.conjugate_gradient import conjugate_gradient
-from torchrl_wpo.geometry.fisher import size_to_kl
+from torchrl_wpo.geometry.fisher import length_for_kl, size_to_kl
 from torchrl_wpo.geometry.regression import compatible_fit
 from torchrl_wpo.geometry.shapes import peak
 from torchrl_wpo.modules.log_linear import LogLinearPolicy
@@ -308,7 +308,7 @@ class NPGLoss(checks.CheckedSettings, Clipping, PPOLoss):
             return space.batch_weights.from_mean(direction)
         unit = direction / peak(direction)
         curvature = space.curvature(unit).maximum(least * (unit @ unit))
-        return unit * torch.where(curvature > 0, (2 * self.max_kl / curvature).sqrt(), 0.0)
+        return unit * length_for_kl(curvature, self.max_kl)
 
     def _fit(self, surrogate: Surrogate, space: WeightSpace) -> tuple[Tensor, Tensor]:
         """Return the flat fit of the advantage on the policy's features, and its mean error."""
