@@ -25,31 +25,18 @@ frozen_lake:
     q_npg: {envs: [FrozenLake-v1], overrides: algo=q_npg total_frames=2000000}
     log_linear_npg: {envs: [FrozenLake-v1], overrides: algo=log_linear_npg}
 
-# The rates are constant, so the longer runs may go on from the shorter ones' folders.
+# The rates are constant, so a run's curve also gives the result of a shorter run.
 on_policy:
   seeds: 3
-  overrides: total_frames=300000 eval.interval=100000
-  arms: &natural_and_clipped
+  overrides: total_frames=1000000 eval.interval=100000
+  arms:
     npg:
       envs: &on_policy [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4, Humanoid-v4]
       overrides: algo=npg
     ppo: {envs: *on_policy, overrides: algo=ppo update.compile=true}
-    ppo with npg's critic:
-      envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4]
-      overrides: >-
-        algo=ppo update.compile=true algo.frames_per_batch=2000 algo.gae_lambda=0.93
-        algo.critic_hidden=[128,128] algo.critic_normalization=layer
     npg with K-FAC:
       envs: [Humanoid-v4]
-      overrides: >-
-        algo=npg algo.loss.fisher=kfac algo.loss.damping=1 algo.frames_per_batch=4000
-        algo.gae_lambda=0.93 algo.actor_hidden=[128,128] algo.critic_hidden=[128,128]
-        algo.critic_normalization=layer
-
-on_policy_long:
-  seeds: 3
-  overrides: total_frames=1000000 eval.interval=100000
-  arms: *natural_and_clipped
+      overrides: algo=npg algo.loss.fisher=kfac algo.loss.damping=1
 
 # A step's length goes with the root of its KL, so NPG's arms lie closer in length than PPO's.
 step_sizes:
@@ -58,16 +45,8 @@ step_sizes:
   arms:
     npg, a tenth: {envs: &sizes [HalfCheetah-v4], overrides: algo=npg algo.loss.max_kl=0.0003}
     npg, ten times: {envs: *sizes, overrides: algo=npg algo.loss.max_kl=0.03}
-    ppo, a tenth:
-      envs: *sizes
-      overrides: >-
-        algo=ppo update.compile=true algo.lr=3e-5 algo.frames_per_batch=2000 algo.gae_lambda=0.93
-        algo.critic_hidden=[128,128] algo.critic_normalization=layer
-    ppo, ten times:
-      envs: *sizes
-      overrides: >-
-        algo=ppo update.compile=true algo.lr=3e-3 algo.frames_per_batch=2000 algo.gae_lambda=0.93
-        algo.critic_hidden=[128,128] algo.critic_normalization=layer
+    ppo, a tenth: {envs: *sizes, overrides: algo=ppo update.compile=true algo.lr=3e-5}
+    ppo, ten times: {envs: *sizes, overrides: algo=ppo update.compile=true algo.lr=3e-3}
 
 trpo_short:
   seeds: 3
