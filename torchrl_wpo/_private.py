@@ -315,6 +315,7 @@ def compile_graph(graph: Any, inputs: list[Any]) -> Any:
         # header. The processor's flags say which vectors it has, with no trial builds.
         patches |= {"cpp_wrapper": True, "cpp_cache_precompile_headers": False}
         patches |= {"cpp.vec_isa_ok": True}
+        patches |= {"pattern_matcher": False}  # it looks for attention and the like, slowly
     options = {"config_patches": patches}
     return standalone_compile(graph, inputs, dynamic_shapes="from_example_inputs", options=options)
 

@@ -7,6 +7,7 @@ algo:
   actor_hidden: [128, 128]
   critic_hidden: [128, 128]
   critic_normalization: layer
+  critic_bins: 48 # whole vectors of 16 numbers compile and run more quickly
   lr: 2.0e-3
   tau: 0.1
   actor_interval: 2

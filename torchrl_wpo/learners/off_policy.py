@@ -92,7 +92,7 @@ class OffPolicyLearner(Learner):
         self.replay = self.experience.replay
 
         switches = building.update_switches(plan, make, encodes)
-        loss = building.make_loss(make, plan, agent, encoder, bool(switches["compile"]))
+        loss = building.make_loss(make, plan, agent, encoder, switches)
         encode = None
         if encodes:
             shift, joint_batch = (

@@ -27,6 +27,7 @@ from torchrl_wpo.modules.encoders import Encoder
 from torchrl_wpo.objectives.value_range import CategoricalRange, ScalarRange
 from torchrl_wpo.objectives.wpo import is_gaussian
 from torchrl_wpo.trainers.line_search import LineSearchStepper
+from torchrl_wpo.trainers.tracing import onednn_pays
 from torchrl_wpo.trainers.update import UpdateStepper, bfloat16_pays, compiling_pays
 
 # The first α, as a share of the returns' spread, and a label's width, as one of the critics' range.
@@ -94,7 +95,7 @@ def import_velocity(keywords: dict[str, Any]) -> None:
 
 
 def make_loss(
-    make: LossMaker, plan: Plan, agent: Agent, encoder: Encoder | None, compiles: bool
+    make: LossMaker, plan: Plan, agent: Agent, encoder: Encoder | None, switches: dict[str, Any]
 ) -> Any:
     """The loss, with its critics. They read the features of ``encoder``, if there is one."""
     settings, given, actions = plan.settings, make.keywords, agent.actions
@@ -122,6 +123,9 @@ def make_loss(
     if offered["loss_function"] == "categorical":
         offered["loss_function"] = "l2"
 
+    # oneDNN has no batched product in float32, and wide layers gain more from it than from vmap.
+    prefers_loop = plan.device.type == "cpu" and onednn_pays() and not switches["bfloat16"]
+    prefers_loop = prefers_loop and max(recipe.critic_hidden) > 128
     own_actor, key = plan.on_own_keys("actor"), own_parts.value_key(critics[0])
     action_keys = plan.layout.action_keys if own_actor else agent.action_keys
     offered |= {
@@ -129,7 +133,7 @@ def make_loss(
         "action_spec": plan.env.full_action_spec_unbatched if own_actor else _action_spec(agent),  # type: ignore[union-attr]
         "delay_qvalue": recipe.tau is not None,
         "joint_batch": any(isinstance(x, nn.BatchNorm1d) for x in critics[0].modules()),
-        "deactivate_vmap": not compiles or plan.device.type == "cpu",  # a loop is then quicker
+        "deactivate_vmap": not switches["compile"] or prefers_loop,
         "block_fisher": settings.policy.block_fisher,
     }
     if issubclass(make.kind, DiscreteSACLoss):

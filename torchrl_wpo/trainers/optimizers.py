@@ -83,24 +83,6 @@ class GrowingOptimizer:
             self.optimizer.load_state_dict(state["optimizer"])
 
 
-@torch.no_grad()
-def plain_adam_step(adam: torch.optim.Optimizer) -> None:
-    """``adam.step()`` and ``zero_grad()``, in operators that a compiler can fuse with others.
-
-    Each weight that has a gradient must have taken a step before.
-    """
-    for group in adam.param_groups:
-        first, second = group["betas"]
-        for weight in (weight for weight in group["params"] if weight.grad is not None):
-            state = adam.state[weight]
-            steps = state["step"].add_(1)
-            mean = state["exp_avg"].lerp_(weight.grad, 1 - first)
-            square = state["exp_avg_sq"].lerp_(weight.grad.square(), 1 - second)
-            spread = square.sqrt() * (1 - second**steps).rsqrt() + group["eps"]
-            weight.sub_(mean * (group["lr"] / (1 - first**steps)) / spread)
-            weight.grad = None
-
-
 @contextmanager
 def target_actor_waiting(loss: Any) -> Iterator[None]:
     """Within it, a target updater leaves the loss's target actor where it is, if it has one."""

@@ -8,18 +8,21 @@ plain tensors.
 import numbers
 import threading
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, fx, nn
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.passes.split_module import split_module
 
 from torchrl_wpo import _private, _signals
 
 _ONE_AT_A_TIME = threading.Lock()  # tracing changes global state
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_LAST_COMPILED = "last_compiled"
 _LEAST_SIDE = 16  # below it, oneDNN's call costs more than it saves
 
 
@@ -44,6 +47,15 @@ class PlainAttributes:
 
     def have_changed(self) -> bool:
         return self._read() != self._values
+
+
+def stop_compiling() -> None:
+    """In a :class:`Traced` function, the operators after this call are repeated just as they are.
+
+    That suits those which take all the weights at once. They are quick, and slow to compile.
+    """
+    if (mode := get_proxy_mode()) is not None:
+        next(iter(reversed(mode.tracer.graph.nodes))).meta[_LAST_COMPILED] = True
 
 
 class Traced:
@@ -99,20 +111,34 @@ class _Program:
             module = make_fx(call)(*inputs)
         if onednn_pays():
             multiply_with_onednn(module.graph)
-        self._module, self._state = module, _state_as_inputs(module)
-        self._compiled: Any = None
-        module.recompile()
+        rest, self._state = _uncompiled(module.graph), _state_as_inputs(module)
+        self._module = split_module(
+            module, module, lambda x: int(x in rest), keep_original_order=True
+        )
+        graph = self._module.submod_0
+        del self._module.submod_0
+        self._module.submod_0 = partial(self._compile, graph)
+
+    def _compile(self, graph: fx.GraphModule, *inputs: Tensor) -> Any:
+        """It waits for the second call, which can be made again if this fails."""
+        with _signals.interruptible(), _ONE_AT_A_TIME:
+            compiled = self._module.submod_0 = _private.compile_graph(graph, list(inputs))
+        return compiled(*inputs)
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        """The outputs for a batch's tensors, and then the gradients.
+        """The outputs for a batch's tensors, and then the gradients."""
+        return self._module.forward(*self._state, *inputs)
 
-        It compiles only now. So if that fails, the call has changed nothing and can be made again.
-        """
-        if self._compiled is None:
-            examples = [*self._state, *(x.clone() for x in inputs)]
-            with _signals.interruptible(), _ONE_AT_A_TIME:
-                self._compiled = _private.compile_graph(self._module, examples)
-        return self._compiled(*self._state, *inputs)
+
+def _uncompiled(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes after :func:`stop_compiling`. Those that compute nothing leave the graph."""
+    nodes = list(graph.nodes)
+    last = next((i for i, x in enumerate(nodes) if _LAST_COMPILED in x.meta), len(nodes))
+    for node in reversed(nodes[last + 1 :]):
+        if node.target is torch.ops.aten.detach.default or str(node.target).startswith("profiler."):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    return set(nodes[last + 1 :])
 
 
 def _state_as_inputs(module: fx.GraphModule) -> list[Tensor]:

@@ -21,8 +21,8 @@ from torchrl_wpo.objectives import WPOLoss
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.trainers.capture import Captured, WaitsForTheGpu
 from torchrl_wpo.trainers.diagnostics import gradient_norms, watching_critics
-from torchrl_wpo.trainers.optimizers import GrowingOptimizer, plain_adam_step, target_actor_waiting
-from torchrl_wpo.trainers.tracing import PlainAttributes, Traced
+from torchrl_wpo.trainers.optimizers import GrowingOptimizer, target_actor_waiting
+from torchrl_wpo.trainers.tracing import PlainAttributes, Traced, stop_compiling
 
 _log = logging.getLogger(__name__)
 # Compiling takes up to a minute, which this many updates win back. A captured update on a
@@ -55,12 +55,12 @@ class UpdateStepper(OptimizationStepper):
         optimizer: takes the place of Adam. It may also be a function that makes one from a list of
             weights. It steps outside the graph.
         max_grad_norm: clips the gradient. The default is a ``Trainer``'s ``clip_norm``.
-        compile: compile the update as one graph, for each shape of batch. With ``"auto"``, an
+        compile: compile the loss and its gradient, for each shape of batch. With ``"auto"``, an
             update that cannot be compiled gives a warning in place of an error.
         cuda_graph: capture the update as a CUDA graph. Batches must then keep their shape. The
             default is ``"auto"`` for a compiled update on a GPU.
         bfloat16: run the networks under autocast. Our losses keep their geometry in float32.
-        after_step: called after the optimiser, to project weights, say. It is part of the graph.
+        after_step: called after the optimiser, to project weights, say. It is part of the record.
         encode: turns each batch into the loss's, and is trained with it. It is not compiled.
 
     Examples:
@@ -201,11 +201,13 @@ class UpdateStepper(OptimizationStepper):
             out.set(_PRIORITY, rows.get(self._priority_key).detach())
         return out
 
-    def _move(self, whole: bool, step: Callable[[], Any]) -> None:
+    def _move(self, whole: bool) -> None:
         if self._max_grad_norm is not None:
             foreach = False if self.compiles else None  # the compiler fuses the plain operators
             torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm, foreach=foreach)
-        step()
+        stop_compiling()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         with nullcontext() if whole else target_actor_waiting(self.loss):
             for action in self._after_step:
                 action()
@@ -217,21 +219,17 @@ class UpdateStepper(OptimizationStepper):
                 out[_GRADIENTS, str(index)], weight.grad = weight.grad, None
         return out
 
-    def _record(
-        self, batch: TensorDictBase, whole: bool, step: Callable[[], Any]
-    ) -> TensorDictBase:
+    def _record(self, batch: TensorDictBase, whole: bool) -> TensorDictBase:
         """As much of an update as a graph can hold."""
         out = self._backward(batch, whole)
         if not self._is_one_graph:
             return self._take_gradients(out)
-        self._move(whole, step)
+        self._move(whole)
         return out
 
     def _prepare(self, whole: bool) -> Callable[[TensorDictBase], TensorDictBase]:
         """That part of the update, compiled and captured as was asked."""
-        traced = Traced(
-            partial(self._record, whole=whole, step=partial(plain_adam_step, self.optimizer))
-        )
+        traced = Traced(partial(self._record, whole=whole))
 
         def update(batch: TensorDictBase) -> TensorDictBase:
             if self._encode is not None:
@@ -239,7 +237,7 @@ class UpdateStepper(OptimizationStepper):
                     batch = self._encode(batch)
             # The first call is eager, so that state which is made lazily is there to be compiled.
             if not self.compiles or self._calls[whole] == 1:
-                return self._record(batch, whole, self.optimizer.step)
+                return self._record(batch, whole)
             if self.announce is not None:
                 self.announce("Compiling the update, which can take a minute the first time.")
                 self.announce = None
@@ -271,7 +269,7 @@ class UpdateStepper(OptimizationStepper):
             if not self._is_one_graph:
                 for index, gradient in out.pop(_GRADIENTS).items():
                     self._weights[int(index)].grad = gradient
-                self._move(whole, self.optimizer.step)
+                self._move(whole)
         if self._calls[whole] == 1 and (self.compiles or self.captures):
             self._attributes = PlainAttributes(self.loss)
         if self.writes_priority and _PRIORITY in out:
