@@ -291,11 +291,17 @@ class View(nn.Module):
 
 def _standard(normalizer: nn.Module, image: Tensor) -> Tensor:
     """The normaliser has moments for each of the image's channels, or for each element."""
-    pixels = _pixels(image)
-    if isinstance(normalizer, Normalizer):
-        is_per_element = len(normalizer.mean) > pixels.shape[-1]
-        pixels = normalizer(pixels.flatten(-3) if is_per_element else pixels).reshape_as(pixels)
-    return pixels.movedim(-1, -3)
+    pixels = image.movedim(-3, -1)
+    if not isinstance(normalizer, Normalizer):
+        scores = _pixels(image)
+    elif len(normalizer.mean) > pixels.shape[-1]:
+        scores = normalizer(_pixels(image).flatten(-3))
+    elif image.is_floating_point():
+        scores = normalizer(pixels)
+    else:  # looking a byte up takes far less time than standardising it
+        table = normalizer(torch.arange(256, device=image.device).unsqueeze(-1) / 255)
+        scores = table.gather(0, pixels.flatten(0, -2).long())
+    return scores.reshape_as(pixels).movedim(-1, -3)
 
 
 def _pixels(image: Tensor) -> Tensor:
@@ -311,8 +317,7 @@ def requirements(
     array: Tensor, held: Tensor, field: ObservationField
 ) -> Iterator[tuple[Tensor, str]]:
     """Flags that must all hold of an array and its :func:`as_held`, each with its message."""
-    given = array.to(torch.float64, copy=True)
-    is_finite = given.isfinite() & held.isfinite() if held.is_floating_point() else given.isfinite()
-    yield is_finite, f"The observation {field.name!r} is not finite."
+    given = held if held.is_floating_point() else array.to(torch.float64, copy=True)
+    yield given.isfinite(), f"The observation {field.name!r} is not finite."
     if not held.is_floating_point():
         yield held.double() == given, str(field.changed())

@@ -9,7 +9,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import wrappers
-from scipy.special import bdtrc
 
 from torchrl_wpo.envs import gym_spaces
 from torchrl_wpo.envs.finite_mdp import FiniteMDP, FiniteMDPEnv
@@ -117,6 +116,8 @@ def _check_against_steps(
     env: gym.Env, outcomes: Callable[..., Outcomes], start: np.ndarray
 ) -> None:
     """A subclass, or an option, may make ``step`` or ``reset`` depart from the table."""
+    from scipy.special import bdtrc  # only a finite MDP should wait for it
+
     seen: dict[Any, Counter[Any]] = defaultdict(Counter)
     choices = np.random.default_rng(0).integers(env.action_space.n, size=_TRIAL_STEPS)  # type: ignore[attr-defined]
     env.reset(seed=0)

@@ -14,6 +14,7 @@ from torchrl_wpo.objectives.keys import overlap
 from torchrl_wpo.objectives.policy import Actions, FactoredPolicy, Samples
 
 _MOST_VARIANTS = 128
+_CACHED_ROWS = 2048  # the critics' activations for this many stay in a CPU's cache
 
 
 def gives_table(critic: Any, policy: FactoredPolicy) -> bool:
@@ -121,11 +122,14 @@ class Choices:
         """
         if not self._samples:
             return base.movedim(0, -1)
-        tried = None
+        tried = torch.arange(self._size, device=base.device)
         if not self.tries_all:
             tried = torch.rand(self._size, device=base.device).topk(_MOST_VARIANTS).indices
-        values = evaluate(self.actions(tried)).unflatten(0, (-1, len(base))).mean(1)
-        if tried is not None:
+        is_eager_on_cpu = base.is_cpu and not torch.compiler.is_compiling()
+        groups = tried.split(max(_CACHED_ROWS // base.numel(), 1)) if is_eager_on_cpu else [tried]
+        values = torch.cat([evaluate(self.actions(group)) for group in groups])
+        values = values.unflatten(0, (-1, len(base))).mean(1)
+        if not self.tries_all:
             gains = values - base.mean(0)
             values = gains.new_zeros(self._size, *gains.shape[1:]).index_copy(0, tried, gains)
         values, probs = batch_weights.credit(values).movedim(0, -1), self._family.probs
