@@ -34,9 +34,6 @@ on_policy:
       envs: &on_policy [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4, Humanoid-v4]
       overrides: algo=npg
     ppo: {envs: *on_policy, overrides: algo=ppo update.compile=true}
-    npg with K-FAC:
-      envs: [Humanoid-v4]
-      overrides: algo=npg algo.loss.fisher=kfac algo.loss.damping=1
 
 # A step's length goes with the root of its KL, so NPG's arms lie closer in length than PPO's.
 step_sizes:
@@ -63,13 +60,15 @@ trpo:
       envs: [HalfCheetah-v4, Hopper-v4, Walker2d-v4, Ant-v4]
       overrides: algo=trpo total_frames=1000000 eval.interval=50000
 
-# With 17 actions, TRPO and NPG take many steps on each batch by default.
+# With 17 actions, TRPO takes many exact steps on each batch. NPG can take the same.
 humanoid:
   seeds: 2
   overrides: eval.interval=200000
   arms:
     trpo: {envs: [Humanoid-v4], overrides: algo=trpo total_frames=3000000}
-    npg: {envs: [Humanoid-v4], overrides: algo=npg total_frames=1600000}
+    npg, exact:
+      envs: [Humanoid-v4]
+      overrides: algo=npg algo.loss.regression=npg total_frames=1600000
 
 mujoco:
   seeds: 3

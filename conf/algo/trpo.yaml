@@ -23,7 +23,7 @@ algo:
     shrink: 0.8 # each size that is tried, over the one before
     trials: 10 # if all fail, the actor stays as it was
   loss: # add any other keyword of NPGLoss, or the _target_ of a subclass
-    fisher: auto # exact or kfac; auto is kfac for npg below 16 continuous actions
+    fisher: auto # exact or kfac; auto is kfac for npg
     regression: auto # npg fits the advantage on the actions' scores; auto does so on minibatches
     max_kl: auto # 0.01 for each entry of the action, up to 0.025, shared by a batch's steps
     fisher_fraction: auto

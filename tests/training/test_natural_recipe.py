@@ -49,7 +49,8 @@ def recipe(folder):
         (16, "algo.loss.fisher_fraction=0.5", MANY_STEPS | {"regression": None}),
         (16, "network=layer_norm", MANY_STEPS),
         (15, "algo=npg", KFAC),
-        (16, "algo=npg", MANY_STEPS),
+        (16, "algo=npg", MANY_STEPS | {"fisher": "kfac", "regression": None}),
+        (16, "algo=npg algo.loss.regression=npg", MANY_STEPS),
         (15, "algo=npg algo.loss.regression=npg", KFAC | {"fisher": "exact", "regression": "npg"}),
         (15, "algo=npg algo.epochs=1", ONE_STEP),
         (16, "algo.loss.fisher=kfac", MANY_STEPS | {"fisher": "kfac", "regression": None}),
@@ -71,6 +72,21 @@ def test_many_actions_take_many_steps_and_pass_their_widths_on(before_each_call,
     tuned = ["algo.epochs=1", "algo.frames_per_batch=100", f"init_from='{tmp_path / 'old'}'"]
     run(tmp_path / "new", *task(16), "total_frames=1", *tuned)
     assert recipe(tmp_path / "new") == ONE_STEP | {"actor_hidden": [256, 256]}
+
+
+@pytest.mark.parametrize(
+    ("actions", "override", "damping"),
+    [(15, "seed=0", 0.1), (16, "seed=0", 1), (16, "algo.loss.damping=0.1", 0.1)],
+)
+def test_many_actions_damp_npg_more_also_when_it_resumes(
+    actions, override, damping, before_each_call, tmp_path
+):
+    seen = set()
+    before_each_call(NPGLoss, "forward", lambda loss, rows: seen.add(loss.damping))
+    options = "algo=npg", "algo.frames_per_batch=100", override
+    run(tmp_path, *task(actions), *options, "total_frames=100")
+    resume(tmp_path, "total_frames=200")
+    assert seen == {damping}
 
 
 def test_one_width_can_be_set_and_its_command_repeated(tmp_path):

@@ -9,7 +9,7 @@ from torchrl_wpo.agent.agent import Agent
 from torchrl_wpo.learners import own_parts
 from torchrl_wpo.learners.own_parts import LossMaker
 from torchrl_wpo.learners.plan import Plan
-from torchrl_wpo.learners.recipes import NaturalRecipe, check_activations
+from torchrl_wpo.learners.recipes import MANY_ACTIONS, NaturalRecipe, check_activations
 from torchrl_wpo.objectives import NPGLoss
 from torchrl_wpo.objectives.surrogate import AUTO_CLIP
 from torchrl_wpo.trainers.line_search import LineSearchStepper
@@ -45,6 +45,8 @@ def natural_stepper(plan: Plan, agent: Agent, critic: Any) -> LineSearchStepper:
             options["chunk_size"] = _CHUNK_ROWS
         if steps > 1:  # nothing else keeps the later steps near the policy that acted
             offered["clip_epsilon"] = 0.3 if recipe.loss.fisher == "kfac" else AUTO_CLIP
+        if recipe.loss.fisher == "kfac" and agent.actions.dimensions >= MANY_ACTIONS:
+            offered["damping"] = 1.0
     else:
         options = {"backtrack": recipe.backtrack}
         make.keywords["regression"] = "q_npg" if recipe.name == "q_npg" else "npg"

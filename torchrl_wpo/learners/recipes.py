@@ -31,7 +31,7 @@ from torchrl_wpo.envs.spaces import Action
 
 _FEW, _MANY = 8, 1024  # copies
 _MOST_ELEMENTS = 4 * 10**9  # of one tensor
-_MANY_ACTIONS = 16
+MANY_ACTIONS = 16
 ValueNormalization = Auto[Literal["none", "layer"]]
 BatchSize = Annotated[Count, Field(le=10**7)]
 Choose = Callable[[str, Any], Any]
@@ -259,7 +259,7 @@ class PPORecipe(OnPolicyRecipe):
     max_grad_norm: Positive | None
 
     def choose_for(self, task: Task, choose: Choose) -> None:
-        is_large = len(task.action.low) >= _MANY_ACTIONS
+        is_large = len(task.action.low) >= MANY_ACTIONS
         least = self.choose_sizes(task, choose, 100_000, 2000 if is_large else 1000, 32)
         batch = choose("frames_per_batch", least)
         choose("batch_size", max(250 if is_large else 64, min(32 * task.copies, batch) // 10))
@@ -309,47 +309,40 @@ class NaturalRecipe(NaturalStepRecipe):
         return math.ceil(self.frames_per_batch / (self.batch_size or self.frames_per_batch))
 
     def choose_for(self, task: Task, choose: Choose) -> None:
-        least = self.choose_sizes(task, choose, 100_000, 2000, 64)
-        loss, is_large = self.loss, len(task.action.low) >= _MANY_ACTIONS
-        # K-FAC's factors are means over many steps. With many actions it takes off later.
-        if self.name == "npg" and self.epochs != 1 and not (is_large or self.preset):
-            _choose_critic(task, choose, is_wide=True)
-            choose("actor_hidden", 64)
-            choose("batch_size", max(100, math.ceil(choose("frames_per_batch", least) / 8)))
-            steps = {"epochs": 4, "critic_steps": 2, "lr": 1e-3, "recent_share": 0.0}
-            solve = {"loss.regression": None, "loss.fisher_fraction": 1, "loss.max_kl": 0.003}
-            for key, value in (steps | solve).items():
-                choose(key, value)
-            is_exact = loss.regression == "npg" or loss.fisher_fraction not in ("auto", 1)
-            choose("loss.fisher", "exact" if is_exact else "kfac")
-            return
-        is_exact = choose("loss.fisher", "exact") == "exact"
+        least, loss = self.choose_sizes(task, choose, 100_000, 2000, 64), self.loss
+        is_large = len(task.action.low) >= MANY_ACTIONS
+        # K-FAC's factors are means over many steps.
+        is_factored = self.name == "npg" and self.epochs != 1 and not self.preset
+        asks_exact = loss.regression == "npg" or loss.fisher_fraction not in ("auto", 1)
+        fisher = choose("loss.fisher", "kfac" if is_factored and not asks_exact else "exact")
         # With more copies, a batch's minibatches would be too large for the regression.
-        epochs = choose("epochs", 4 if is_large and least <= 8000 else 1)
-        several = epochs > 1
-        batch = choose("frames_per_batch", max(least, 8000) if several else least)
+        epochs = choose("epochs", 4 if is_factored or (is_large and least <= 8000) else 1)
+        several, is_small = epochs > 1, is_factored and not is_large
+        is_wide = several and not is_small
+        batch = choose("frames_per_batch", max(least, 8000) if is_wide else least)
         minibatch = choose("batch_size", max(100, math.ceil(batch / 8)) if several else None)
-        choose("actor_hidden", 256 if several else 64)
-        choose("critic_hidden", 256 if several else 64)
-        choose("critic_normalization", "none")
+        choose("actor_hidden", 256 if is_wide else 64)
+        if is_small:
+            _choose_critic(task, choose, is_wide=True)
+        else:
+            choose("critic_hidden", 256 if several else 64)
+            choose("critic_normalization", "none")
+            choose("gae_lambda", 0.95 if several else 0.97)
         choose("lr", 1e-3 if several else 3e-3)
-        choose("gae_lambda", 0.95 if several else 0.97)
         choose("critic_steps", 2 if several else 20)
         choose("recent_share", 0.0 if several else 0.5)
 
-        rows, may_regress = (
-            min(minibatch or batch, batch),
-            several and minibatch is not None and is_exact,
-        )
-        fraction = min(1, 4000 / rows) if self.loss.regression != "npg" else 1
-        if may_regress and self.loss.regression == "auto":
-            fraction = 1  # a regression fits every row
+        rows = min(minibatch or batch, batch)
+        may_regress = several and minibatch is not None and fisher == "exact" and not is_factored
+        fits_every_row = loss.regression == "npg" or (may_regress and loss.regression == "auto")
+        fraction = 1 if fits_every_row or is_factored else min(1, 4000 / rows)
         fraction = choose("loss.fisher_fraction", fraction)
         choose("loss.regression", "npg" if may_regress and fraction == 1 else None)
         # A divergence is a sum over the action's entries, so one limit moves each of many less.
         # Many steps share it, and the clipping then limits their sum.
         whole = min(0.01 * (len(task.action.low) + len(task.action.counts)), 0.025)
-        choose("loss.max_kl", max(whole / (epochs * math.ceil(batch / rows)), 0.003))
+        share = 0 if is_factored else whole / (epochs * math.ceil(batch / rows))
+        choose("loss.max_kl", max(share, 0.003))
 
 
 class Features(Schema):
