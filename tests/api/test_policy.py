@@ -158,6 +158,16 @@ def test_a_rollout_in_a_torchrl_environment(tmp_path):
     assert len(np.unique(policy.predict(np.zeros((9, 1)), deterministic=False))) == 9
 
 
+def test_each_byte_of_a_picture_is_standardised_by_its_channel(tmp_path):
+    agent = fit(PICTURE, *TINY_TRPO, *SMALL, folder=tmp_path).policy.module
+    (normalizer,), mean, deviation = agent.image_normalizers, [0.1, 0.5, 0.9], [0.2, 0.3, 0.4]
+    normalizer.mean[:], normalizer.variance[:] = torch.tensor(mean), torch.tensor(deviation) ** 2
+    pictures = torch.randint(256, (2, 5, 3, 16, 16), dtype=torch.uint8)
+    _, scores = agent.standardize(torch.zeros(2, 5, 1), [pictures])
+    expected = (pictures.movedim(-3, -1).numpy() / 255 - mean) / deviation
+    np.testing.assert_allclose(scores.movedim(-3, -1), expected, atol=1e-5)
+
+
 def test_predict_refuses_what_it_cannot_read(tmp_path):
     policy = fit(PICTURE, *TINY_TRPO, *SMALL, folder=tmp_path).policy
     good = PICTURE().reset()[0]
