@@ -1,5 +1,5 @@
 # @package _global_
-# Steps on minibatches, each sized by KL, with no search.
+# K-FAC steps on minibatches, each sized by KL, with no line search.
 # For a fixed step, set loss.max_kl=null and step_size.
 defaults:
   - trpo

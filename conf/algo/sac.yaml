@@ -27,7 +27,7 @@ algo:
   actor_hidden: [256, 256]
   critic_hidden: [256, 256]
   critic_normalization: auto # none, layer, or batch (joint, with unit-norm weights)
-  critic_bins: auto # of the categorical loss: 51, or with over 32 choices 1, which is a scalar
+  critic_bins: auto # of the categorical loss: about 50, or with over 32 choices 1, which is a scalar
   entropy_per_action: -1 # what loss.target_entropy=auto asks of each continuous dimension
   loss: # add any other keyword of the loss, or the _target_ of your own
     num_qvalue_nets: 2

@@ -6,7 +6,7 @@ defaults:
 algo:
   name: trpo
   epochs: auto # the passes over each batch: 4, but 1 for trpo below 16 continuous actions
-  # Each auto below follows the epochs.
+  # Each auto below follows the algorithm, the epochs and the number of actions.
   gae_lambda: auto
   lr: auto
   actor_hidden: [auto, auto]
@@ -24,8 +24,8 @@ algo:
     trials: 10 # if all fail, the actor stays as it was
   loss: # add any other keyword of NPGLoss, or the _target_ of a subclass
     fisher: auto # exact or kfac; auto is kfac for npg
-    regression: auto # npg fits the advantage on the actions' scores; auto does so on minibatches
-    max_kl: auto # 0.01 for each entry of the action, up to 0.025, shared by a batch's steps
+    regression: auto # npg fits the advantage on the actions' scores; auto does so for trpo on minibatches
+    max_kl: auto # 0.003 for npg; for trpo, 0.01 for each entry of the action, up to 0.025, shared by a batch's steps
     fisher_fraction: auto
     entropy_coeff: 0.0
     normalize_advantage: true

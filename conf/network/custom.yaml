@@ -2,4 +2,4 @@ defaults:
   - auto
   - _self_
 
-name: custom # as auto, but network.encoder or network.critic must be given
+name: custom # as auto, but network.encoder, network.actor or network.critic must be given

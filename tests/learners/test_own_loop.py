@@ -287,6 +287,13 @@ def test_a_preset_follows_the_copies_and_yields_to_a_keyword():
         OnPolicyLearner(Target(), total_frames=10, preset="sample_efficient")
 
 
+def test_the_fast_preset_adapts_to_the_task_as_the_default_does():
+    env = Target()
+    assert OffPolicyLearner(env, total_frames=10, preset="fast").recipe.critic_bins == 48
+    env.action_spec_unbatched = Categorical(1000)
+    assert OffPolicyLearner(env, total_frames=10, preset="fast").recipe.critic_bins == 1
+
+
 def test_weight_decay_shrinks_the_critics_matrices_alone():
     weights = []
     for decay in (0, 20):

@@ -197,7 +197,7 @@ class OffPolicyRecipe(Recipe):
         choose("updates_per_step", 4 * updates if self.preset == "sample_efficient" else updates)
         choose("batch_size", 16 * round(rows / 16))
         choose("n_steps", 3 if is_large else round(task.between(1, 3)))
-        choose("actor_interval", 2 if is_large else 3)
+        choose("actor_interval", 2 if is_large or is_fast else 3)
         choose("replay_size", 1_000_000)
         choose("replay_recency", 1.0 if is_large else "terminal" if is_fast else 0.0)
 
@@ -205,11 +205,13 @@ class OffPolicyRecipe(Recipe):
             choose(key, value)
         # A critic of one choice has outputs for each class, which would soon be most of its cost.
         is_table = not task.action.low and len(task.action.counts) == 1
-        choose("critic_bins", 1 if is_table and task.action.counts[0] > 32 else 51)
-        normalization = "batch" if is_large and task.joint_batch else "layer"
+        bins = 48 if is_fast else 51  # whole vectors of 16 numbers compile and run more quickly
+        choose("critic_bins", 1 if is_table and task.action.counts[0] > 32 else bins)
+        normalization = "batch" if is_large and task.joint_batch and not is_fast else "layer"
         normalization = choose("critic_normalization", "none" if task.own_critic else normalization)
         needs_targets = normalization != "batch" or self.has_line_search or task.own_critic
-        choose("tau", (0.01 if is_large else 0.05) if needs_targets else None)
+        tau = 0.1 if is_fast else 0.01 if is_large else 0.05
+        choose("tau", tau if needs_targets else None)
 
 
 class WPORecipe(OffPolicyRecipe):

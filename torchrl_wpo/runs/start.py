@@ -94,6 +94,7 @@ def summary(cfg: Config, learner: Learner, folder: Path) -> str:
     if isinstance(algo := cfg.algo, NaturalRecipe):
         size = min(algo.batch_size or algo.frames_per_batch, algo.frames_per_batch)
         rows["updates"] = f"algo.epochs={algo.epochs}, with a natural step for every {size:,} rows"
+        rows["updates"] += f", and algo.loss.fisher={algo.loss.fisher}"
     if getattr(learner, "hindsight", None):
         rows["hindsight"] = "yes, for as long as compute_reward gives what the task pays"
     rows["folder"] = str(folder)

@@ -95,7 +95,7 @@ _RULES = [
         "another network than layer_norm",
     ),
     _Rule(
-        {"algo.critic_bins": ("auto", 51, 1)},
+        {"algo.critic_bins": ("auto", 51, 48, 1)},
         lambda cfg: cfg["algo"]["loss"]["loss_function"] == "categorical",
         "algo.loss.loss_function=categorical",
     ),
@@ -110,7 +110,7 @@ _RULES = [
         "a critic: use algo.exact=false and algo.sampler=visited",
     ),
     _Rule(
-        {"algo.lr": ("auto", 1e-2, 1e-3, 3e-4)},
+        {"algo.lr": ("auto", 1e-2, 2e-3, 1e-3, 3e-4)},
         lambda cfg: value_at(cfg, "algo.optimizer.lr") is None,
         "an optimiser with no lr of its own",
     ),

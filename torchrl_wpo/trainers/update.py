@@ -239,7 +239,9 @@ class UpdateStepper(OptimizationStepper):
             if not self.compiles or self._calls[whole] == 1:
                 return self._record(batch, whole)
             if self.announce is not None:
-                self.announce("Compiling the update, which can take a minute the first time.")
+                self.announce(
+                    "Compiling the update, which takes about half a minute the first time."
+                )
                 self.announce = None
             if self._encode is None:
                 return traced(batch)

@@ -1,4 +1,4 @@
-"""WPO as it was published: the preset, its clipped Gaussian and its networks."""
+"""The presets. That of the paper has a clipped Gaussian and networks of its own."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from torchrl_wpo import load
 PAPER = ["preset=paper", *TINY]
 
 
-def test_the_preset_trains_with_kl_penalties_and_resumes(tmp_path):
+def test_the_paper_preset_trains_with_kl_penalties_and_resumes(tmp_path):
     run(tmp_path, *PAPER)
     assert resume(tmp_path, "total_frames=400")["frames"] == 400
     loss = config(tmp_path)["algo"]["loss"]
@@ -37,6 +37,12 @@ def test_the_critic_gives_no_velocity_beyond_the_bounds(tmp_path, monkeypatch):
     assert {rate for _, rate in metric(tmp_path, "train/energy_rate")} == {0}
 
 
+@pytest.mark.parametrize("preset", ["paper", "fast", "sample_efficient"])
+def test_no_value_of_a_preset_is_refused_as_if_the_user_had_set_it(preset, tmp_path):
+    own = ["algo.loss.loss_function=l2", "algo.optimizer={_target_:torch.optim.SGD,lr:0.01}"]
+    assert run(tmp_path, f"preset={preset}", *TINY, *own, "total_frames=1")["frames"] > 0
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -44,5 +50,5 @@ def test_the_critic_gives_no_velocity_beyond_the_bounds(tmp_path, monkeypatch):
         (["algo.critic_normalization=none"], "would have no effect"),
     ],
 )
-def test_what_does_not_suit_the_preset_is_refused(overrides, message, tmp_path):
+def test_what_does_not_suit_the_paper_preset_is_refused(overrides, message, tmp_path):
     assert message in refusal(run, tmp_path, *PAPER, *overrides)
