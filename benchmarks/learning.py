@@ -17,8 +17,6 @@ from typing import Any
 import yaml
 from run_files import checkpoints, read_result
 
-from torchrl_wpo import load_runs
-
 HERE = Path(__file__).parent
 
 
@@ -27,6 +25,8 @@ def read_results(path: Path) -> list[dict[str, Any]]:
 
 
 def train(job: dict[str, Any], folder: Path, threads: int) -> dict[str, Any]:
+    from torchrl_wpo import load_runs  # here, so that no timed rival pays for importing it
+
     overrides = [*job["overrides"].split(), f"env.name={job['env']}", f"seed={job['seed']}"]
     resumed = bool(checkpoints(folder))
     place = f"resume={folder}" if resumed else f"hydra.run.dir={folder}"
