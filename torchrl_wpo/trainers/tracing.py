@@ -112,7 +112,7 @@ class _Program:
         if onednn_pays():
             multiply_with_onednn(module.graph)
         rest, self._state = _uncompiled(module.graph), _state_as_inputs(module)
-        self._module = split_module(
+        self._module: Any = split_module(
             module, module, lambda x: int(x in rest), keep_original_order=True
         )
         graph = self._module.submod_0
