@@ -95,6 +95,8 @@ class _Program:
         first: what :meth:`run` would have given in place of the real call.
     """
 
+    _module: Any  # whose first part is any callable
+
     def __init__(self, function: Callable[[Any], TensorDictBase], batch: TensorDictBase) -> None:
         def call(*inputs: Any) -> list[Tensor]:
             leaves = dict(zip(keys, inputs, strict=True))
@@ -112,7 +114,7 @@ class _Program:
         if onednn_pays():
             multiply_with_onednn(module.graph)
         rest, self._state = _uncompiled(module.graph), _state_as_inputs(module)
-        self._module: Any = split_module(
+        self._module = split_module(
             module, module, lambda x: int(x in rest), keep_original_order=True
         )
         graph = self._module.submod_0
