@@ -99,6 +99,22 @@ dm_control_hard:
         - dm_control/dog-stand
       overrides: ""
 
+sample_efficient:
+  seeds: 2
+  overrides: total_frames=100000 env.action_repeat=2
+  arms:
+    preset=sample_efficient:
+      envs:
+        - dm_control/cartpole-swingup_sparse
+        - dm_control/cheetah-run
+        - dm_control/finger-spin
+        - dm_control/finger-turn_easy
+        - dm_control/hopper-stand
+        - dm_control/pendulum-swingup
+        - dm_control/quadruped-run
+        - dm_control/walker-run
+      overrides: preset=sample_efficient
+
 sparse:
   seeds: 3
   overrides: total_frames=100000 env.action_repeat=2

@@ -1,20 +1,22 @@
-"""Redraw the tables and curves of docs/benchmarks.md from the files in benchmarks/results.
+"""Print every seed of the suites that are named, from the files in benchmarks/results.
 
-A table goes between `<!-- suites: NAME ... -->` and `<!-- end -->`. Each SUITE_curves.png that
-the page or the README shows is drawn.
+With no name, redraw the picture and the tables of docs/benchmarks.md. A table goes between
+`<!-- suite: NAME -->` and `<!-- end -->`.
 """
 
+import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import mean, median
+from statistics import geometric_mean, mean, median
 from typing import Any
 
 import yaml
 from learning import HERE, read_results
+from matplotlib.figure import Figure
 from scipy import stats
-
-from torchrl_wpo.record.curves import save_curves
+from time_to_return import GOALS, RIVALS
 
 PAGE = HERE.parent / "docs/benchmarks.md"
 OWN = "With its own loss"
@@ -91,25 +93,42 @@ def goal_rows(suite: str) -> Iterator[Row]:
 
 
 def rival_rows(suite: str) -> Iterator[Row]:
-    """Each arm's final returns where ``npg`` has run, and the geometric mean of its ratios."""
+    """The figures of ``npg`` and of ``ppo`` on each task, and then the ratios of their means."""
     found = arms(suite)
-    envs = [env for env, label in found if label == "npg"]
-    for label in (label for env, label in list(found) if env == envs[0]):
-        runs = {env: [run["eval_return"] for run in found[env, label]] for env in envs}
-        ours = [mean(run["eval_return"] for run in found[env, "npg"]) for env in envs]
-        ratio = stats.gmean(ours) / stats.gmean([mean(x) for x in runs.values()])
-        cells = {env: with_mean(x) for env, x in runs.items()}
-        yield {"": label, **cells, "`npg` over it": f"{ratio:.2f}"}
+    envs = dict.fromkeys(env for env, _ in found)
+    measures = {  # with an evaluation after every 100,000 frames, at the end of a batch
+        "Return at 300,000 frames": lambda run: list(run["curve"].values())[2],
+        "Return at a million": lambda run: run["eval_return"],
+        "CPU-seconds": lambda run: run["cpu_seconds"],  # which a resumed run lacks
+    }
+    for title, read in measures.items():
+        means = []
+        for label in ("npg", "ppo"):
+            values = {env: [x for x in map(read, found[env, label]) if x] for env in envs}
+            means.append({env: mean(x) for env, x in values.items()})
+            cells = {env: with_mean(x) for env, x in values.items()}
+            yield {"": f"{title}, `{label}`", **cells, "Geometric mean": ""}
+        ratios = {env: means[0][env] / means[1][env] for env in envs}
+        ratios["Geometric mean"] = geometric_mean(ratios.values())
+        yield {"": "Their ratio"} | {name: f"{x:.2f}" for name, x in ratios.items()}
 
 
 def time_rows(suite: str) -> Iterator[Row]:
-    for (env, label), runs in arms(suite).items():
-        yield {
-            "Task": env,
-            "Trainer": label,
-            "CPU-seconds": with_mean([run["seconds"] for run in runs], median),
-            "Thousands of frames": with_mean([run["frames"] / 1000 for run in runs], median),
-        }
+    """Each trainer's seconds, and the quicker rival's median over ours."""
+    found, gains = arms(suite), []
+    for env, goal in GOALS.items():
+        seconds = {label: [run["seconds"] for run in found[env, label]] for label in RIVALS}
+        ours, *rivals = map(median, seconds.values())
+        gains.append(min(rivals) / ours)
+        cells = {label: with_mean(x, median) for label, x in seconds.items()}
+        yield {"Task and goal": f"{env}, {goal:,}", **cells, "Times as soon": f"{gains[-1]:.2f}"}
+    last = {"Times as soon": f"**{geometric_mean(gains):.2f}**"}
+    yield {"Task and goal": "Geometric mean", **dict.fromkeys(RIVALS, ""), **last}
+
+
+def interface_rows(suite: str) -> Iterator[Row]:
+    for case, figures in json.loads((HERE / "results" / f"{suite}.json").read_bytes()).items():
+        yield {"Task": case} | {name: f"{figure:g}" for name, figure in figures.items()}
 
 
 def script_rows(suite: str) -> Iterator[Row]:
@@ -122,7 +141,7 @@ def script_rows(suite: str) -> Iterator[Row]:
         yield {"Script": script} | {x: with_mean(columns[x]) if columns[x] else "" for x in names}
 
 
-def table(suites: list[str]) -> str:
+def table(suite: str) -> str:
     special = {
         "mujoco": score_rows,
         "dm_control": score_rows,
@@ -133,30 +152,45 @@ def table(suites: list[str]) -> str:
         "time_to_return": time_rows,
         "goals": goal_rows,
         "on_policy": rival_rows,
+        "interfaces": interface_rows,
     }
-    rows = [row for suite in suites for row in special.get(suite, learning_rows)(suite)]
+    rows = list(special.get(suite, learning_rows)(suite))
     if not rows:
         return "Not measured."
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def draw(suite: str) -> None:
-    panels: dict[str, dict[str, Any]] = defaultdict(dict)
-    for (env, label), runs in arms(suite).items():
-        panels[env][label] = [{int(x): y for x, y in run["curve"].items()} for run in runs]
-    save_curves(PAGE.parent / f"images/{suite}_curves.png", panels, "frames", "evaluation return")
+def draw_times() -> None:
+    """A line for each seed, since each ends where it reaches the goal."""
+    found = arms("time_to_return")
+    figure = Figure(figsize=(15, 3.6), layout="constrained")
+    for axes, (env, goal) in zip(figure.subplots(1, len(GOALS)), GOALS.items(), strict=True):
+        for colour, label in enumerate(RIVALS):
+            for run in found[env, label]:
+                seconds, _, returns = zip(*run["curve"], strict=True)
+                name = label if run["seed"] == 0 else None
+                axes.plot(seconds, returns, f"C{colour}", lw=1, label=name, zorder=5 - colour)
+        axes.axhline(goal, color="grey", linestyle="--")
+        axes.set(title=env, xlabel="CPU-seconds", xlim=(0, None))
+    figure.supylabel("evaluation return")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(RIVALS))
+    figure.savefig(PAGE.parent / "images/time_to_return.png", dpi=100)
 
 
-if __name__ == "__main__":
+def redraw_page() -> None:
     text = re.sub(
-        r"<!-- suites: ([\w ]+) -->\n.*?<!-- end -->",
-        lambda block: f"<!-- suites: {block[1]} -->\n\n{table(block[1].split())}\n\n<!-- end -->",
+        r"<!-- suite: (\w+) -->\n.*?<!-- end -->",
+        lambda block: f"<!-- suite: {block[1]} -->\n\n{table(block[1])}\n\n<!-- end -->",
         PAGE.read_text(encoding="utf-8"),
         flags=re.DOTALL,
     )
     PAGE.write_text(text, encoding="utf-8")
-    for suite in re.findall(
-        r"images/(\w+)_curves\.png", text + (HERE.parent / "README.md").read_text()
-    ):
-        draw(suite)
+    draw_times()
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        print("\n\n".join(map(table, sys.argv[1:])))
+    else:
+        redraw_page()

@@ -15,7 +15,12 @@ import torchrl_wpo
 
 # These take long to start, and other tests run them. Here their configs are only composed.
 SLOW = ("collector=ray", "collector=sync", "env.pixels", "hydra/launcher", "hydra/sweeper")
-EXTRAS = {"dm_control": "dm_control", "HalfCheetah": "mujoco", "my_envs": "vmas"}
+EXTRAS = {
+    "dm_control": "dm_control",
+    "HalfCheetah": "mujoco",
+    "Humanoid": "mujoco",
+    "my_envs": "vmas",
+}
 
 
 @pytest.fixture
