@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from run_files import checkpoints, read_result
+from run_files import checkpoints, read_metric, read_result
 
 HERE = Path(__file__).parent
 
@@ -25,8 +25,6 @@ def read_results(path: Path) -> list[dict[str, Any]]:
 
 
 def train(job: dict[str, Any], folder: Path, threads: int) -> dict[str, Any]:
-    from torchrl_wpo import load_runs  # here, so that no timed rival pays for importing it
-
     overrides = [*job["overrides"].split(), f"env.name={job['env']}", f"seed={job['seed']}"]
     resumed = bool(checkpoints(folder))
     place = f"resume={folder}" if resumed else f"hydra.run.dir={folder}"
@@ -36,13 +34,12 @@ def train(job: dict[str, Any], folder: Path, threads: int) -> dict[str, Any]:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise subprocess.CalledProcessError(status, command)
-    curve = load_runs(folder).query("metric == 'eval/return'").set_index("frames").value
     return {
         **job,
         **read_result(folder),
         "bfloat16": json.loads((folder / "chosen.json").read_text())["update"]["bfloat16"],
         "cpu_seconds": None if resumed else round(usage.ru_utime + usage.ru_stime, 1),
-        "curve": {frames: round(value, 2) for frames, value in curve.items()},
+        "curve": {frames: round(value, 2) for frames, value in read_metric(folder, "eval/return")},
     }
 
 
