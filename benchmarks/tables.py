@@ -104,7 +104,9 @@ def rival_rows(suite: str) -> Iterator[Row]:
     for title, read in measures.items():
         means = []
         for label in ("npg", "ppo"):
-            values = {env: [x for x in map(read, found[env, label]) if x] for env in envs}
+            values = {
+                env: [x for x in map(read, found[env, label]) if x is not None] for env in envs
+            }
             means.append({env: mean(x) for env, x in values.items()})
             cells = {env: with_mean(x) for env, x in values.items()}
             yield {"": f"{title}, `{label}`", **cells, "Geometric mean": ""}
