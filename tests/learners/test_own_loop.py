@@ -279,7 +279,7 @@ def test_a_preset_follows_the_copies_and_yields_to_a_keyword():
         return OffPolicyLearner(Target((copies,)), total_frames=10**5, **keywords).recipe
 
     fast, usual = recipe(16, preset="fast", lr=0.1), recipe(4)
-    assert (fast.updates_per_step, fast.critic_hidden, fast.lr) == (1 / 8, [128, 128], 0.1)
+    assert (fast.updates_per_step, fast.critic_hidden, fast.lr) == (1 / 4, [128, 128], 0.1)
     assert recipe(1024, preset="fast").updates_per_step == recipe(1024).updates_per_step
     assert recipe(4, preset="sample_efficient").updates_per_step == 4 * usual.updates_per_step
     assert recipe(64, preset="many_envs").frames_per_batch == 8 * 64

@@ -1,5 +1,6 @@
 """Learning from replay: WPO and SAC."""
 
+import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -29,7 +30,8 @@ from torchrl_wpo.objectives.critics import Critics
 from torchrl_wpo.objectives.soft_critic import SoftCriticLoss
 from torchrl_wpo.objectives.value_range import ScalarRange, move_range
 
-_UPDATES_PER_DRAW = 25
+_UPDATES_PER_BLOCK = 25  # between two looks at the range and the entropy
+_NUMBERS_PER_DRAW = 2**18  # on a CPU, a larger array gets fresh pages of memory, which is slow
 
 
 class OffPolicyLearner(Learner):
@@ -195,15 +197,13 @@ class OffPolicyLearner(Learner):
         recipe = self.recipe
         interval = 1 if recipe.has_line_search else recipe.actor_interval
         # A move of the range makes the host wait, which on a GPU it does only once in a round.
-        between_moves = _UPDATES_PER_DRAW if self.device.type == "cpu" else len(numbers)
-        for start in numbers[::_UPDATES_PER_DRAW]:  # one large draw is cheaper
-            count, entropies = min(_UPDATES_PER_DRAW, numbers.stop - start), []
+        between_moves = _UPDATES_PER_BLOCK if self.device.type == "cpu" else len(numbers)
+        for start in numbers[::_UPDATES_PER_BLOCK]:
+            count, entropies = min(_UPDATES_PER_BLOCK, numbers.stop - start), []
             if self._range is not None and start in numbers[::between_moves]:
                 passes = min(between_moves, len(numbers)) * recipe.batch_size / len(self.replay)
                 move_range(self.loss, self.update.optimizer, rewards.least_radius, passes)
-            for number, batch in enumerate(
-                self.experience.batches(count, recipe.batch_size), start
-            ):
+            for number, batch in enumerate(self._batches(count), start):
                 if number % interval:
                     self.update.critics(batch)
                     _signals.check()
@@ -212,6 +212,14 @@ class OffPolicyLearner(Learner):
                     entropies += output.select("entropy", strict=False).values()
             if self._temperature and entropies:
                 self._temperature.prevent_collapse(torch.stack(entropies).mean(), count)
+
+    def _batches(self, count: int) -> Iterator[TensorDictBase]:
+        """They are drawn several at a time, which is cheaper."""
+        size, most = self.recipe.batch_size, count
+        if self.device.type == "cpu":
+            most = math.ceil(_NUMBERS_PER_DRAW / (size * max(self.agent.observations.size, 1)))
+        for start in range(0, count, most):
+            yield from self.experience.batches(min(most, count - start), size)
 
     @property
     def has_values(self) -> bool:

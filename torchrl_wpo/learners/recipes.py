@@ -193,7 +193,7 @@ class OffPolicyRecipe(Recipe):
         # A reward must then travel further in each.
         updates, rows = min(1, task.between(_FEW, 2) / copies), task.between(128, 2048)
         if is_fast:
-            updates, rows = min(updates, 1 / 8), min(rows, max(128, 4 * copies))
+            updates, rows = min(updates, 1 / 4), min(rows, max(128, 4 * copies))
         choose("updates_per_step", 4 * updates if self.preset == "sample_efficient" else updates)
         choose("batch_size", 16 * round(rows / 16))
         choose("n_steps", 3 if is_large else round(task.between(1, 3)))

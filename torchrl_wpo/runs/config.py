@@ -225,9 +225,10 @@ class Config(Settings):
         """Work out the sizes that are no part of the recipe. A run saves them."""
         # A short run's training cannot have seen an episode that is longer than this.
         trained = self.total_frames // (self.env.action_repeat * min(copies, 4))
+        between_saves = 200_000 if self.algo.preset == "fast" else 50_000
         automatic: dict[str, Any] = {
             "log_interval": max(1000, 32 * copies),
-            "checkpoint.interval": max(50_000, 500 * copies),
+            "checkpoint.interval": max(between_saves, 500 * copies),
             "eval.interval": "auto",
             "eval.steps_without_limit": min(max(trained, 1000), STEPS_WITH_NO_LIMIT),
         }
