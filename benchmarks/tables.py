@@ -59,19 +59,16 @@ def sac_script_rows(suite: str) -> Iterator[Row]:
 
 
 def score_rows(suite: str) -> Iterator[Row]:
-    """Final returns beside published ones. A score is the mean of the ratios to XQC's."""
+    """Final returns beside published ones, and their mean, or that of their ratios to XQC's."""
     published = yaml.safe_load((HERE / "published.yaml").read_bytes())[suite]
     returns = {name: {env: [x] for env, x in row.items()} for name, row in published.items()}
     for (env, label), runs in arms(suite).items():
         returns.setdefault(f"`{label}`", {})[env] = [run["eval_return"] for run in runs]
-    best = published["XQC"]
+    envs, units = next(iter(published.values())), published.get("XQC")
     for name, values in returns.items():
-        cells = {
-            env.removeprefix("dm_control/"): with_mean(values[env]) if env in values else ""
-            for env in best
-        }
-        score = mean(mean(x) / best[env] for env, x in values.items())
-        yield {"": name, **cells, "Score": f"{score:.2f}" if len(values) == len(best) else ""}
+        cells = {env.removeprefix("dm_control/"): with_mean(values[env]) for env in envs}
+        score = mean(mean(values[env]) / (units[env] if units else 1) for env in envs)
+        yield {"": name, **cells} | ({"Score": f"{score:.2f}"} if units else {"Mean": round(score)})
 
 
 def area_rows(suite: str) -> Iterator[Row]:
@@ -120,9 +117,9 @@ def time_rows(suite: str) -> Iterator[Row]:
     found, gains = arms(suite), []
     for env, goal in GOALS.items():
         seconds = {label: [run["seconds"] for run in found[env, label]] for label in RIVALS}
-        ours, *rivals = map(median, seconds.values())
+        ours, *rivals = (median(x) for x in seconds.values() if x)
         gains.append(min(rivals) / ours)
-        cells = {label: with_mean(x, median) for label, x in seconds.items()}
+        cells = {label: with_mean(x, median) if x else "Not run" for label, x in seconds.items()}
         yield {"Task and goal": f"{env}, {goal:,}", **cells, "Times as soon": f"{gains[-1]:.2f}"}
     last = {"Times as soon": f"**{geometric_mean(gains):.2f}**"}
     yield {"Task and goal": "Geometric mean", **dict.fromkeys(RIVALS, ""), **last}
@@ -147,6 +144,7 @@ def table(suite: str) -> str:
     special = {
         "mujoco": score_rows,
         "dm_control": score_rows,
+        "sample_efficient": score_rows,
         "discrete": area_rows,
         "paper_samples": area_rows,
         "swapped_scripts": script_rows,

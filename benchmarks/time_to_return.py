@@ -51,7 +51,7 @@ def sbx(algorithm: str, env: str, seed: int, folder: str, note: Note) -> None:
     evaluated = VecNormalize(make_vec_env(env, seed=seed + ENVS), training=False, norm_reward=False)
     if algorithm == "SAC":
         networks = {"net_arch": [128, 128], "layer_norm": True}
-        options = {"train_freq": 24, "gradient_steps": 48, "batch_size": 128, "policy_delay": 3}
+        options = {"train_freq": 24, "gradient_steps": 96, "batch_size": 128, "policy_delay": 3}
         options |= {"learning_rate": 2e-3, "tau": 0.05, "learning_starts": 5000}
         model = SAC("MlpPolicy", envs, policy_kwargs=networks, seed=seed, **options)
     else:
