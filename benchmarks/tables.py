@@ -174,7 +174,8 @@ def draw_times() -> None:
         axes.axhline(goal, color="grey", linestyle="--")
         axes.set(title=env, xlabel="CPU-seconds", xlim=(0, None))
     figure.supylabel("evaluation return")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(RIVALS))
+    entries = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside upper center", ncols=len(RIVALS))
     figure.savefig(PAGE.parent / "images/time_to_return.png", dpi=100)
 
 
