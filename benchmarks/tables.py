@@ -66,9 +66,13 @@ def score_rows(suite: str) -> Iterator[Row]:
         returns.setdefault(f"`{label}`", {})[env] = [run["eval_return"] for run in runs]
     envs, units = next(iter(published.values())), published.get("XQC")
     for name, values in returns.items():
-        cells = {env.removeprefix("dm_control/"): with_mean(values[env]) for env in envs}
-        score = mean(mean(values[env]) / (units[env] if units else 1) for env in envs)
-        yield {"": name, **cells} | ({"Score": f"{score:.2f}"} if units else {"Mean": round(score)})
+        cells = {
+            env.removeprefix("dm_control/"): with_mean(values[env]) if env in values else ""
+            for env in envs
+        }
+        score = mean(mean(x) / (units[env] if units else 1) for env, x in values.items())
+        title, text = ("Score", f"{score:.2f}") if units else ("Mean", f"{score:.0f}")
+        yield {"": name, **cells, title: text if len(values) == len(envs) else ""}
 
 
 def area_rows(suite: str) -> Iterator[Row]:
